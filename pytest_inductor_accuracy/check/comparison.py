@@ -1,0 +1,298 @@
+"""Compares a whole run with eager and the reference, and words what differs."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from pytest_inductor_accuracy.check.bounds import (
+    Error,
+    Limit,
+    Yardstick,
+    ratio,
+    unexplained_integers,
+)
+from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf, Observation, same_leaf
+
+JITTERED_RUNS = 8
+
+# The index of a call, and a leaf's name.
+Key = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    key: Key
+    summary: str
+    evidence: str = ""
+
+    @property
+    def headline(self) -> str:
+        return f"{self.key[1]} {self.summary} on call {self.key[0] + 1}"
+
+
+@dataclass
+class Verdict:
+    mismatches: list[Mismatch] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    resolution: float | None = None
+    margin: float | None = None
+
+
+def rmse_line(
+    error: float, noise: float, shape: tuple[int, ...], dtype: object, multiplier: float, tol: float
+) -> str:
+    """The upstream harness's line, which people search their logs for."""
+    return (
+        f"RMSE (res-fp64): {error:.5e}, (ref-fp64): {noise:.5e} and shape={torch.Size(shape)}. "
+        f"res.dtype: {dtype}, multiplier: {multiplier:g}, tol: {tol:.3e}"
+    )
+
+
+class Baseline:
+    """What eager and the reference gave, and how much noise that allows."""
+
+    def __init__(
+        self,
+        eager: Observation,
+        reference: Observation | None,
+        run_jittered: Callable[[int], Observation | None],
+        compute: torch.dtype,
+        multiplier: float,
+    ) -> None:
+        self._eager = eager
+        self._run_jittered = run_jittered
+        self._compute = compute
+        self._multiplier = multiplier
+        self._leaves = dict(_keyed(eager))
+        self._references: dict[Key, torch.Tensor] = {}
+        self._yardsticks: dict[Key, list[Yardstick]] = {}
+        precise = dict(_keyed(reference or []))
+        for key, leaf in self._leaves.items():
+            if leaf.numbers is not None:
+                # A shape that depends on the data may differ in the reference.
+                twin = _numbers_like(leaf, precise.get(key))
+                self._references[key] = leaf.numbers if twin is None else twin
+        # Eager's second run, then the jittered ones: errors of floats, values of integers.
+        self._errors: list[dict[Key, list[Error]]] = []
+        self._integers: list[dict[Key, torch.Tensor]] = []
+        sizes = [rms for key in self._floats(Kind.GRADIENT) if (rms := self._sticks(key)[0].rms)]
+        self._typical_gradient = statistics.median(sizes) if sizes else 0.0
+
+    def add_second_run(self, second: Observation) -> str | None:
+        """Count eager's second run as noise, or say why it is too far from the first."""
+        for index, (call, again) in enumerate(zip(self._eager, second, strict=True)):
+            for mismatch in _structural_mismatches(index, call, again, "the second run"):
+                return mismatch.headline
+        leaves = dict(_keyed(second))
+        changed = {k: leaf for k, leaf in leaves.items() if not same_leaf(leaf, self._leaves[k])}
+        self._add_sample(changed)
+        spreads: dict[Key, float] = {}
+        for key, leaf in self._leaves.items():
+            again_numbers = changed[key].numbers if key in changed else None
+            if leaf.numbers is None or leaf.kind not in (Kind.OUTPUT, Kind.GRADIENT):
+                continue
+            if again_numbers is None:
+                spreads[key] = 0.0
+            elif not leaf.numbers.is_floating_point():
+                spreads[key] = float(again_numbers.ne(leaf.numbers).double().mean()) / 10
+            elif not self._sticks(key)[0].vanishes(self._peers(key)):
+                first = Yardstick.for_tensor(leaf.numbers, leaf.numbers)[0]
+                error = first.measure(again_numbers)
+                spreads[key] = math.inf if error.misplaced else ratio(error.rmse, first.rms)
+        spread = self._summarise(spreads)
+        if spread is not None and spread > (0.01 if self._compute == torch.float32 else 0.1):
+            index, name = max(spreads, key=spreads.__getitem__)
+            return f"{name} differs between two eager runs on call {index + 1}, beyond rounding"
+        return None
+
+    def why_nothing_to_compare(self) -> str | None:
+        outputs = [leaf for leaf in self._leaves.values() if leaf.kind is Kind.OUTPUT]
+        floats = [n for leaf in outputs if (n := leaf.numbers) is not None and n.numel()]
+        if floats and all(numbers.isnan().all() for numbers in floats):
+            return "every output is NaN in eager, so there is nothing to compare"
+        if not floats and any(leaf.opaque for leaf in outputs):
+            return "the outputs hold no tensor or number that can be compared"
+        return None
+
+    def judge(self, run: Observation, state_visible: bool = True) -> Verdict:
+        verdict = Verdict()
+        for index, (call, compiled) in enumerate(zip(self._eager, run, strict=True)):
+            if not state_visible:
+                call, compiled = _without_state(call), _without_state(compiled)
+            verdict.mismatches += _structural_mismatches(index, call, compiled, "the compiled run")
+            verdict.notes += _notes(call, compiled)
+        verdict.notes = list(dict.fromkeys(verdict.notes))
+        margins, resolutions = [], {}
+        for key, leaf in _keyed(run):
+            eager = self._leaves.get(key)
+            if eager is None or eager.form != leaf.form or leaf.numbers is None:
+                continue
+            if leaf.kind is Kind.STATE and not state_visible:
+                continue
+            if leaf.kind in (Kind.STATE, Kind.INPUT) and same_leaf(leaf, eager):
+                continue
+            if not leaf.numbers.is_floating_point():
+                verdict.mismatches += self._judge_integers(key, leaf.numbers)
+                continue
+            for band, stick in enumerate(self._sticks(key)):
+                error = stick.measure(leaf.numbers)
+                limit = self._sufficient_limit(key, band, error)
+                margins.append(limit.margin(error))
+                if margins[-1] > 1:
+                    verdict.mismatches.append(_describe(key, leaf, stick, error, limit))
+                if band == 0 and not stick.vanishes(self._peers(key)):
+                    resolutions[key] = limit.rmse / stick.rms
+        verdict.mismatches.sort(key=lambda mismatch: mismatch.key[0])
+        verdict.margin = max(margins, default=None)
+        verdict.resolution = self._summarise(resolutions)
+        return verdict
+
+    def _sufficient_limit(self, key: Key, band: int, error: Error) -> Limit:
+        """The limit, widened by further samples of noise for as long as `error` exceeds it."""
+        for count in self._sample_counts():
+            samples = [errors[key][band] for errors in self._errors[:count] if key in errors]
+            limit = self._sticks(key)[band].limit(
+                samples, self._multiplier, self._compute, self._peers(key)
+            )
+            if error.misplaced or limit.margin(error) <= 1:
+                break
+        return limit
+
+    def _judge_integers(self, key: Key, run: torch.Tensor) -> list[Mismatch]:
+        leaf, reference = self._leaves[key], self._references[key]
+        assert leaf.numbers is not None
+        for count in self._sample_counts():
+            samples = [leaf.numbers, *(s[key] for s in self._integers[:count] if key in s)]
+            wrong, allowed = unexplained_integers(run, reference, samples, self._multiplier)
+            if int(wrong.sum()) <= allowed:
+                return []
+        summary = f"differs in {int(wrong.sum())} of {len(run)} elements"
+        first = _element(int(wrong.nonzero()[0]), leaf, run, leaf.numbers, reference)
+        return [Mismatch(key, summary, f"rounding explains {allowed:.0f}; the first is {first}")]
+
+    def _sample_counts(self) -> Iterator[int]:
+        """1, 2, ...: each step makes sure of one more sample, by a jittered run if need be."""
+        yield 1
+        for count in range(2, JITTERED_RUNS + 2):
+            if count > len(self._errors):
+                observation = self._run_jittered(count)
+                if observation is None:
+                    return
+                self._add_sample(dict(_keyed(observation)))
+            yield count
+
+    def _add_sample(self, leaves: dict[Key, Leaf]) -> None:
+        errors, integers = {}, {}
+        for key, leaf in leaves.items():
+            numbers = _numbers_like(self._leaves[key], leaf) if key in self._leaves else None
+            # Jitter changes a weight itself, which says nothing of how that weight may change.
+            if numbers is None or (leaf.kind is Kind.STATE and self._untouched(key)):
+                continue
+            if numbers.is_floating_point():
+                errors[key] = [stick.measure(numbers) for stick in self._sticks(key)]
+            else:
+                integers[key] = numbers
+        self._errors.append(errors)
+        self._integers.append(integers)
+
+    def _untouched(self, key: Key) -> bool:
+        numbers = self._leaves[key].numbers
+        return numbers is not None and numbers.equal(self._references[key])
+
+    def _sticks(self, key: Key) -> list[Yardstick]:
+        if key not in self._yardsticks:
+            numbers = self._leaves[key].numbers
+            assert numbers is not None
+            self._yardsticks[key] = Yardstick.for_tensor(self._references[key], numbers)
+        return self._yardsticks[key]
+
+    def _floats(self, kind: Kind) -> Iterator[Key]:
+        for key, leaf in self._leaves.items():
+            if leaf.kind is kind and leaf.numbers is not None and leaf.numbers.is_floating_point():
+                yield key
+
+    def _peers(self, key: Key) -> float:
+        return self._typical_gradient if self._leaves[key].kind is Kind.GRADIENT else 0.0
+
+    def _summarise(self, figures: dict[Key, float]) -> float | None:
+        """The worst output's figure, or the median gradient's if that is worse."""
+        outputs = [f for key, f in figures.items() if self._leaves[key].kind is Kind.OUTPUT]
+        gradients = [f for key, f in figures.items() if self._leaves[key].kind is Kind.GRADIENT]
+        if gradients:
+            outputs.append(statistics.median(gradients))
+        return max(outputs, default=None)
+
+
+def _keyed(observation: Observation) -> Iterator[tuple[Key, Leaf]]:
+    for index, call in enumerate(observation):
+        for name, leaf in call.leaves.items():
+            yield (index, name), leaf
+
+
+def _numbers_like(leaf: Leaf, other: Leaf | None) -> torch.Tensor | None:
+    """The numbers of `other`, if they pair up with those of `leaf`."""
+    if other is None or other.numbers is None or leaf.numbers is None:
+        return None
+    same_kind = other.numbers.is_floating_point() == leaf.numbers.is_floating_point()
+    fits = other.shape == leaf.shape and len(other.numbers) == len(leaf.numbers)
+    return other.numbers if same_kind and fits else None
+
+
+def _without_state(call: Call) -> Call:
+    leaves = {name: leaf for name, leaf in call.leaves.items() if leaf.kind is not Kind.STATE}
+    return Call(leaves, frozenset(pair for pair in call.aliases if pair[1] in leaves))
+
+
+def _structural_mismatches(index: int, eager: Call, other: Call, who: str) -> Iterable[Mismatch]:
+    for name in {**eager.leaves, **other.leaves}:
+        forms = [
+            call.leaves[name].form if name in call.leaves else "absent" for call in (eager, other)
+        ]
+        if forms[0] != forms[1]:
+            yield Mismatch((index, name), f"is {forms[1]} in {who}, but {forms[0]} in eager,")
+    for name, shared in sorted(eager.aliases ^ other.aliases):
+        sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
+        summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
+        yield Mismatch((index, name), summary)
+
+
+def _notes(eager: Call, compiled: Call) -> Iterator[str]:
+    for name, leaf in eager.leaves.items():
+        other = compiled.leaves.get(name)
+        if leaf.opaque and leaf.kind is Kind.OUTPUT:
+            yield f"{name} was not compared: it is {leaf.form}"
+        elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
+            yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
+
+
+def _describe(key: Key, leaf: Leaf, stick: Yardstick, error: Error, limit: Limit) -> Mismatch:
+    assert leaf.numbers is not None
+    runs = (leaf.numbers, stick.eager, stick.reference)
+    rmse = math.nan if error.misplaced else error.rmse
+    line = rmse_line(
+        rmse, limit.noise, leaf.shape, leaf.numbers.dtype, limit.multiplier, limit.tolerance
+    )
+    if error.misplaced:
+        summary = f"has {error.misplaced} misplaced non-finite or finite values"
+        return Mismatch(
+            key, summary, f"{line}\nfirst: {_element(error.misplaced_index, leaf, *runs)}"
+        )
+    evidence = f"{line}\nworst: {_element(error.worst_index, leaf, *runs)}"
+    if error.rmse <= limit.rmse:
+        return Mismatch(
+            key, f"has an element at {limit.margin(error):.3g} times its limit", evidence
+        )
+    size = f"{error.rmse / stick.rms:.3g} of its RMS" if stick.rms else f"{error.rmse:.3g}"
+    summary = f"is off by {size}, {ratio(error.rmse, limit.rmse):.3g} times its limit,"
+    return Mismatch(key, summary, evidence)
+
+
+def _element(index: int, leaf: Leaf, *runs: torch.Tensor) -> str:
+    compiled, eager, reference = (f"{run[index].item():.8g}" for run in runs)
+    parts = len(runs[0]) // math.prod(leaf.shape)  # Two for complex numbers.
+    position = [int(step) for step in np.unravel_index(index // parts, leaf.shape)]
+    return f"element {position}: compiled {compiled}, eager {eager}, reference {reference}"

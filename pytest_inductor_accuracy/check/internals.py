@@ -1,0 +1,111 @@
+"""The one place that uses torch's private API."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._dynamo.testing
+import torch._dynamo.utils
+import torch._inductor
+import torch._inductor.config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_map_only"]
+
+clone_inputs: Callable[..., Any] = torch._dynamo.utils.clone_inputs
+collect_results: Callable[..., Any] = torch._dynamo.testing.collect_results
+mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dynamic
+reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
+same: Callable[..., bool] = torch._dynamo.utils.same
+
+
+def warm_up() -> None:
+    """Do what every compilation starts with, so that forked cells inherit it."""
+    import torch._inductor.compile_fx
+    import torch._inductor.cpu_vec_isa
+
+    with contextlib.suppress(Exception):  # The cell that needs a compiler reports its absence.
+        torch._inductor.cpu_vec_isa.valid_vec_isa_list()
+
+
+def cxx_compiler() -> str:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def inductor_config_keys() -> list[str]:
+    return list(torch._inductor.config.get_config_copy())  # type: ignore[attr-defined]
+
+
+def registered_backends() -> list[str]:
+    return list(torch._dynamo.list_backends(exclude_tags=()))
+
+
+def max_autotune_options() -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
+
+
+@contextlib.contextmanager
+def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]:
+    """A compiler with no history, that raises where it would otherwise fall back to eager."""
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch._dynamo.utils.clear_compilation_metrics()
+    dynamo = {"suppress_errors": False, "fail_on_recompile_limit_hit": True, "verbose": True}
+    with (
+        torch._dynamo.config.patch(dynamo),
+        torch._inductor.config.patch(dict(options)),
+        torch.compiler.config.patch(cache_key_tag=cache_tag),
+    ):
+        yield
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str) -> Callable[..., Any]:
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    loaded: Callable[..., Any] = torch._inductor.aoti_load_package(path)
+    return loaded
+
+
+def passes_guards(exported: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether an exported module was made for such inputs, without running it."""
+    try:
+        for hook in exported._forward_pre_hooks.values():
+            hook(exported, args, kwargs)
+        if hasattr(exported, "_guards_fn"):
+            exported._guards_fn(*tree_leaves((args, kwargs)))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def counters() -> dict[str, int]:
+    """Under the names of the upstream harness's columns."""
+    counted = torch._dynamo.utils.counters
+    metrics = torch._dynamo.utils.get_compilation_metrics()
+    return {
+        "calls_captured": counted["stats"]["calls_captured"],
+        "unique_graphs": counted["stats"]["unique_graphs"],
+        "fallbacks_to_eager": counted["frames"]["total"] - counted["frames"]["ok"],
+        "graph_breaks": sum(counted["graph_break"].values()),
+        "unique_graph_breaks": len(+counted["graph_break"]),
+        "autograd_captures": counted["compiled_autograd"]["captures"],
+        "autograd_compiles": counted["compiled_autograd"]["compiles"],
+        "cudagraph_skips": counted["inductor"]["cudagraph_skips"],
+        "compile_milliseconds": sum(entry.duration_us or 0 for entry in metrics) // 1000,
+    }
+
+
+def folded_convolutions() -> int:
+    return int(torch._dynamo.utils.counters["inductor"]["binary_folding_conv"])
+
+
+def compiled_a_symbolic_size() -> bool:
+    return any(
+        re.search(r"\bs\d+\b[^']*'[,\]]", getattr(entry, "graph_node_shapes", None) or "")
+        for entry in torch._dynamo.utils.get_compilation_metrics()
+    )

@@ -1,0 +1,54 @@
+"""The dimensions that a dynamic cell treats as symbolic, and a second size to try them at."""
+
+from collections import defaultdict
+
+import torch
+
+from pytest_inductor_accuracy.check.copying import Copier
+from pytest_inductor_accuracy.check.leaves import tensors_in
+from pytest_inductor_accuracy.check.subject import Calls
+from pytest_inductor_accuracy.workload import Inputs
+
+Dimensions = dict[str, list[int]]
+
+
+def varying_dimensions(calls: Calls) -> Dimensions:
+    """For each input's path, the dimensions that differ between calls."""
+    shapes: dict[str, list[torch.Size]] = defaultdict(list)
+    for inputs in calls:
+        for path, tensor in tensors_in(inputs):
+            shapes[path].append(tensor.shape)
+    varying = {
+        path: [dim for dim, sizes in enumerate(zip(*seen, strict=True)) if len(set(sizes)) > 1]
+        for path, seen in shapes.items()
+        if len({len(shape) for shape in seen}) == 1
+    }
+    return {path: dims for path, dims in varying.items() if dims}
+
+
+def batch_size(inputs: Inputs) -> int | None:
+    return next((len(tensor) for _, tensor in tensors_in(inputs) if tensor.ndim), None)
+
+
+def batch_dimensions(inputs: Inputs) -> Dimensions:
+    batch = batch_size(inputs)
+    return {path: [0] for path, t in tensors_in(inputs) if t.ndim and len(t) == batch}
+
+
+def dynamic_dimensions(calls: Calls) -> Dimensions:
+    return varying_dimensions(calls) or batch_dimensions(calls[0])
+
+
+def with_another_batch(inputs: Inputs) -> Inputs | None:
+    """The same samples in a larger batch. It is odd, so no vector width divides it."""
+    batch = batch_size(inputs)
+    if not batch:
+        return None
+    grown = Copier().copy(inputs)
+    rows = torch.arange((batch + 1) | 1) % batch
+    for tensor in {t for _, t in tensors_in(grown) if t.ndim and len(t) == batch}:
+        data = tensor.data[rows.to(tensor.device)]
+        order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+        same_layout = torch.empty_permuted(data.shape, order, dtype=data.dtype, device=data.device)
+        tensor.data = same_layout.copy_(data)
+    return grown

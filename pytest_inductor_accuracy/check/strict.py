@@ -1,0 +1,120 @@
+"""The strict protocol: two eager runs, the reference, then the compiled run."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+
+import torch
+
+from pytest_inductor_accuracy.check import sizes
+from pytest_inductor_accuracy.check.bounds import MULTIPLIER
+from pytest_inductor_accuracy.check.comparison import Baseline, Verdict
+from pytest_inductor_accuracy.check.compiler import Compiler
+from pytest_inductor_accuracy.check.copying import Copier
+from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
+from pytest_inductor_accuracy.check.jitter import jitterable_weights, jittered
+from pytest_inductor_accuracy.check.observation import (
+    Kind,
+    Observation,
+    observe,
+    share_equal_leaves,
+)
+from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
+from pytest_inductor_accuracy.check.subject import Subject, seed_everything
+from pytest_inductor_accuracy.result import Result, Status
+
+log = logging.getLogger(__name__)
+
+
+class StrictCheck:
+    """Creating it makes every run but the compiled one."""
+
+    def __init__(self, subject: Subject, announce: Announce) -> None:
+        self.subject = subject
+        with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
+            eager = self._plan_calls_and_run()
+        random_dtypes = RandomDtypes()
+        recording = random_dtypes if self._drew_random_numbers() else contextlib.nullcontext()
+        with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), _uncompiled():
+            instance = subject.instance()
+            with recording:
+                second = share_equal_leaves(eager, observe(subject, instance))
+            del instance
+        with stage(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
+            reference = run_reference(subject, random_dtypes.dtypes)
+        self.reference = reference.name
+        if reference.note:
+            subject.notes.append(f"the reference is {reference.name}: {reference.note}")
+        if subject.config.training and not _has_gradients(eager):
+            subject.notes.append("no gradient was compared: nothing requires one")
+        self._baseline = Baseline(
+            eager,
+            reference.observation,
+            functools.partial(_run_jittered, subject, announce),
+            subject.precision.compute,
+            subject.loaded.multiplier or MULTIPLIER,
+        )
+        if reason := self._baseline.why_nothing_to_compare():
+            raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+        if reason := self._baseline.add_second_run(second):
+            raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
+
+    def compiler(self) -> Compiler:
+        dynamic = self.subject.config.shape == "dynamic"
+        dimensions = sizes.dynamic_dimensions(self.subject.calls) if dynamic else {}
+        return Compiler(self.subject.job, dimensions)
+
+    def run_compiled(self, compiler: Compiler) -> Observation:
+        instance = self.subject.instance()
+        return observe(self.subject, instance, compiler.compile(instance.model, instance.calls))
+
+    def judge(self, run: Observation) -> Verdict:
+        # An AOTInductor package keeps its buffers to itself; they show in later calls' outputs.
+        return self._baseline.judge(run, state_visible=self.subject.config.wrapper != "aoti")
+
+    def _plan_calls_and_run(self) -> Observation:
+        """There are at least two calls, and for a dynamic cell two sizes if the model allows."""
+        subject = self.subject
+        given = subject.calls
+        if subject.config.shape == "dynamic" and not sizes.varying_dimensions(given):
+            try:
+                if (larger := sizes.with_another_batch(given[0])) is None:
+                    raise ValueError("no input has a batch dimension")
+                subject.calls = [*given, larger]
+                return observe(subject, subject.instance())
+            except Exception as error:
+                subject.notes.append(
+                    f"only one size was tried; give another in more_inputs ({headline(error)})"
+                )
+        subject.calls = given if len(given) > 1 else [given[0], Copier().copy(given[0])]
+        return observe(subject, subject.instance())
+
+    def _drew_random_numbers(self) -> bool:
+        after_run = self.subject.device.random_state()
+        seed_everything(self.subject.job.seed)
+        return after_run != self.subject.device.random_state()
+
+
+def _run_jittered(subject: Subject, announce: Announce, seed: int) -> Observation | None:
+    if not jitterable_weights(subject.model):
+        return None
+    announce("measuring noise")
+    instance = subject.instance()
+    try:
+        with _uncompiled(), jittered(instance.model, subject.precision.compute, seed):
+            return observe(subject, instance)
+    except Exception:
+        log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)
+        return None
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Also for a model that calls torch.compile itself."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def _has_gradients(observation: Observation) -> bool:
+    return any(leaf.kind is Kind.GRADIENT for leaf in observation[0].leaves.values())

@@ -1,0 +1,155 @@
+"""The pytest nodes: suite, model, cell."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.execution.machine import RunStopped
+from pytest_inductor_accuracy.matrix import Cell, Configuration
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.terminal import failure_text, headline
+from pytest_inductor_accuracy.runner import Runner
+from pytest_inductor_accuracy.selection import own_configurations, pasted_configuration
+from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
+
+MARKER = "inductor_accuracy"
+
+
+class CellFailed(Exception):
+    pass
+
+
+class CellItem(pytest.Item):
+    def __init__(
+        self, *, cell: Cell, runner: Runner, builder: Any = None, **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self.cell = cell
+        self.record: Record | None = None
+        self.log = ""
+        self._runner = runner
+        self._builder = builder
+        facts = {"suite": cell.suite, "model": cell.model, **dataclasses.asdict(cell.config)}
+        self.add_marker(getattr(pytest.mark, MARKER)(**facts))
+
+    def runtest(self) -> None:
+        self.record, self.log = None, ""
+        module = self.getparent(pytest.Module)
+        source = (module.path, module.obj.__name__) if module else None
+        try:
+            self.record, self.log = self._runner.run(self.cell, source)
+        except RunStopped:
+            pytest.skip("the run was stopped before this cell's turn")
+        record = self.record
+        self._add_properties(record)
+        if self.log.strip():
+            self.add_report_section("call", "log of the cell", self.log[-4000:])
+        if record.outcome == "skipped":
+            pytest.skip(record.result.reason)
+        if record.outcome == "xfailed":
+            pytest.xfail(headline(record))  # Returns under --runxfail.
+        if record.outcome != "passed":
+            raise CellFailed(failure_text(record))
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, CellFailed):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        line = self._builder.__code__.co_firstlineno - 1 if self._builder else 0
+        # With a name that the id ends in, pytest would print its dots as colons.
+        return self.path, line, f"{self.cell.model} [{self.name}]"
+
+    def _add_properties(self, record: Record) -> None:
+        properties = {
+            "status": record.result.status.value,
+            "expected": record.expected,
+            "resolution": record.result.resolution,
+            "graph_breaks": record.result.counters.get("graph_breaks"),
+        }
+        self.user_properties[:] = [
+            *(entry for entry in self.user_properties if entry[0] not in properties),
+            *(entry for entry in properties.items() if entry[1] is not None),
+        ]
+
+
+class Model(pytest.Collector):
+    def __init__(
+        self, *, cells: Sequence[Cell], runner: Runner, builder: Any = None, **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self._cells = cells
+        self._runner = runner
+        self._builder = builder
+        for mark in getattr(builder, "pytestmark", ()):
+            self.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
+
+    def collect(self) -> Iterator[CellItem]:
+        for cell in self._cells:
+            yield CellItem.from_parent(
+                self, name=cell.config.name, cell=cell, runner=self._runner, builder=self._builder
+            )
+
+
+class Suite(pytest.Collector):
+    def __init__(self, *, cells: Sequence[Cell], runner: Runner, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._cells = cells
+        self._runner = runner
+
+    def collect(self) -> Iterator[Model]:
+        for model, cells in _group(self._cells, "model").items():
+            yield Model.from_parent(self, name=model, cells=cells, runner=self._runner)
+
+
+def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runner) -> list[Suite]:
+    return [
+        Suite.from_parent(
+            session,
+            name=suite,
+            nodeid=suite,
+            path=catalog.list_path(suite),
+            cells=own,
+            runner=runner,
+        )
+        for suite, own in _group(cells, "suite").items()
+    ]
+
+
+def own_model(module: pytest.Collector, name: str, builder: Any, runner: Runner) -> Model:
+    """Raises InputError if no cell of the model can run."""
+    settings = runner.settings
+    configs: list[Configuration] = []
+    pasted = [pasted_configuration(text, settings) for text in _pasted_names(module, name)]
+    try:
+        configs = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
+    except InputError:
+        if not pasted:
+            raise
+    suite = module.nodeid or module.path.name
+    cells = [Cell(suite, name, config) for config in dict.fromkeys((*configs, *pasted))]
+    return Model.from_parent(
+        module, name=name, nodeid=f"{suite}::{name}", cells=cells, runner=runner, builder=builder
+    )
+
+
+def _pasted_names(module: pytest.Collector, model: str) -> Iterator[str]:
+    """A pasted id runs its cell even if the options would not have made it."""
+    for argument in module.config.args:
+        file, *names = argument.split("::")
+        path = module.config.invocation_params.dir / file
+        if len(names) == 2 and names[0] == model and path.resolve() == module.path.resolve():
+            yield names[1]
+
+
+def _group(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(getattr(cell, by), []).append(cell)
+    return groups

@@ -1,0 +1,1 @@
+"""Runs each cell in a process of its own, as memory and cores allow."""

@@ -1,0 +1,107 @@
+"""Lets a cell start when a core, its memory and a card are free. Workers queue through files."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from pytest_inductor_accuracy.execution.launcher import memory_of
+from pytest_inductor_accuracy.files import read_json, write_json
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass
+class Ticket:
+    cell_id: str
+    memory: int
+    device: str
+    cards: int = 1
+    owner: int = dataclasses.field(default_factory=os.getpid)
+    since: float = dataclasses.field(default_factory=time.time)
+    admitted: bool = False
+    card: int = 0
+    folder: str | None = None
+
+    def memory_in_use(self) -> int:
+        return memory_of(Path(self.folder)) if self.folder else 0
+
+    def phase(self) -> str:
+        return (self.folder and read_json(Path(self.folder, "phase"))) or "starting"
+
+
+class Queue:
+    def __init__(self, folder: Path, cores: int, memory: int) -> None:
+        self._folder = folder
+        self._cores = cores
+        self._memory = memory
+        folder.mkdir(exist_ok=True)
+
+    @contextlib.contextmanager
+    def admit(self, ticket: Ticket, while_waiting: Callable[[], None]) -> Iterator[None]:
+        try:
+            self.post(ticket)
+            while not self._try_to_admit(ticket):
+                while_waiting()
+                time.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            with self._lock():
+                self._path(ticket).unlink(missing_ok=True)
+
+    def post(self, ticket: Ticket) -> None:
+        with self._lock():
+            self._write(ticket)
+
+    def tickets(self) -> list[Ticket]:
+        with self._lock():
+            return self._read()
+
+    def _try_to_admit(self, ticket: Ticket) -> bool:
+        with self._lock():
+            tickets = self._read()
+            running = [other for other in tickets if other.admitted]
+            # First come, first served, or small cells would keep a large one out for ever.
+            first = next(t for t in tickets if not t.admitted and t.device == ticket.device)
+            if first != ticket or len(running) >= self._cores:
+                return False
+            if ticket.device != "cpu":
+                # One cell to a card, so that running out of its memory is that cell's own doing.
+                taken = {other.card for other in running if other.device == ticket.device}
+                free = [card for card in range(ticket.cards) if card not in taken]
+                if not free:
+                    return False
+            held = sum(max(other.memory, other.memory_in_use()) for other in running)
+            if running and held + ticket.memory > self._memory:
+                return False
+            ticket.card = 0 if ticket.device == "cpu" else free[0]
+            ticket.admitted, ticket.since = True, time.time()
+            self._write(ticket)
+            return True
+
+    def _read(self) -> list[Ticket]:
+        tickets = [Ticket(**read_json(path)) for path in self._folder.glob("*.ticket")]
+        alive = [ticket for ticket in tickets if _is_alive(ticket.owner)]
+        return sorted(alive, key=lambda ticket: (ticket.since, ticket.owner))
+
+    def _write(self, ticket: Ticket) -> None:
+        write_json(self._path(ticket), dataclasses.asdict(ticket))
+
+    def _path(self, ticket: Ticket) -> Path:
+        return self._folder / f"{ticket.owner}-{id(ticket)}.ticket"
+
+    def _lock(self) -> FileLock:
+        return FileLock(self._folder / "lock")
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,80 @@
+"""The process that does one task. It talks to its parent through the files of one folder."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytest_inductor_accuracy.errors import CannotRunHere
+from pytest_inductor_accuracy.files import read_json, write_json
+from pytest_inductor_accuracy.job import Job
+
+
+def main(folder: Path) -> NoReturn:
+    request = read_json(folder / "request")
+    os.chdir(request["cwd"])
+    sys.path[:] = request["sys_path"]
+    importlib.invalidate_caches()
+    faulthandler.enable()
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1)  # Shows where a cell hangs.
+    with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        answer = {"value": _TASKS[request["task"]](folder, **request["arguments"])}
+    except BaseException as error:
+        traceback.print_exc()
+        answer = {"error": f"{type(error).__name__}: {error}"}
+    gc.collect()  # Removes temporary files, and gives a corrupted heap the chance to show.
+    write_json(folder / "answer", answer)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # An orderly exit takes a second, and waits for threads that a model left behind.
+
+
+def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    from pytest_inductor_accuracy.check.run import check_cell
+
+    def announce(phase: str) -> None:
+        with contextlib.suppress(PermissionError):
+            write_json(folder / "phase", phase)
+
+    return check_cell(Job.from_dict(job), announce).to_dict()
+
+
+def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
+    from pytest_inductor_accuracy.check.probe import describe_device
+
+    return describe_device(kind)
+
+
+def _find_option_problem(folder: Path, config_keys: list[str], backends: list[str]) -> str | None:
+    from pytest_inductor_accuracy.check.probe import find_option_problem
+
+    return find_option_problem(config_keys, backends)
+
+
+def _known_names(folder: Path, suite: str) -> list[str]:
+    try:
+        return list(
+            importlib.import_module(f"pytest_inductor_accuracy.suites.{suite}").known_names()
+        )
+    except CannotRunHere:
+        return []
+
+
+_TASKS: dict[str, Any] = {
+    "check": _check,
+    "describe_device": _describe_device,
+    "find_option_problem": _find_option_problem,
+    "known_names": _known_names,
+}
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""The environment variables of a child."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+_COMPILER_PREFIXES = (
+    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
+    *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY"),
+)
+# Each would make a cell something other than its id says.
+_OVERRIDING = (
+    *("TORCHINDUCTOR_CPP_WRAPPER", "TORCHINDUCTOR_FX_WRAPPER", "TORCHINDUCTOR_FREEZING"),
+    *("TORCHINDUCTOR_MAX_AUTOTUNE", "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM"),
+    *("TORCHINDUCTOR_MAX_AUTOTUNE_POINTWISE", "TORCHINDUCTOR_CUDAGRAPHS"),
+    *("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS"),
+    *("TORCH_COMPILE_BACKEND", "TORCH_COMPILE_DYNAMIC_SOURCES", "TORCH_COMPILE_UNBACKED_SOURCES"),
+)
+_OVERRIDING_PREFIXES = ("TORCH_BISECT_", "TORCH_COMPILE_OVERRIDE_")
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def ignored_variables() -> list[str]:
+    return sorted(n for n in os.environ if n in _OVERRIDING or n.startswith(_OVERRIDING_PREFIXES))
+
+
+def inherited_variables() -> dict[str, str]:
+    """The compiler's settings that reach the cells."""
+    left_out = {*ignored_variables(), _CACHE_VARIABLE}
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_COMPILER_PREFIXES) and name not in left_out
+    }
+
+
+def compiler_cache() -> Path:
+    """Our own: a bisection left unfinished in a shared cache silently changes the backend."""
+    chosen = Path(os.environ.get(_CACHE_VARIABLE, ""))
+    # Importing torch in a conftest sets the variable to torch's default.
+    default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchind")
+    if chosen.name and not default:
+        return chosen.resolve() / "pytest-inductor-accuracy"
+    return platformdirs.user_cache_path("pytest-inductor-accuracy", appauthor=False) / "inductor"
+
+
+def child_environment(device: str, cache: Path, compile_threads: int) -> dict[str, str]:
+    ignored = ignored_variables()
+    environment = {
+        # Cells share cores, so an idle thread must not spin.
+        "OMP_WAIT_POLICY": "passive",
+        # NumPy's BLAS would start threads on import, which rules out forking.
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONIOENCODING": "utf-8",
+        "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
+        **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
+        _CACHE_VARIABLE: str(cache),
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
+    }
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    return environment

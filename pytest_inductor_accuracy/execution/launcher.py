@@ -1,0 +1,181 @@
+"""Starts children: forked from a server where that is safe, or else as fresh interpreters."""
+
+import contextlib
+import hashlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+
+from pytest_inductor_accuracy.execution.keeper import kill_tree, python_command
+from pytest_inductor_accuracy.files import read_json, write_json
+
+# macOS forbids forking once its frameworks are loaded, and Windows cannot fork.
+CAN_FORK = sys.platform == "linux"
+
+_LOG_LIMIT = 1 << 20
+_SECONDS_TO_DIE = 10
+# Ctrl-C reaches pytest alone, which then ends the children in good order.
+_DETACHED: dict[str, Any] = (
+    {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+    if os.name == "nt"
+    else {"start_new_session": True}
+)
+
+
+class Child:
+    """The parent's view of a child. `lifeline` is what its keeper watches."""
+
+    def __init__(self, folder: Path, lifeline: socket.socket | subprocess.Popen[bytes]) -> None:
+        self.folder = folder
+        self._lifeline = lifeline
+
+    @property
+    def answer(self) -> dict[str, Any] | None:
+        answer: dict[str, Any] | None = read_json(self.folder / "answer")
+        return answer
+
+    @property
+    def exit_code(self) -> int | None:
+        code: int | None = read_json(self.folder / "exit")
+        return code
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the keeper has ended, which it does only after the child."""
+        if isinstance(self._lifeline, socket.socket):
+            return bool(select.select([self._lifeline], [], [], seconds)[0])
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._lifeline.wait(seconds)
+        return self._lifeline.returncode is not None
+
+    def dump_stack(self) -> None:
+        if sys.platform != "win32" and (pid := read_json(self.folder / "pid")):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+                time.sleep(0.3)
+
+    def stop(self) -> None:
+        if isinstance(self._lifeline, socket.socket):
+            with contextlib.suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
+        elif self._lifeline.stdin:
+            self._lifeline.stdin.close()
+        pid = read_json(self.folder / "pid")
+        if pid and self.wait(_SECONDS_TO_DIE) and self.exit_code is None:
+            kill_tree(pid)  # Its keeper was killed first.
+
+    def close(self) -> None:
+        self.stop()
+        if isinstance(self._lifeline, socket.socket):
+            self._lifeline.close()
+        else:
+            self.wait(_SECONDS_TO_DIE)
+
+    def log(self) -> str:
+        """The end of what it printed."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / "log").open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_LIMIT))
+            return log.read().decode(errors="replace")
+        return ""
+
+
+def memory_of(folder: Path) -> int:
+    """What the child of this folder and its compilers hold now."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        if pid := read_json(folder / "pid"):
+            root = psutil.Process(pid)
+            for process in (root, *root.children(recursive=True)):
+                total += process.memory_info().rss
+    return total
+
+
+class Launcher:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._servers: list[subprocess.Popen[bytes]] = []
+
+    @contextlib.contextmanager
+    def start(
+        self,
+        task: str,
+        arguments: Mapping[str, Any],
+        environment: Mapping[str, str],
+        fork: bool,
+        preload: Sequence[str] = (),
+    ) -> Iterator[Child]:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
+        write_json(folder / "request", {**request, "sys_path": list(map(str, sys.path))})
+        connection = self._connect(environment) if fork and CAN_FORK else None
+        if connection is None:
+            child = Child(folder, self._popen(python_command("keeper", folder), environment))
+        else:
+            message = {"folder": str(folder), "preload": list(preload)}
+            connection.sendall(json.dumps(message).encode() + b"\n")
+            child = Child(folder, connection)
+        try:
+            yield child
+        finally:
+            child.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def server_log(self) -> str:
+        path = self._scratch / "servers.log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def close(self) -> None:
+        for server in self._servers:
+            assert server.stdin is not None
+            server.stdin.close()
+            server.kill()  # Its keepers, which may serve other workers, live on.
+            server.wait()
+
+    def _connect(self, environment: Mapping[str, str]) -> socket.socket | None:
+        """Workers share a server if they agree on the variables, which torch reads on import."""
+        settings = sorted(item for item in environment.items() if item[0] != "PYTHONPATH")
+        address = self._scratch / hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            with FileLock(f"{address}.lock"):
+                if connection.connect_ex(str(address)) != 0:
+                    self._start_server(address, environment)
+                    connection.connect(str(address))
+        except OSError:  # Such as a temporary folder whose path is too long for a socket.
+            connection.close()
+            return None
+        return connection
+
+    def _start_server(self, address: Path, environment: Mapping[str, str]) -> None:
+        address.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(address))
+            listener.listen(128)
+            command = python_command("forkserver", listener.fileno())
+            self._servers.append(self._popen(command, environment, pass_fds=[listener.fileno()]))
+
+    def _popen(
+        self, command: list[str], environment: Mapping[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        with (self._scratch / "servers.log").open("ab") as log:
+            return subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                **_DETACHED,
+                **options,
+            )

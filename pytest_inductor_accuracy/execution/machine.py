@@ -1,0 +1,186 @@
+"""This machine, as one pytest run and its workers share it."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from pytest_inductor_accuracy.errors import BrokenEnvironment
+from pytest_inductor_accuracy.execution import resources
+from pytest_inductor_accuracy.execution.admission import Queue, Ticket
+from pytest_inductor_accuracy.execution.environment import child_environment, compiler_cache
+from pytest_inductor_accuracy.execution.estimates import estimate_memory
+from pytest_inductor_accuracy.execution.launcher import Child, Launcher
+from pytest_inductor_accuracy.files import read_json, write_json
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.suites import catalog
+
+_GIB = 1 << 30
+_MEMORY_RESERVE = _GIB // 2
+_QUESTION_SECONDS = 600
+_WATCH_SECONDS = 0.2
+_LOG_TAIL_LINES = 40
+_PRELOADS = {
+    "transformers": ["transformers.modeling_utils", "transformers.generation.utils"],
+    "timm": ["timm"],
+    "torchvision": ["torchvision"],
+}
+
+
+class RunStopped(Exception):
+    """The run was stopped while this cell waited for its turn."""
+
+
+class Machine:
+    def __init__(self, run_id: str, workers: int = 1, cold: bool = False) -> None:
+        self._scratch = Path(tempfile.gettempdir(), f"inductor-accuracy-{run_id}")
+        self._scratch.mkdir(mode=0o700, exist_ok=True)
+        self._parent = os.getppid() if workers > 1 else None
+        self._cores = resources.usable_cores()
+        self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
+        self._cache = self._scratch / "cache" if cold else compiler_cache()
+        self._launcher = Launcher(self._scratch)
+        budget = self._once("memory", lambda: resources.available_memory() - 3 * _MEMORY_RESERVE)
+        self.queue = Queue(self._scratch / "queue", self._cores, budget)
+
+    def ask(self, task: str, on: str = "cpu", **arguments: Any) -> Any:
+        """Put a question to torch or a model library, without importing them here."""
+        with self._start(task, arguments, on) as child:
+            child.wait(_QUESTION_SECONDS)
+            answer = child.answer or {"error": f"it ended without an answer\n{self._tail(child)}"}
+        if "error" in answer:
+            raise BrokenEnvironment(f"cannot start torch: {answer['error']}")
+        return answer["value"]
+
+    def describe(self, device: str) -> dict[str, Any]:
+        """`absent` with a reason, or else `platform`, `cards` and `compiler_problem`."""
+        described: dict[str, Any] = self._once(
+            device, lambda: self.ask("describe_device", on=device, kind=device)
+        )
+        return described
+
+    def run(self, job: Job, timeout: float) -> tuple[Result, str]:
+        """The cell's result, and its log."""
+        cell = job.cell
+        device = self.describe(cell.config.device)
+        if "absent" in device:
+            return Result(Status.SKIPPED, device["absent"]), ""
+        memory, total = estimate_memory(cell), resources.total_memory()
+        if memory > total:
+            reason = f"needs about {memory / _GIB:.0f} GiB of memory, and has {total / _GIB:.0f}"
+            return Result(Status.SKIPPED, f"{reason}; --scale small fits"), ""
+        # The count decides the order of sums, so it must not depend on how many workers run.
+        job = dataclasses.replace(job, threads=cell.config.threads or max(2, self._cores))
+        ticket = Ticket(cell.id, memory, cell.config.device, device["cards"])
+        result, log, crowded_out = self._attempt(job, ticket, timeout)
+        if crowded_out:
+            alone = Ticket(cell.id, total, cell.config.device, device["cards"])
+            result, log, _ = self._attempt(job, alone, timeout)
+        return result, log
+
+    def stop_admitting(self) -> None:
+        (self._scratch / "stop").touch()
+
+    def close(self, last_user: bool) -> None:
+        self._launcher.close()
+        if last_user or self._orphaned():
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:
+        """Also tells whether it was killed for memory that other cells held part of."""
+        with self.queue.admit(ticket, self._check_still_wanted):
+            arguments = {"job": dataclasses.replace(job, card=ticket.card).to_dict()}
+            with self._start("check", arguments, ticket.device, _preloads(job.cell)) as child:
+                ticket.folder = str(child.folder)
+                self.queue.post(ticket)
+                started = time.monotonic()
+                result, peak = self._watch(child, ticket, timeout)
+                starved = result is not None and result.status is Status.INFRA_ERROR
+                crowded_out = starved and sum(t.admitted for t in self.queue.tickets()) > 1
+                child.stop()
+                result = result or _read_result(child, ticket.phase())
+                if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
+                    result.detail = result.detail or self._tail(child)
+                result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
+                return result, child.log(), crowded_out
+
+    def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
+        """Why the child has to be stopped, or None once it has ended; and its peak memory."""
+        deadline, peak = time.monotonic() + timeout, 0
+        while not child.wait(_WATCH_SECONDS):
+            if self._orphaned():
+                raise KeyboardInterrupt
+            used = ticket.memory_in_use()
+            peak = max(peak, used)
+            if time.monotonic() > deadline:
+                child.dump_stack()
+                reason = f"still in its {ticket.phase()!r} phase after {timeout:g} s"
+                return Result(Status.TIMEOUT, reason), peak
+            if resources.available_memory() < _MEMORY_RESERVE and self._holds_most(ticket):
+                reason = f"stopped at {used / _GIB:.1f} GiB, as the machine ran out of memory"
+                return Result(Status.INFRA_ERROR, reason), peak
+        return None, peak
+
+    def _holds_most(self, ticket: Ticket) -> bool:
+        return max(self.queue.tickets(), key=Ticket.memory_in_use).owner == ticket.owner
+
+    def _check_still_wanted(self) -> None:
+        if self._orphaned():
+            raise KeyboardInterrupt
+        if (self._scratch / "stop").exists():
+            raise RunStopped
+
+    def _orphaned(self) -> bool:
+        """Whether we are a worker whose pytest was killed. xdist would let us run on a while."""
+        return self._parent is not None and os.getppid() != self._parent
+
+    def _start(
+        self, task: str, arguments: dict[str, Any], device: str, preload: list[str] | None = None
+    ) -> contextlib.AbstractContextManager[Child]:
+        environment = child_environment(device, self._cache, self._compile_threads)
+        return self._launcher.start(task, arguments, environment, device == "cpu", preload or ())
+
+    def _once(self, name: str, find: Callable[[], Any]) -> Any:
+        path = self._scratch / f"{name}.json"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                write_json(path, find())
+            return read_json(path)
+
+    def _tail(self, child: Child) -> str:
+        log = child.log() if child.exit_code is not None else self._launcher.server_log()
+        lines = [line for line in log.splitlines() if not line.startswith("Extension modules:")]
+        return "\n".join(line[:400] for line in lines[-_LOG_TAIL_LINES:])
+
+
+def _preloads(cell: Cell) -> list[str]:
+    library = catalog.recipe(cell.suite, cell.model).library if cell.built_in else None
+    return _PRELOADS.get(library or "", [])
+
+
+def _read_result(child: Child, phase: str) -> Result:
+    answer, code = child.answer, child.exit_code
+    if answer is not None:
+        if "value" in answer:
+            return Result.from_dict(answer["value"])
+        return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
+    if code is None:
+        return Result(Status.INFRA_ERROR, "the process that supervises the cell was lost")
+    where = f"in its {phase!r} phase"
+    if code >= 0:
+        return Result(Status.CRASH, f"the process exited with code {code} {where}")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if name == "SIGKILL":  # No program does this to itself by accident.
+        reason = f"the process was killed {where} (SIGKILL), most likely for lack of memory"
+        return Result(Status.INFRA_ERROR, reason)
+    return Result(Status.CRASH, f"the process died of {name} {where}")

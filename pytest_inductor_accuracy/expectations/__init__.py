@@ -1,0 +1,1 @@
+"""Reads, applies and updates the CSV files of expected statuses."""

@@ -1,0 +1,59 @@
+"""What a row claims about a cell."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pytest_inductor_accuracy.errors import InputError, suggest
+from pytest_inductor_accuracy.result import Status
+
+COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
+
+_RECORDABLE = frozenset(status for status in Status if status.recordable)
+_SPELLINGS: dict[str, frozenset[Status]] = {
+    **{status.lower(): frozenset([status]) for status in _RECORDABLE},
+    # The upstream harness's. Its loading includes a trial run.
+    "eager_fail_to_run": frozenset([Status.MODEL_FAIL_TO_LOAD, Status.EAGER_1ST_RUN_FAIL]),
+    "eager_1st_run_oom": frozenset([Status.OOM]),
+    "eager_2nd_run_oom": frozenset([Status.OOM]),
+    "not_bitwise_equivalent": frozenset([Status.FAIL_ACCURACY]),
+    "fail_batch_invariance": frozenset([Status.FAIL_ACCURACY]),
+    "worker_fail": frozenset([Status.CRASH]),
+    # Nothing was compared, so these claim nothing.
+    **dict.fromkeys(("pass_due_to_skip", "infra_error", "0.0000", "0"), _RECORDABLE),
+}
+
+
+@dataclass(frozen=True)
+class Expectation:
+    text: str
+    statuses: frozenset[Status]
+    # The file and line of the row.
+    origin: str
+    counters: Mapping[str, int] = field(default_factory=dict)
+    reason: str = ""
+    # How this platform differs from the one behind an advisory row; empty if the row binds.
+    advisory: str = ""
+
+    @property
+    def claims_nothing(self) -> bool:
+        return self.statuses == _RECORDABLE
+
+
+def parse_statuses(text: str) -> frozenset[Status]:
+    """One status, or a flaky set such as `pass|fail_accuracy`."""
+    statuses: frozenset[Status] = frozenset()
+    for word in text.split("|"):
+        spelling = re.sub(r"_at_(batch_)?\d+$", "", word.strip().lower())
+        if spelling not in _SPELLINGS:
+            hint = suggest(word, _RECORDABLE) or f" Use one of {', '.join(sorted(_RECORDABLE))}."
+            raise InputError(f"{word.strip()!r} is not a status that can be expected.{hint}")
+        statuses |= _SPELLINGS[spelling]
+    return statuses
+
+
+def parse_count(column: str, text: str) -> int:
+    # Spreadsheets and pandas add decimals to a column that has empty cells.
+    if not (count := re.fullmatch(r"([0-9]+)(?:[.,]0{1,2})?", text)):
+        raise InputError(f"{column} must be a whole number or empty, not {text!r}")
+    return int(count[1])

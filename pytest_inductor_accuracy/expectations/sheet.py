@@ -1,0 +1,106 @@
+"""One file of expectations, checked whole when it is read."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_inductor_accuracy.errors import InputError, suggest
+from pytest_inductor_accuracy.expectations.expectation import (
+    COUNTER_COLUMNS,
+    Expectation,
+    parse_count,
+    parse_statuses,
+)
+from pytest_inductor_accuracy.expectations.table import Line, Table
+from pytest_inductor_accuracy.matrix import AXES
+
+_STATUS_COLUMNS = ("accuracy", *AXES["dtype"])
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a cell's row is, or would go."""
+
+    path: Path
+    column: str = "accuracy"
+    # Whether the file's counts were taken as this cell takes them.
+    counts_apply: bool = True
+    own_layout: bool = True
+
+
+class Sheet:
+    def __init__(self, place: Place) -> None:
+        """A file that does not exist reads as an empty one."""
+        if place.path.exists():
+            self.table = Table.read(place.path, _is_header)
+        else:
+            columns = ("accuracy", "graph_breaks") if place.column == "accuracy" else AXES["dtype"]
+            self.table = Table(place.path, f"name,{','.join(columns)}\n".encode(), _is_header)
+        self._rows: dict[str, list[Line]] = defaultdict(list)
+        self._check_layout(place)
+        for row in self.table.rows:
+            self._index(row)
+
+    def rows(self, model: str, any_case: bool) -> list[Line]:
+        if model in self._rows or not any_case:
+            return self._rows.get(model, [])
+        return next((rows for n, rows in self._rows.items() if n.lower() == model.lower()), [])
+
+    def add(self, values: dict[str, str], blank_lines: int) -> None:
+        self._rows[values["name"]].append(self.table.add(values, blank_lines))
+
+    def expectation(self, row: Line, column: str) -> Expectation | None:
+        table = self.table
+        text = table.get(row, column)
+        if not text and column != "accuracy":
+            return None
+        try:
+            counts = {name: table.get(row, name) for name in COUNTER_COLUMNS}
+            return Expectation(
+                text,
+                parse_statuses(text),
+                f"{table.path}:{row.number}",
+                {name: parse_count(name, count) for name, count in counts.items() if count},
+                table.get(row, "reason"),
+            )
+        except InputError as error:
+            raise table.error(row.number, str(error)) from None
+
+    def _check_layout(self, place: Place) -> None:
+        table = self.table
+        header = len(table.titles) + 1
+        if place.column == "accuracy" and "accuracy" not in table.columns:
+            raise table.error(header, "there is no column called accuracy")
+        for column in set(table.columns) - {"", *COUNTER_COLUMNS}:
+            if suggest(column, [name for name in COUNTER_COLUMNS if name not in table.columns]):
+                hint = suggest(column, COUNTER_COLUMNS)
+                raise table.error(header, f"unknown column {column!r}.{hint}")
+        for title in table.titles:
+            if not title.text.lstrip().startswith("#") and _holds_status(title.text):
+                raise table.error(title.number, "this row stands above the header line")
+
+    def _index(self, row: Line) -> None:
+        table = self.table
+        name = table.get(row, "name")
+        if not name:
+            raise table.error(row.number, "the row has no model name")
+        columns = [column for column in _STATUS_COLUMNS if column in table.columns]
+        for column in columns:
+            self.expectation(row, column)
+        for earlier in self._rows[name]:
+            compared = (*columns, *COUNTER_COLUMNS)
+            if any(table.get(earlier, c).lower() != table.get(row, c).lower() for c in compared):
+                raise table.error(row.number, f"{name} has another row, on line {earlier.number}")
+        self._rows[name].append(row)
+
+
+def _is_header(columns: list[str]) -> bool:
+    return "name" in columns and any(column in columns for column in _STATUS_COLUMNS)
+
+
+def _holds_status(text: str) -> bool:
+    try:
+        second = text.replace(";", ",").replace("\t", ",").split(",")[1]
+        return bool(parse_statuses(second.strip().strip('"')))
+    except (IndexError, InputError):
+        return False

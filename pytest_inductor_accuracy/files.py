@@ -1,0 +1,31 @@
+"""Writing files that another process may read at any moment."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path = path.resolve()  # Through a link, not over it.
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        temporary.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is not there yet, or is gone."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
+        return None

@@ -1,0 +1,135 @@
+"""Turns one cell into a judged record, in whichever pytest process was given it."""
+
+import ast
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_inductor_accuracy.errors import BrokenEnvironment
+from pytest_inductor_accuracy.execution.environment import inherited_variables
+from pytest_inductor_accuracy.execution.machine import Machine
+from pytest_inductor_accuracy.expectations.expectation import Expectation
+from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation, shipped_folder
+from pytest_inductor_accuracy.expectations.judge import judge
+from pytest_inductor_accuracy.job import DEFAULT_SEED, Job
+from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.terminal import shell_command
+from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.settings import Settings
+
+
+class Runner:
+    def __init__(
+        self,
+        settings: Settings,
+        run_id: str,
+        workers: int,
+        working_dir: Path,
+        earlier: Mapping[str, Record],
+    ) -> None:
+        self.settings = settings
+        self.earlier = earlier
+        self._run_id = run_id
+        self._workers = workers
+        self._working_dir = working_dir
+        self._folders = [Folder(path) for path in dict.fromkeys(settings.expected_dirs)]
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return Machine(self._run_id, self._workers, self.settings.cold)
+
+    def close(self, last_user: bool) -> None:
+        if "machine" in vars(self):
+            self.machine.close(last_user)
+
+    def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
+        folders = self._folders
+        if not cell.built_in and self.settings.default_expected_dirs:
+            # The shipped rows of this project's examples say nothing of a user's examples/.
+            folders = [f for f in folders[:-1] if f.path != shipped_folder()] + folders[-1:]
+        return find_expectation(folders, cell, platform)
+
+    def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, str]:
+        """`source` is the file and module of a user's model. Returns the record and the log."""
+        settings, platform, log = self.settings, {}, ""
+        try:
+            platform = self.machine.describe(cell.config.device).get("platform", {})
+            result = self._earlier_result(cell, platform)
+            if result is None:
+                result, log = self.machine.run(self._job(cell, source), settings.cell_timeout)
+        except (BrokenEnvironment, OSError) as error:
+            result = Result(Status.INFRA_ERROR, str(error))
+        expected = self.expectation(cell, platform)
+        judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
+        record = Record(
+            cell,
+            result,
+            judgement.outcome,
+            expected.text if expected else None,
+            expected.origin if expected else None,
+            judgement.surprise,
+            expected_reason=expected.reason if expected else "",
+            seed=settings.seed,
+            inductor_config=settings.inductor_config,
+            environment=inherited_variables(),
+            platform=platform,
+            repro=self._repro_command(cell, source[0] if source else None),
+        )
+        return record, log
+
+    def _earlier_result(self, cell: Cell, platform: Mapping[str, str]) -> Result | None:
+        """A verdict to resume with, if it was reached under the same conditions."""
+        earlier = self.earlier.get(cell.id)
+        if earlier is None or not earlier.result.status.recordable:
+            return None
+        then = (earlier.seed, earlier.inductor_config, earlier.environment, earlier.platform)
+        now = (self.settings.seed, self.settings.inductor_config, inherited_variables(), platform)
+        timeout = earlier.result.status is Status.TIMEOUT
+        more_time = timeout and self.settings.cell_timeout > earlier.result.seconds
+        return earlier.result if then == now and not more_time else None
+
+    def _job(self, cell: Cell, source: tuple[Path, str] | None) -> Job:
+        settings = self.settings
+        torchbench = str(settings.torchbench_dir) if settings.torchbench_dir else None
+        file, module = (str(source[0]), source[1]) if source else (None, None)
+        return Job(cell, settings.seed, settings.inductor_config, torchbench, file, module)
+
+    def _repro_command(self, cell: Cell, file: Path | None) -> str:
+        """With `=`, since pytest would take a bare path for a place to collect from."""
+        settings = self.settings
+        suite = self._relative(file) if file else cell.suite
+        words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
+        if not cell.config.backend.isidentifier():
+            words.append(f"--inductor-backend={cell.config.backend}")
+        if settings.seed != DEFAULT_SEED:
+            words.append(f"--inductor-seed={settings.seed}")
+        for key, value in settings.inductor_config.items():
+            words.append(f"--inductor-config={key}={_literal(value)}")
+        if "cell-timeout" in settings.typed:
+            words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
+        if "expected-dir" in settings.typed:
+            words += [
+                f"--inductor-expected-dir={self._relative(d)}" for d in settings.expected_dirs
+            ]
+        if settings.torchbench_dir and cell.suite == "torchbench":
+            words.append(f"--inductor-torchbench-dir={self._relative(settings.torchbench_dir)}")
+        return shell_command(words, inherited_variables().items())
+
+    def _relative(self, path: Path) -> str:
+        with contextlib.suppress(ValueError):  # On another drive.
+            relative = Path(os.path.relpath(path, self._working_dir)).as_posix()
+            return min(relative, str(path), key=len)
+        return str(path)
+
+
+def _literal(value: object) -> str:
+    """Text goes bare, unless it would then be read back as something else."""
+    if isinstance(value, str) and value.lower() not in ("true", "false"):
+        try:
+            ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            return value
+    return repr(value)

@@ -1,0 +1,145 @@
+"""The hooks of a run that has cells. Every pytest process of the run has one of these."""
+
+import contextlib
+import functools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_inductor_accuracy.collection import MARKER, CellItem, built_in_suites, own_model
+from pytest_inductor_accuracy.controller import PAYLOAD, Controller
+from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError, suggest
+from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.folder import latest_folder, read_records
+from pytest_inductor_accuracy.runner import Runner
+from pytest_inductor_accuracy.selection import Selector, built_in_cells
+from pytest_inductor_accuracy.settings import read_settings
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BrokenEnvironment) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class AccuracySession:
+    def __init__(self, config: pytest.Config, run_id: str, taken_aliases: Sequence[str]) -> None:
+        self._config = config
+        self._taken_aliases = taken_aliases
+        self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self._cells: list[Cell] = []
+        self._own_names: list[str] = []
+        self._controller: Controller | None = None
+        self._settings = settings = read_settings(config)
+        self._results_dir = settings.results_dir
+        earlier: dict[str, Record] = {}
+        if self._worker is not None:
+            shared = self._worker.get(PAYLOAD, {})
+            self._cells = [Cell.from_dict(cell) for cell in shared.get("cells", ())]
+            earlier = {line["id"]: Record.from_dict(line) for line in shared.get("earlier", ())}
+        elif settings.resume:
+            self._results_dir = self._results_dir or latest_folder(config.invocation_params.dir)
+            earlier = read_records(self._results_dir) if self._results_dir else {}
+        workers = (
+            self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
+        )
+        self._runner = Runner(settings, run_id, workers, config.invocation_params.dir, earlier)
+        config.add_cleanup(lambda: self._runner.close(last_user=self._worker is None))
+        config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
+
+    def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
+        """Take our ids out of pytest's arguments. `rerun` stands in for them under a bare --lf."""
+        config = self._config
+        explicit = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
+        selectors = [s for argument in (*explicit, *rerun) if (s := Selector.parse(argument))]
+        paths = [argument for argument in explicit if Selector.parse(argument) is None]
+        if not selectors and paths and "suite" not in self._settings.typed:
+            return
+        if len(rerun) == len(selectors) > 0 or not rerun:
+            config.args[:] = paths
+        if self._worker is None:
+            names = functools.cache(lambda s: self._runner.machine.ask("known_names", suite=s))
+            self._cells = built_in_cells(self._settings, selectors, names)
+            # Cells take minutes, so xdist must not deal them out in long runs.
+            if getattr(config.option, "maxschedchunk", 1) is None:
+                config.option.maxschedchunk = 1
+
+    def share_with_worker(self) -> dict[str, Any]:
+        return {
+            "cells": [cell.to_dict() for cell in self._cells],
+            "earlier": [record.to_dict() for record in self._runner.earlier.values()],
+        }
+
+    def collect_own_model(self, collector: pytest.Collector, name: str, builder: Any) -> list[Any]:
+        self._own_names.append(name)
+        try:
+            model = own_model(collector, name, builder, self._runner)
+        except InputError as error:
+            # Options that suit the other models may leave this one nothing to run.
+            if self._settings.typed and "in the id" not in str(error):
+                self._config.issue_config_time_warning(pytest.PytestWarning(f"{name}: {error}"), 2)
+                return []
+            raise collector.CollectError(f"{name}: {error}") from None
+        return [model] if not self._settings.models or name in self._settings.models else []
+
+    def start(self, node_ids: Sequence[str]) -> None:
+        """Called in the controlling process, with everything that pytest is about to run."""
+        if self._controller or self._worker or self._config.getoption("collectonly"):
+            return
+        backend = self._settings.variants.backend
+        cells = [cell for node_id in node_ids if (cell := Cell.from_id(node_id, backend))]
+        if cells:
+            self._controller = Controller(self._config, self._runner, cells, self._results_dir)
+            self._config.pluginmanager.register(self._controller, "inductor-accuracy-controller")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            report.result += built_in_suites(collector, self._cells, self._runner)
+        return report
+
+    def pytest_collection_modifyitems(self, session: pytest.Session) -> None:
+        if self._worker is None and not self._cells and not session.testsfailed:
+            for name in self._settings.models:
+                if name not in self._own_names and "model" in self._settings.typed:
+                    hint = suggest(name, self._own_names)
+                    raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if not session.testsfailed or self._config.getoption("continue_on_collection_errors"):
+            with usage_errors():
+                self.start([item.nodeid for item in session.items if isinstance(item, CellItem)])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CellItem) and call.when == "call" and item.record is not None:
+            setattr(report, PAYLOAD, {"record": item.record.to_dict(), "log": item.log})
+            item.record, item.log = None, ""
+            if isinstance(report.longrepr, tuple):  # A skip: point at the model, not at us.
+                report.longrepr = (item.cell.suite, 0, report.longrepr[2])
+        return report
+
+    def pytest_report_header(self) -> list[str]:
+        return self._alias_warnings()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for warning in self._alias_warnings():
+            terminalreporter.write_line(warning, red=True, bold=True)
+
+    def _alias_warnings(self) -> list[str]:
+        return [
+            f"WARNING: {flag} belongs to another plugin or a conftest here, and does NOT apply to "
+            f"accuracy cells. For those, use --inductor-{flag[2:]}."
+            for flag in self._taken_aliases
+        ]

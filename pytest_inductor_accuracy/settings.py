@@ -1,0 +1,207 @@
+"""The options of a run, read from the command line and the ini file, and checked."""
+
+import ast
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.expectations.folders import Folder, shipped_folder
+from pytest_inductor_accuracy.expectations.update import check_writable
+from pytest_inductor_accuracy.job import DEFAULT_SEED
+from pytest_inductor_accuracy.matrix import (
+    AXES,
+    AXIS_DEFAULTS,
+    SUITES,
+    SWITCHES,
+    Configuration,
+    parse_choice,
+    parse_choices,
+    split_list,
+)
+from pytest_inductor_accuracy.options import OPTIONS
+
+T = TypeVar("T")
+
+_DEFAULT_TIMEOUT = 3600.0
+# The id must say what ran, so these go through their own options.
+_SETTINGS_IN_THE_ID = {
+    "cpp_wrapper": "--wrapper cpp",
+    "fx_wrapper": "--wrapper",
+    "freezing": "--freezing",
+    "max_autotune": "--max-autotune",
+    "triton.cudagraphs": "--cudagraphs",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The names of the options on the command line, as opposed to in the ini file.
+    typed: frozenset[str]
+    suites: tuple[str, ...]
+    models: tuple[str, ...]
+    axes: Mapping[str, tuple[str, ...]]
+    variants: Configuration
+    inductor_config: Mapping[str, Any]
+    seed: int
+    # Read in this order, so that the last wins. By default: the shipped rows, then expected/.
+    expected_dirs: tuple[Path, ...]
+    default_expected_dirs: bool
+    update_expected: bool
+    graph_breaks: str
+    results_dir: Path | None
+    resume: bool
+    cell_timeout: float
+    cold: bool
+    torchbench_dir: Path | None
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    given = _Given(config)
+    updating = given.switch("update-expected")
+    chosen_dirs = given.paths("expected-dir")
+    for folder in chosen_dirs[:-1] if updating else chosen_dirs:
+        if not folder.is_dir():
+            raise InputError(f"--expected-dir: there is no folder {folder}")
+    expected_dirs = chosen_dirs or [shipped_folder(), config.rootpath.resolve() / "expected"]
+    if updating:
+        check_writable(expected_dirs[-1])
+    theirs = any(Folder(folder).layout != "own" for folder in chosen_dirs)
+    variants = Configuration(
+        **{switch: given.switch(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
+        threads=given.last("threads", _threads, None),
+        batch_size=given.last("batch-size", lambda text: _whole(text, 1, 1 << 24), None),
+        backend=given.last("backend", str.strip, "inductor"),
+        scale=given.choice("scale", ("full", "small"), "full"),
+        protocol=given.choice(
+            "protocol", ("strict", "upstream"), "upstream" if theirs else "strict"
+        ),
+    )
+    return Settings(
+        typed=given.typed,
+        suites=given.choices("suite", SUITES, SUITES),
+        models=tuple(dict.fromkeys(given.parse("model", _names, ()))),
+        axes={axis: given.choices(axis, AXES[axis], AXIS_DEFAULTS[axis]) for axis in AXES},
+        variants=variants,
+        inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
+        seed=given.last("seed", lambda text: _whole(text, 0, (1 << 32) - 1), DEFAULT_SEED),
+        expected_dirs=tuple(expected_dirs),
+        default_expected_dirs=not chosen_dirs,
+        update_expected=updating,
+        graph_breaks=given.choice("graph-breaks", ("strict", "warn", "ignore"), "strict"),
+        results_dir=next(reversed(given.paths("results-dir")), None),
+        resume=given.switch("resume"),
+        cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
+        cold=given.switch("cold"),
+        torchbench_dir=_torchbench_dir(given.paths("torchbench-dir")),
+    )
+
+
+class _Given:
+    """The command line wins over the ini file. An error names whichever gave the value."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._keys = {option.name: option.key for option in OPTIONS}
+        self.typed = frozenset(name for name, key in self._keys.items() if config.getoption(key))
+
+    def switch(self, name: str) -> bool:
+        return name in self.typed or bool(self._ini(name))
+
+    def parse(self, name: str, parse: Callable[[list[str]], T], default: T) -> T:
+        if name in self.typed:
+            source, texts = f"--{name}", self._config.getoption(self._keys[name])
+        else:
+            value = self._ini(name)
+            source = f"{self._config.inipath or '-o'}: {self._keys[name]}"
+            texts = value if isinstance(value, list) else (value or "").strip().splitlines()
+        try:
+            return parse(texts) if texts else default
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+
+    def last(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        return self.parse(name, lambda texts: parse(texts[-1]), default)
+
+    def choice(self, name: str, choices: tuple[str, ...], default: str) -> str:
+        return self.last(name, lambda text: parse_choice("value", text, choices), default)
+
+    def choices(
+        self, name: str, choices: tuple[str, ...], default: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        return self.parse(name, lambda texts: parse_choices(name, texts, choices), default)
+
+    def paths(self, name: str) -> list[Path]:
+        config = self._config
+        in_ini = name not in self.typed and config.inipath
+        base = in_ini.parent if in_ini else config.invocation_params.dir
+        return self.parse(name, lambda texts: [_path(base, text) for text in texts], [])
+
+    def _ini(self, name: str) -> Any:
+        try:
+            return self._config.getini(self._keys[name])
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise InputError(f"{self._keys[name]} in the ini file: {error}") from None
+
+
+def _names(texts: list[str]) -> tuple[str, ...]:
+    names = split_list(texts)
+    if not names:
+        raise InputError("no name given")
+    return () if "all" in names else tuple(names)
+
+
+def _path(base: Path, text: str) -> Path:
+    if not text.strip():
+        raise InputError("no folder given")
+    path = (base / Path(text.strip()).expanduser()).resolve()
+    if path.is_file():
+        raise InputError(f"{path} is a file, not a folder")
+    return path
+
+
+def _whole(text: str, lowest: int, highest: int) -> int:
+    if not (text.strip().isdecimal() and lowest <= int(text) <= highest):
+        raise InputError(f"{text!r} is not a whole number from {lowest} to {highest}")
+    return int(text)
+
+
+def _threads(text: str) -> int | None:
+    if text.strip().lstrip("-").isdecimal():
+        return _whole(text, 1, 4096)
+    return 1 if parse_choice("value", text, ("single", "multiple")) == "single" else None
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise InputError(f"{text!r} is not a positive number of seconds")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """The value is a Python literal if it reads as one, and otherwise text."""
+    key, equals, written = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"{text!r} is not of the form KEY=VALUE")
+    if key in _SETTINGS_IN_THE_ID:
+        raise InputError(f"{key} is part of a cell's id: use {_SETTINGS_IN_THE_ID[key]}")
+    if written.lower() in ("true", "false", "none"):
+        written = written.capitalize()
+    try:
+        return key, json.loads(json.dumps(ast.literal_eval(written), allow_nan=False))
+    except (ValueError, SyntaxError, TypeError):
+        return key, written
+
+
+def _torchbench_dir(paths: list[Path]) -> Path | None:
+    if paths and not (paths[-1] / "torchbenchmark" / "models").is_dir():
+        raise InputError(f"--torchbench-dir: {paths[-1]} has no torchbenchmark/models")
+    return paths[-1] if paths else None

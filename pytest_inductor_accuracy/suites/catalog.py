@@ -1,0 +1,77 @@
+"""Reads each suite's TOML list."""
+
+import dataclasses
+import functools
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_inductor_accuracy.matrix import Cell
+
+# A user's own model is held to the rules of upstream's suite of miscellaneous models.
+_RULES_FOR_OWN_MODELS = "torchbench"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build one model. The comment atop each list explains the fields it uses."""
+
+    library: str | None = None
+    architecture: str = ""
+    batch: int = 1
+    length: int = 128
+    labels: bool = True
+    config: Mapping[str, Any] = field(default_factory=dict)
+    small: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None
+    fixed_batch: bool = False
+    fixed_length: bool = False
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class UpstreamRules:
+    """The upstream harness's settings for one cell."""
+
+    tolerance: float
+    larger_multiplier: bool = False
+    iou_threshold: float | None = None
+    eval_mode: bool = False
+    loss_divisor: float = 1
+    optimizer: str = "adam"
+    mark_batch: bool = True
+    emulate_precision_casts: bool = False
+    dtype: str | None = None
+
+
+def list_path(suite: str) -> Path:
+    return Path(__file__).with_name(f"{suite}.toml")
+
+
+def model_names(suite: str) -> list[str]:
+    return sorted(_read(suite)["models"])
+
+
+def recipe(suite: str, model: str) -> Recipe:
+    """A name that is not listed gets the suite's defaults."""
+    listed = _read(suite)
+    return Recipe(
+        **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
+    )
+
+
+def upstream_rules(cell: Cell) -> UpstreamRules:
+    """For each setting, the first matching rule that gives it."""
+    facts = dataclasses.asdict(cell.config) | {"model": cell.model if cell.built_in else None}
+    settings: dict[str, Any] = {}
+    for rule in _read(cell.suite if cell.built_in else _RULES_FOR_OWN_MODELS)["upstream"]:
+        if all(facts[name] in values for name, values in rule.get("when", {}).items()):
+            settings = rule["set"] | settings
+    return UpstreamRules(**settings)
+
+
+@functools.cache
+def _read(suite: str) -> dict[str, Any]:
+    return tomllib.loads(list_path(suite).read_text(encoding="utf-8"))

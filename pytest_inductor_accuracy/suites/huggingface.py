@@ -1,0 +1,173 @@
+"""Builds the models of transformers from their configs."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.errors import CannotRunHere
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import Configuration
+from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.suites.batches import batch_sizes
+from pytest_inductor_accuracy.suites.loaded import Loaded, require
+from pytest_inductor_accuracy.suites.transformer_inputs import make_inputs
+from pytest_inductor_accuracy.suites.weights import NEGLIGIBLE_DROPOUT, give_signal, silence_dropout
+from pytest_inductor_accuracy.workload import Workload
+
+_SMALL_LENGTH = 64
+_SMALL_DEPTH = 2
+_SMALL_VOCABULARY = 2053
+_CALIBRATION_LENGTH = 32
+_DEPTH_FIELDS = (
+    *("num_hidden_layers", "num_layers", "num_decoder_layers"),
+    *("encoder_layers", "decoder_layers", "n_layer", "n_layers"),
+)
+
+
+def load(job: Job) -> Loaded:
+    config = job.cell.config
+    workload = build(catalog.recipe("huggingface", job.cell.model), config)
+    in_eval = config.protocol == "upstream" and catalog.upstream_rules(job.cell).eval_mode
+    return Loaded(
+        workload, "transformers", read_only_weights=True, trains_in_train_mode=not in_eval
+    )
+
+
+def known_names() -> list[str]:
+    require("transformers")
+    import transformers
+
+    return [
+        name
+        for name in dir(transformers)
+        if name[0].isupper()
+        and ("For" in name or "Model" in name)
+        and not name.startswith("Auto")
+        and not name.endswith(("PreTrainedModel", "Config", "Processor", "Output"))
+    ]
+
+
+def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
+    model = _pretrained(recipe) if config.pretrained else _from_config(recipe, config)
+    length = recipe.length
+    if config.scale == "small" and not recipe.fixed_length:
+        length = min(length, _SMALL_LENGTH)
+    first, second = batch_sizes(config, recipe.batch)
+    labels = recipe.labels or config.training
+    if config.protocol == "upstream":
+        return Workload(model, make_inputs(model, first, length, labels), loss=_first_output)
+    silence_dropout(model)
+    if not config.pretrained:
+        calibration_length = length if recipe.fixed_length else _CALIBRATION_LENGTH
+        give_signal(model, make_inputs(model, 2, calibration_length, labels))
+    dynamic, lengths = config.shape == "dynamic", (length, length)
+    if dynamic and not recipe.fixed_length:
+        # About as many tokens in each call as a static cell has.
+        shorter = length * (config.batch_size or recipe.batch) // first
+        lengths = (shorter, (shorter * 2 // 3) | 1)
+    inputs, later = (
+        make_inputs(model, batch, tokens, labels, padded=dynamic)
+        for batch, tokens in zip((first, second), lengths, strict=True)
+    )
+    return Workload(model, inputs, [later])
+
+
+def model_class(name: str) -> Any:
+    require("transformers")
+    import transformers
+
+    if name not in dir(transformers):
+        raise CannotRunHere(f"transformers {transformers.__version__} has no {name}")
+    return getattr(transformers, name)
+
+
+def make_config(recipe: catalog.Recipe, small: bool = False) -> Any:
+    cls = model_class(recipe.architecture)
+    settings = _merged(recipe.config, recipe.small if small else {})
+    config = cls.config_class(**copy.deepcopy(settings))
+    if small:
+        for part in _parts(config):
+            _shrink(part)
+    return config
+
+
+def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
+    config = make_config(recipe, small=cell.scale == "small")
+    # Upstream lowers these only once the model is built, when most have been read already.
+    if cell.protocol == "strict":
+        _silence_dropout_settings(config)
+    if (
+        recipe.architecture.endswith("Classification")
+        and getattr(config, "pad_token_id", 0) is None
+    ):
+        config.pad_token_id = 0  # Decoders classify at the last token ahead of the padding.
+    model = model_class(recipe.architecture)(config)
+    _silence_dropout_settings(model.config)
+    return model
+
+
+def _pretrained(recipe: catalog.Recipe) -> Any:
+    require("transformers")
+    import transformers
+
+    name = recipe.architecture
+    if recipe.checkpoint is None and name in dir(transformers):
+        raise CannotRunHere(
+            f"no checkpoint is listed for {name}: give --model a hub id or a folder"
+        )
+    config = transformers.AutoConfig.from_pretrained(recipe.checkpoint or name)
+    if recipe.checkpoint is None:
+        name = (config.architectures or ["AutoModel"])[0]
+    _silence_dropout_settings(config)
+    checkpoint = recipe.checkpoint or recipe.architecture
+    return model_class(name).from_pretrained(checkpoint, config=config, dtype=torch.float32)
+
+
+def _silence_dropout_settings(config: Any) -> None:
+    """Also turns the key-value cache off, as upstream does."""
+    for part in _parts(config):
+        for name, value in vars(part).items():
+            if "drop" in name and isinstance(value, float) and value:
+                whole_layers = "layerdrop" in name or "path" in name
+                setattr(part, name, 0.0 if whole_layers else NEGLIGIBLE_DROPOUT)
+        if getattr(part, "use_cache", False):
+            part.use_cache = False
+
+
+def _shrink(config: Any) -> None:
+    fields = vars(config)
+    kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
+    depth = max(_SMALL_DEPTH, len(kinds))
+    for name in _DEPTH_FIELDS:
+        if isinstance(fields.get(name), int) and fields[name] > depth:
+            setattr(config, name, depth)
+    if kinds:
+        config.layer_types = (kinds * depth)[: config.num_hidden_layers]
+    if (fields.get("vocab_size") or 0) > _SMALL_VOCABULARY:
+        config.vocab_size = _SMALL_VOCABULARY
+        for name, value in fields.items():
+            if name.endswith("_token_id") and isinstance(value, int):
+                setattr(config, name, value % _SMALL_VOCABULARY)
+
+
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _parts(part)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {
+        name: _merged(base.get(name, {}), value)
+        for name, value in changes.items()
+        if isinstance(value, Mapping)
+    }
+    return {**base, **changes, **nested}
+
+
+def _first_output(outputs: Any) -> Any:
+    """The loss, if the model was given labels."""
+    return outputs[0] if outputs[0].ndim == 0 else outputs[0].mean()

@@ -1,0 +1,39 @@
+"""Loads a function that a user decorated with `accuracy_model`."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.suites.loaded import Loaded
+from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE, Declaration, Workload
+
+
+def load(job: Job) -> Loaded:
+    assert job.file and job.module
+    builder = getattr(_import(job.module, Path(job.file)), job.cell.model)
+    workload = builder()
+    if not isinstance(workload, Workload):
+        raise TypeError(f"{job.cell.model} must return a Workload, not {type(workload).__name__}")
+    declared: Declaration = getattr(builder, DECLARATION_ATTRIBUTE)
+    notes = []
+    if declared.multiplier is not None and job.cell.config.protocol == "strict":
+        notes.append(f"multiplier {declared.multiplier:g}: {declared.reason or 'no reason given'}")
+    return Loaded(workload, job.cell.suite, multiplier=declared.multiplier, notes=notes)
+
+
+def _import(name: str, file: Path) -> ModuleType:
+    """By name where that finds this file, which pytest's importlib mode does not promise."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is not None and spec.origin and Path(spec.origin).resolve() == file.resolve():
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,46 @@
+"""Builds TorchBench's models: through TorchBench itself if it is here, or else from recipes."""
+
+import dataclasses
+
+from pytest_inductor_accuracy.errors import CannotRunHere
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import Configuration
+from pytest_inductor_accuracy.suites import catalog, huggingface, timm, torchbench_checkout
+from pytest_inductor_accuracy.suites.images import SMALL_SIDE, image_workload
+from pytest_inductor_accuracy.suites.loaded import Loaded, require
+from pytest_inductor_accuracy.workload import Workload
+
+_IMAGENET_SIDE = 224
+
+
+def load(job: Job) -> Loaded:
+    cell = job.cell
+    recipe = catalog.recipe("torchbench", cell.model)
+    if torchbench_checkout.is_here(job.torchbench_dir):
+        loaded = torchbench_checkout.load(job, recipe)
+    else:
+        workload = _from_recipe(cell.model, recipe, cell.config)
+        loaded = Loaded(workload, f"recipe ({recipe.library})", read_only_weights=True)
+    in_eval = cell.config.protocol == "upstream" and catalog.upstream_rules(cell).eval_mode
+    return dataclasses.replace(loaded, trains_in_train_mode=not in_eval)
+
+
+def _from_recipe(name: str, recipe: catalog.Recipe, config: Configuration) -> Workload:
+    if recipe.library == "transformers":
+        workload = huggingface.build(recipe, config)
+    elif recipe.library == "timm":
+        workload = timm.build(recipe, config, test_size=False)
+    elif recipe.library == "torchvision":
+        require("torchvision")
+        import torchvision
+
+        weights = "DEFAULT" if config.pretrained else None
+        model = torchvision.models.get_model(recipe.architecture, weights=weights)
+        side = SMALL_SIDE if config.scale == "small" else _IMAGENET_SIDE
+        workload = image_workload(model, (3, side, side), recipe, config)
+    else:
+        raise CannotRunHere(
+            f"{name} needs TorchBench: clone github.com/pytorch/benchmark, run "
+            f"`python install.py {name}` there, and pass --torchbench-dir"
+        )
+    return dataclasses.replace(workload, loss=None)  # This suite differentiates all outputs.

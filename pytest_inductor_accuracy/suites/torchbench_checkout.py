@@ -1,0 +1,110 @@
+"""Loads a model through a real TorchBench, github.com/pytorch/benchmark."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from pytest_inductor_accuracy.check.copying import Copier
+from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.suites import huggingface
+from pytest_inductor_accuracy.suites.catalog import Recipe
+from pytest_inductor_accuracy.suites.loaded import Loaded
+from pytest_inductor_accuracy.suites.pruning import prune_repeats
+from pytest_inductor_accuracy.suites.weights import give_signal, silence_dropout
+from pytest_inductor_accuracy.workload import Workload
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = "torchbenchmark"
+_SMALL_BATCH = 2
+
+
+def is_here(folder: str | None) -> bool:
+    if folder is not None and folder not in sys.path:
+        sys.path.insert(0, folder)
+    spec = importlib.util.find_spec(_PACKAGE)
+    # PyPI has an unrelated package of the same name.
+    return bool(spec and spec.origin and Path(spec.origin).with_name("models").is_dir())
+
+
+def load(job: Job, recipe: Recipe) -> Loaded:
+    config = job.cell.config
+    small = config.scale == "small"
+    batch = config.batch_size or (min(recipe.batch, _SMALL_BATCH) if small else recipe.batch)
+    notes = []
+    with contextlib.nullcontext() if config.pretrained else _without_downloads(recipe, small):
+        cls = _model_class(job.cell.model)
+        fixed = recipe.fixed_batch or not getattr(cls, "ALLOW_CUSTOMIZE_BSIZE", True)
+        if fixed and config.batch_size:
+            raise CannotRunHere(f"TorchBench fixes the batch size of {job.cell.model}")
+        try:
+            benchmark = cls(
+                test="train" if config.training else "eval",
+                device=config.device,
+                batch_size=None if fixed else batch,
+                # It would otherwise cast some models to half precision on an accelerator.
+                extra_args=[] if config.device == "cpu" else ["--precision", "fp32"],
+            )
+        except NotImplementedError as refusal:
+            raise CannotRunHere(f"TorchBench does not run it here: {refusal}") from refusal
+        model, inputs = benchmark.get_module()
+    if not isinstance(inputs, tuple | list | Mapping):
+        inputs = (inputs,)
+    if isinstance(model, torch.nn.Module) and not config.pretrained:
+        if small:
+            prune_repeats(model, Copier().copy(inputs))
+        if config.protocol == "strict":
+            silence_dropout(model)
+            try:
+                give_signal(model, Copier().copy(inputs))
+            except Exception:  # The eager run will show whether the model is broken.
+                log.warning("calibration failed", exc_info=True)
+                notes.append("the weights were not calibrated: the model does not run in eval mode")
+    return Loaded(Workload(model, inputs), "torchbenchmark", notes=notes)
+
+
+def _model_class(name: str) -> Any:
+    for group in ("models", "canary_models"):
+        module = f"{_PACKAGE}.{group}.{name}"
+        if importlib.util.find_spec(module) is not None:
+            cls = importlib.import_module(module).Model
+            if not hasattr(cls, "name"):
+                cls.name = name
+            return cls
+    raise CannotRunHere(f"this TorchBench has no {name}")
+
+
+@contextlib.contextmanager
+def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
+    """Each library builds the architecture that was asked for, and keeps its random weights."""
+
+    def refuse(url: str, *args: Any, **kwargs: Any) -> None:
+        raise BrokenEnvironment(f"the model needs {url}; pass --pretrained to download it")
+
+    def from_config(cls: Any, name: str, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+        return cls(config or cls.config_class.from_pretrained(name))
+
+    replacements: dict[str, Any] = {
+        "torch.hub.download_url_to_file": refuse,
+        "torchvision.models.WeightsEnum.verify": lambda weights: None,
+        "timm.models._builder.load_pretrained": lambda *args, **kwargs: None,
+        "transformers.PreTrainedModel.from_pretrained": classmethod(from_config),
+    }
+    if recipe.library == "transformers":
+        replacements["transformers.AutoConfig.from_pretrained"] = lambda *args, **kwargs: (
+            huggingface.make_config(recipe, small)
+        )
+    with contextlib.ExitStack() as patches:
+        for target, replacement in replacements.items():
+            if importlib.util.find_spec(target.partition(".")[0]) is not None:
+                patches.enter_context(mock.patch(target, replacement))
+        yield
