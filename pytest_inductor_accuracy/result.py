@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# A pass that uses more than this share of its limit is pointed out.
+CLOSE_MARGIN = 0.8
+
 
 class Status(enum.StrEnum):
     PASS = "pass"

@@ -16,6 +16,7 @@ from pytest_inductor_accuracy.check.bounds import (
     unexplained_integers,
 )
 from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf, Observation, same_leaf
+from pytest_inductor_accuracy.result import CLOSE_MARGIN
 
 JITTERED_RUNS = 8
 
@@ -152,13 +153,13 @@ class Baseline:
         return verdict
 
     def _sufficient_limit(self, key: Key, band: int, error: Error) -> Limit:
-        """The limit, widened by further samples of noise for as long as `error` exceeds it."""
+        """The limit, widened by further samples of noise until `error` is well within it."""
         for count in self._sample_counts():
             samples = [errors[key][band] for errors in self._errors[:count] if key in errors]
             limit = self._sticks(key)[band].limit(
                 samples, self._multiplier, self._compute, self._peers(key)
             )
-            if error.misplaced or limit.margin(error) <= 1:
+            if error.misplaced or limit.margin(error) <= CLOSE_MARGIN:
                 break
         return limit
 

@@ -8,7 +8,8 @@ import torch
 
 from pytest_inductor_accuracy.check.copying import has_plain_storage
 
-_SHARE_NUDGED = 1 / 3
+# Enough to change every rounding downstream. More would, in half precision, drown real faults.
+_SHARE_NUDGED = {torch.float32: 1 / 2, torch.bfloat16: 1 / 8, torch.float16: 1 / 8}
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 
 
@@ -37,7 +38,9 @@ def _flip_last_bits(weights: list[torch.Tensor], compute: torch.dtype, seed: int
     for weight in weights:
         stored = torch.finfo(weight.dtype)
         bit = max(0, round(math.log2(torch.finfo(compute).eps / stored.eps)))
-        chosen = (torch.rand(weight.shape, generator=generator) < _SHARE_NUDGED).to(weight.device)
+        chosen = (torch.rand(weight.shape, generator=generator) < _SHARE_NUDGED[compute]).to(
+            weight.device
+        )
         chosen &= weight.isfinite() & (weight.abs() >= stored.tiny)
         bits = weight.view(_BITS[weight.dtype])
         bits ^= chosen.to(bits.dtype) << bit

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ class Ticket:
     cards: int = 1
     owner: int = dataclasses.field(default_factory=os.getpid)
     since: float = dataclasses.field(default_factory=time.time)
+    serial: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     admitted: bool = False
     card: int = 0
     folder: str | None = None
@@ -94,7 +96,7 @@ class Queue:
         write_json(self._path(ticket), dataclasses.asdict(ticket))
 
     def _path(self, ticket: Ticket) -> Path:
-        return self._folder / f"{ticket.owner}-{id(ticket)}.ticket"
+        return self._folder / f"{ticket.serial}.ticket"
 
     def _lock(self) -> FileLock:
         return FileLock(self._folder / "lock")

@@ -25,6 +25,7 @@ from pytest_inductor_accuracy.files import read_json, write_json
 # macOS forbids forking once its frameworks are loaded, and Windows cannot fork.
 CAN_FORK = sys.platform == "linux"
 
+_SET_BY_XDIST = ("PYTHONPATH", "COLUMNS", "LINES")
 _LOG_LIMIT = 1 << 20
 _SECONDS_TO_DIE = 10
 # Ctrl-C reaches pytest alone, which then ends the children in good order.
@@ -145,7 +146,7 @@ class Launcher:
 
     def _connect(self, environment: Mapping[str, str]) -> socket.socket | None:
         """Workers share a server if they agree on the variables, which torch reads on import."""
-        settings = sorted(item for item in environment.items() if item[0] != "PYTHONPATH")
+        settings = sorted(item for item in environment.items() if item[0] not in _SET_BY_XDIST)
         address = self._scratch / hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
         connection = socket.socket(socket.AF_UNIX)
         try:

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.expectations.folders import shipped_folder
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.result import Status, is_poor_resolution
+from pytest_inductor_accuracy.result import CLOSE_MARGIN, Status, is_poor_resolution
 
 _LISTED = 10
-_CLOSE_TO_LIMIT = 0.8
 
 
 def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = ()) -> str:
@@ -59,7 +58,7 @@ def summary(records: Sequence[Record]) -> Iterator[str]:
         [
             f"{record.cell.id}: {margin:.0%} of it"
             for record in passes
-            if (margin := record.result.margin) and margin > _CLOSE_TO_LIMIT
+            if (margin := record.result.margin) and margin > CLOSE_MARGIN
         ],
     )
     yield from _section(

@@ -19,6 +19,7 @@ from pytest_inductor_accuracy.workload import Workload
 _SMALL_LENGTH = 64
 _SMALL_DEPTH = 2
 _SMALL_VOCABULARY = 2053
+_CALIBRATION_BATCH = 4
 _CALIBRATION_LENGTH = 32
 _DEPTH_FIELDS = (
     *("num_hidden_layers", "num_layers", "num_decoder_layers"),
@@ -61,7 +62,7 @@ def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
     silence_dropout(model)
     if not config.pretrained:
         calibration_length = length if recipe.fixed_length else _CALIBRATION_LENGTH
-        give_signal(model, make_inputs(model, 2, calibration_length, labels))
+        give_signal(model, make_inputs(model, _CALIBRATION_BATCH, calibration_length, labels))
     dynamic, lengths = config.shape == "dynamic", (length, length)
     if dynamic and not recipe.fixed_length:
         # About as many tokens in each call as a static cell has.

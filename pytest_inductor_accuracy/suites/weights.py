@@ -5,7 +5,10 @@ that fit no data. Whole blocks of such a model could be miscompiled with no effe
 """
 
 import contextlib
+import functools
+import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +22,16 @@ NEGLIGIBLE_DROPOUT = 1e-30
 
 _SPREAD = 0.1
 _SMALLEST_REAL_GAIN = 0.1
-_GAIN = 0.3
-_LARGEST_BOOST = 4.0
+_BATCH_NORM_SHIFT = 1.0
+_LARGEST_BOOST = 8.0
+# Attention that is nearly uniform would hide faults in its queries and keys.
+_QUERY_OR_KEY = re.compile(r"(q|k|qkv|query|key)(_proj|_lin)?")
+_QUERY_AND_KEY_SIZE = 1.6
+# Residual branches as strong as their trunk make a deep model chaotic.
+_BRANCH_SIZE = 0.35
+_HIDDEN_SIZE = 0.6
+# Below this gain a layer is small on purpose: T5 folds attention's scale into its queries.
+_DELIBERATELY_WEAK = 0.14
 
 
 def silence_dropout(model: nn.Module) -> None:
@@ -48,41 +59,73 @@ def _varied(name: str, weight: torch.Tensor) -> torch.Tensor:
         return value + _SPREAD * noise
     if value == 0 and weight.squeeze().ndim > 1:
         return noise * (weight[0].numel() ** -0.5 if name == "weight" else _SPREAD)
-    return (value if abs(value) >= _SMALLEST_REAL_GAIN else _GAIN) * (1 + _SPREAD * noise)
+    return (value if abs(value) >= _SMALLEST_REAL_GAIN else 1.0) * (1 + _SPREAD * noise)
 
 
 def _calibrate(model: nn.Module, inputs: Inputs) -> None:
-    """One pass that fits each layer to what really reaches it."""
+    """One pass that fits each layer to what really reaches it, on that layer's first use."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     fitted: set[nn.Module] = set()
 
-    def fit_statistics(norm: Any, args: tuple[Any, ...]) -> None:
-        if norm not in fitted and args:
-            fitted.add(norm)
-            variance, mean = torch.var_mean(args[0].transpose(0, 1).flatten(1), 1, correction=0)
-            norm.running_mean.copy_(mean)
-            # A channel that is nearly constant on this batch must not blow up on the next.
-            norm.running_var.copy_(variance + _SPREAD * variance.mean() + 1e-5)
+    def once(fit: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(module: nn.Module, args: tuple[Any, ...], *output: Any) -> Any:
+            if module in fitted or len(args) != 1:
+                return None
+            fitted.add(module)
+            return fit(module, args[0], *output)
 
-    def boost(layer: Any, args: tuple[Any, ...], output: Any) -> Any:
-        if layer in fitted or not isinstance(output, torch.Tensor) or len(args) != 1:
-            return None
-        fitted.add(layer)
-        size = float(output.square().mean().sqrt())
-        if not 0 < size < 0.8:
-            return None
-        layer.weight.mul_(min(1 / size, _LARGEST_BOOST))
-        return layer.forward(*args)
+        return hook
 
     modes = {module: module.training for module in model.modules()}
     with contextlib.ExitStack() as hooks:
-        for module in modes:
+        for name, module in model.named_modules():
             variance = getattr(module, "running_var", None)
             if isinstance(variance, torch.Tensor) and bool((variance == 1).all()):
-                hooks.enter_context(module.register_forward_pre_hook(fit_statistics))
+                hooks.enter_context(module.register_forward_pre_hook(once(_fit_batch_norm)))
             elif isinstance(module, nn.Linear | nn.Conv2d) and uses[module.weight] == 1:
-                hooks.enter_context(module.register_forward_hook(boost))
+                fit = once(functools.partial(_fit_layer, name))
+                hooks.enter_context(module.register_forward_hook(fit))
         model.eval()
         invoke(model, inputs)
     for module, training in modes.items():
         module.training = training
+
+
+def _fit_batch_norm(norm: Any, features: torch.Tensor) -> None:
+    variance, mean = torch.var_mean(features.transpose(0, 1).flatten(1), 1, correction=0)
+    norm.running_mean.copy_(mean)
+    # A channel that is nearly constant on this batch must not blow up on the next.
+    norm.running_var.copy_(variance + _SPREAD * variance.mean() + 1e-5)
+    # Centred on a ReLU's kink, each layer amplifies rounding errors, until they drown any fault.
+    if norm.bias is not None:
+        norm.bias.add_(norm.weight.abs() * _BATCH_NORM_SHIFT)
+
+
+def _fit_layer(name: str, layer: Any, features: torch.Tensor, output: Any) -> Any:
+    """Bring a layer's output to a size at which it matters."""
+    if not isinstance(output, torch.Tensor):
+        return None
+    on_tokens = isinstance(layer, nn.Linear) and output.ndim > 2
+    common = None
+    if on_tokens and layer.bias is not None:
+        # What all tokens share grows with depth, until attention has nothing to choose between.
+        common = (output - layer.bias).flatten(0, -2).mean(0)
+        output = output - layer.bias - common
+    size, wanted = _rms(output), _token_layer_size(name, layer) if on_tokens else 1.0
+    if size <= _DELIBERATELY_WEAK * _rms(features) or (size > wanted and not on_tokens):
+        return None
+    factor = min(wanted / size, _LARGEST_BOOST)
+    layer.weight.mul_(factor)
+    if common is not None:
+        layer.bias.sub_(factor * common)
+    return layer.forward(features)
+
+
+def _token_layer_size(name: str, layer: nn.Linear) -> float:
+    if _QUERY_OR_KEY.fullmatch(name.rpartition(".")[2]):
+        return _QUERY_AND_KEY_SIZE
+    return _HIDDEN_SIZE if layer.out_features > layer.in_features else _BRANCH_SIZE
+
+
+def _rms(tensor: torch.Tensor) -> float:
+    return float(tensor.square().mean().sqrt())

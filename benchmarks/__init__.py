@@ -1,0 +1,1 @@
+"""Measurements of the product. Run each as `python -m benchmarks.NAME`."""

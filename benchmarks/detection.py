@@ -1,0 +1,193 @@
+"""What each protocol catches of faults injected into real models, and its false alarms.
+
+python -m benchmarks.detection                  # both tables
+python -m benchmarks.detection --only faults --dtype float32 --model resnet50
+"""
+
+import argparse
+import multiprocessing
+import random
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import faults
+from benchmarks.faults import Fault, injector
+from pytest_inductor_accuracy.check.run import prepare
+from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import AXES, SUITES, Cell, Configuration
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.folder import read_records
+from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.suites import catalog
+
+MODELS = (
+    *("resnet50", "squeezenet1_1", "alexnet"),
+    *("tf_efficientnet_b0", "convnext_base", "nfnet_l0", "deit_tiny_patch16_224.fb_in1k"),
+    *("BertForQuestionAnswering", "T5Small", "DistillGPT2", "ElectraForCausalLM"),
+    "Qwen/Qwen3-0.6B",
+)
+LAYER_ERRORS = {"float32": 0.01, "amp_bf16": 0.25}
+PROTOCOLS = ("strict", "upstream")
+SEEDS = (1337, 1, 2)
+# How many layers of each model get each fault.
+FAULTS = {
+    "inference": {faults.LAYER_OFF: 8, faults.WRONG_ELEMENT: 2, faults.WRONG_TAIL: 2},
+    "training": {faults.ZEROED_GRADIENT: 3, faults.LOST_UPDATE: 3},
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    cell: Cell
+    fault: Fault
+    caught: bool
+    margin: float | None
+
+
+def inject_faults(cell: Cell) -> list[Trial]:
+    """The eager and fp64 runs are made once, and every faulty run is judged against them."""
+    check = prepare(Job(cell), lambda phase: None)
+    compiler = check.compiler()
+    trials = []
+    with compiler.active():
+        if mismatches := check.judge(check.run_compiled(compiler)).mismatches:
+            raise RuntimeError(f"{cell.id} fails with no fault: {mismatches[0].headline}")
+        for fault in list(choose_faults(cell)):
+            with injector.injecting(fault):
+                run = check.run_compiled(compiler)
+            verdict = check.judge(run)
+            trials.append(Trial(cell, fault, bool(verdict.mismatches), verdict.margin))
+    return trials
+
+
+def choose_faults(cell: Cell) -> Iterator[Fault]:
+    """The same layers for every protocol and dtype."""
+    special = {faults.LOST_UPDATE: injector.batch_norms, faults.LAYER_OFF: injector.scalable_layers}
+    for kind, count in FAULTS[cell.config.mode].items():
+        layers = special.get(kind, injector.weighted_layers)
+        chosen = random.Random(f"{cell.model} {kind}").sample(
+            sorted(layers), min(count, len(layers))
+        )
+        yield from (Fault(kind, layer, LAYER_ERRORS[cell.config.dtype]) for layer in chosen)
+
+
+def report_faults(options: argparse.Namespace) -> None:
+    cells = [
+        Cell(
+            next(suite for suite in SUITES if model in catalog.model_names(suite)),
+            model,
+            Configuration(
+                mode=mode,
+                dtype=dtype,
+                shape="dynamic",
+                backend=faults.BACKEND,
+                scale=options.scale,
+                batch_size=options.batch_size,
+                protocol=protocol,
+            ),
+        )
+        for dtype in options.dtype
+        for model in options.model
+        for mode in options.mode
+        for protocol in options.protocol
+    ]
+    trials: list[Trial] = []
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(
+        [faults.__name__, prepare.__module__, "timm", "transformers.modeling_utils"]
+    )
+    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
+        for cell, done in zip(cells, pool.map(inject_faults, cells), strict=True):
+            trials += done
+            print(f"{cell.id}: {sum(t.caught for t in done)} of {len(done)}", file=sys.stderr)
+            for trial in done:
+                if not trial.caught and trial.margin is not None:
+                    missed = f"{trial.fault.kind} in {trial.fault.layer}"
+                    print(f"  missed {missed}, at {trial.margin:.0%} of the limit", file=sys.stderr)
+    columns = [(dtype, protocol) for dtype in options.dtype for protocol in options.protocol]
+    print_row("fault", *(f"{dtype}, {protocol}" for dtype, protocol in columns))
+    print_row(*["---"] * (1 + len(columns)))
+    for kind in (*dict.fromkeys(trial.fault.kind for trial in trials), "all"):
+        print_row(kind, *(score(trials, kind, *column) for column in columns))
+
+
+def score(trials: Sequence[Trial], kind: str, dtype: str, protocol: str) -> str:
+    caught = [
+        trial.caught
+        for trial in trials
+        if kind in (trial.fault.kind, "all")
+        and (trial.cell.config.dtype, trial.cell.config.protocol) == (dtype, protocol)
+    ]
+    return f"{sum(caught)} of {len(caught)} ({sum(caught) / len(caught):.0%})"
+
+
+def report_false_alarms(options: argparse.Namespace) -> None:
+    records = [record for seed in options.seed for record in run_inductor(options, seed)]
+    print_row("dtype", "mode", "runs", "false alarms", "other failures", "closest to the limit")
+    print_row(*["---"] * 6)
+    for dtype in options.dtype:
+        for mode in options.mode:
+            group = [
+                r.result
+                for r in records
+                if (r.cell.config.dtype, r.cell.config.mode) == (dtype, mode)
+            ]
+            counts = Counter(result.status for result in group)
+            alarms = counts[Status.FAIL_ACCURACY]
+            others = len(group) - alarms - counts[Status.PASS]
+            closest = max(result.margin or 0 for result in group)
+            print_row(dtype, mode, len(group), alarms, others, f"{closest:.0%}")
+    for record in records:
+        if record.result.status is not Status.PASS:
+            print(f"{record.result.status}: {record.result.reason}\n    {record.repro}")
+
+
+def run_inductor(options: argparse.Namespace, seed: int) -> list[Record]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=line", f"-n{options.jobs}"]
+        command += [
+            f"--{axis}={','.join(getattr(options, axis))}" for axis in ("model", "dtype", "mode")
+        ]
+        command += ["--shape=static", "--wrapper=default", f"--scale={options.scale}"]
+        command += [f"--seed={seed}", f"--results-dir={folder}"]
+        command += [f"--batch-size={options.batch_size}"] if options.batch_size else []
+        subprocess.run(command, stdout=sys.stderr, check=False)
+        return list(read_records(Path(folder)).values())
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--only", choices=("faults", "false-alarms"))
+    parser.add_argument("--model", nargs="+", default=MODELS)
+    parser.add_argument(
+        "--dtype", nargs="+", default=list(LAYER_ERRORS), choices=list(LAYER_ERRORS)
+    )
+    parser.add_argument("--mode", nargs="+", default=AXES["mode"], choices=AXES["mode"])
+    parser.add_argument("--protocol", nargs="+", default=PROTOCOLS, choices=PROTOCOLS)
+    parser.add_argument("--seed", nargs="+", default=SEEDS, type=int, help="for the false alarms")
+    parser.add_argument("--scale", default="small", choices=("small", "full"))
+    parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--jobs", type=int, default=usable_cores())
+    options = parser.parse_args()
+    if options.only != "false-alarms":
+        report_faults(options)
+        print()
+    if options.only != "faults":
+        report_false_alarms(options)
+
+
+if __name__ == "__main__":
+    main()

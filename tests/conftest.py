@@ -1,0 +1,90 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+CHECKOUT = Path(__file__).parent.parent
+MODEL_IMPORTS = """\
+import os, time
+import pytest
+from pytest_inductor_accuracy import Workload, accuracy_model
+
+def simple():
+    import torch
+    return Workload(torch.nn.Linear(3, 2), (torch.randn(4, 3),))
+"""
+# One cell for each model, and no C++ to wait for.
+QUICK = ("--backend=eager", "--shape=static")
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    folder: Path
+
+    @property
+    def ids(self):
+        return [line for line in self.output.splitlines() if line.count("::") == 2]
+
+    @property
+    def records(self):
+        """The lines of the newest results.jsonl."""
+        newest = max(self.folder.glob("**/results.jsonl"), key=lambda path: path.stat().st_mtime)
+        return [json.loads(line) for line in newest.read_text().splitlines()]
+
+    @property
+    def by_model(self):
+        return {record["model"]: record for record in self.records}
+
+
+class Project:
+    """A user's folder, in which real pytest processes run."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        self.environment["COLUMNS"] = "200"
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def models(self, text, name="test_models.py"):
+        return self.write(name, MODEL_IMPORTS + textwrap.dedent(text)).name
+
+    def start(self, *arguments, **variables):
+        return subprocess.Popen(
+            [sys.executable, "-m", "pytest", *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *arguments, **variables):
+        process = self.start(*arguments, **variables)
+        output = process.communicate(timeout=900)[0]
+        print(output)
+        return Run(process.returncode, output, self.folder)
+
+    def collect(self, *arguments):
+        return self.run("--collect-only", "-q", *arguments)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

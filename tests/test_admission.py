@@ -1,0 +1,90 @@
+import contextlib
+
+import pytest
+
+from pytest_inductor_accuracy.execution import resources
+from pytest_inductor_accuracy.execution.admission import Queue, Ticket
+from pytest_inductor_accuracy.execution.estimates import estimate_memory
+from pytest_inductor_accuracy.matrix import Cell, Configuration
+
+GIB = 1 << 30
+
+
+class MustWait(Exception):
+    pass
+
+
+def refuse():
+    raise MustWait
+
+
+@pytest.fixture
+def admitted(tmp_path):
+    """Tries to admit a cell on 2 cores and 20 GiB, and keeps it running. None if it must wait."""
+    queue = Queue(tmp_path, cores=2, memory=20 * GIB)
+    with contextlib.ExitStack() as running:
+
+        def try_cell(gibibytes, device="cpu", cards=1):
+            ticket = Ticket("cell", gibibytes * GIB, device, cards)
+            with contextlib.suppress(MustWait):
+                running.enter_context(queue.admit(ticket, refuse))
+                return ticket
+
+        try_cell.queue = queue
+        yield try_cell
+
+
+def test_no_more_cells_run_than_there_are_cores(admitted):
+    assert admitted(1) and admitted(1)
+    assert not admitted(1)
+
+
+def test_cells_run_together_only_if_their_memory_fits(admitted):
+    assert admitted(15)
+    assert not admitted(6)
+    assert admitted(5)
+
+
+def test_a_cell_beyond_the_budget_runs_alone(admitted):
+    assert admitted(22)
+    assert not admitted(1)
+
+
+def test_a_small_cell_does_not_overtake_a_waiting_large_one(admitted):
+    assert admitted(15)
+    admitted.queue.post(Ticket("large", 15 * GIB, "cpu"))
+    assert not admitted(1)
+
+
+def test_a_dead_workers_place_is_freed(admitted):
+    admitted.queue.post(Ticket("lost", 20 * GIB, "cpu", owner=2**22 + 1, admitted=True))
+    assert admitted(10)
+
+
+def test_each_card_takes_one_cell(admitted):
+    assert admitted(1, "cuda")
+    assert not admitted(1, "cuda")
+    assert admitted(1, "cuda", cards=2).card == 1
+
+
+def test_estimates_follow_the_model_and_the_mode():
+    def gibibytes(model, **config):
+        return estimate_memory(Cell("huggingface", model, Configuration(**config))) / GIB
+
+    assert gibibytes("ElectraForCausalLM") < 3
+    assert 10 < gibibytes("BlenderbotForCausalLM") < 14
+    assert gibibytes("BlenderbotForCausalLM", mode="training") > 60
+    assert gibibytes("BlenderbotForCausalLM", scale="small") < 3
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "job/memory.max").write_text("1000\n")
+    (tmp_path / "job/memory.stat").write_text("anon 300\nfile 500\n")
+    (tmp_path / "job/cpu.max").write_text("50000 100000\n")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    limits = (resources.total_memory(), resources.available_memory(), resources.usable_cores())
+    assert limits == (1000, 700, 1)

@@ -1,0 +1,84 @@
+"""Each setting takes effect, as the generated code or the compiler's counters show."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+
+from pytest_inductor_accuracy.result import Status
+from tests.checking import Stateful, check, randn
+
+
+def generated_code(model, *inputs, **config):
+    result, sources = run_and_get_code(check, model, *inputs, backend="inductor", **config)
+    assert result.status is Status.PASS, result.detail
+    return "\n".join(sources)
+
+
+def convolution():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+
+
+def test_the_cpp_wrapper():
+    assert "inductor_entry" in generated_code(torch.sin, randn(8), wrapper="cpp")
+    assert "inductor_entry" not in generated_code(torch.sin, randn(8))
+
+
+def test_freezing():
+    assert "_frozen_param" in generated_code(convolution(), randn(2, 3, 8, 8), freezing=True)
+
+
+def test_max_autotune():
+    check(nn.Linear(32, 32), randn(16, 32), backend="inductor", max_autotune=True, freezing=True)
+    assert counters["inductor"]["select_algorithm_autotune"] > 0
+
+
+def test_channels_last():
+    code = generated_code(convolution(), randn(2, 3, 8, 8), channels_last=True)
+    inputs = [line for line in code.splitlines() if "assert_size_stride" in line and "arg" in line]
+    assert any("(192, 1, 24, 3)" in line for line in inputs)
+
+
+@pytest.mark.parametrize(("threads", "parallel"), [(1, False), (3, True)])
+def test_threads(threads, parallel):
+    assert (
+        "omp parallel" in generated_code(torch.sin, randn(1 << 16), threads=threads)
+    ) == parallel
+
+
+def test_aoti_builds_one_package_for_both_sizes_and_carries_state(monkeypatch):
+    monkeypatch.setattr(torch, "compile", None)
+
+    def forward(self, x):
+        self.total.add_(x.sum(0))
+        return (x + self.total).relu()
+
+    def run(**options):
+        model = Stateful(forward, total=torch.zeros(3))
+        return check(
+            model, randn(4, 3), backend="inductor", wrapper="aoti", shape="dynamic", options=options
+        )
+
+    right = run()
+    assert (right.status, right.symbolic, right.counters["unique_graphs"]) == (Status.PASS, True, 1)
+    assert run(**{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}).status is Status.FAIL_ACCURACY
+
+
+@pytest.mark.parametrize(
+    ("dtype", "produced"),
+    [
+        ("float32", (torch.float32, torch.float32)),
+        ("bfloat16", (torch.bfloat16, torch.bfloat16)),
+        ("float16", (torch.float16, torch.float16)),
+        ("amp_bf16", (torch.float32, torch.bfloat16)),
+        ("amp_fp16", (torch.float32, torch.float16)),
+    ],
+)
+def test_dtypes(dtype, produced):
+    layer, seen = nn.Linear(3, 3), []
+    note = torch.compiler.disable(lambda m, args, out: seen.append((m.weight.dtype, out.dtype)))
+    layer.register_forward_hook(note)
+    assert check(nn.Sequential(layer, nn.Tanh()), randn(2, 3), dtype=dtype).status is Status.PASS
+    wide = (torch.float64, torch.float64)
+    assert seen == [produced] * 4 + [wide] * 2 + [produced] * 2

@@ -1,0 +1,301 @@
+"""The strict protocol from both sides: what it must catch, and what it must let pass."""
+
+import dataclasses
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pytest_inductor_accuracy.check.jitter import jittered
+from pytest_inductor_accuracy.check.reference import Float64
+from pytest_inductor_accuracy.result import Status
+from tests.checking import Stateful, check, compiling, randn
+
+
+@dataclasses.dataclass
+class Boxes:
+    corners: torch.Tensor
+    label: str | None = None
+
+
+def one_element_off(y):
+    y = y.clone()
+    y[3, 3] += 2e-4
+    return y
+
+
+def masked(y):
+    return y.masked_fill(torch.eye(64, dtype=torch.bool), torch.finfo(y.dtype).min)
+
+
+# (what eager returns, what the compiled model returns, part of the reason)
+WRONG_OUTPUTS = {
+    "tiny values": (lambda y: y * 1e-12, lambda y: y * 1.001e-12, "off by 0.001"),
+    "huge values": (lambda y: y * 1e30, lambda y: y * 1.001e30, "off by 0.001"),
+    "one element": (lambda y: y, one_element_off, "has an element at"),
+    "beside a mask": (masked, lambda y: masked(y * 1.001), "off by 0.001"),
+    "beside nan": (lambda y: y.sqrt(), lambda y: y.sqrt() * 1.001, "off by 0.001"),
+    "beside inf": (lambda y: y / y.triu(), lambda y: y * 1.001 / y.triu(), "off by 0.001"),
+    "a new nan": (lambda y: y.abs().sqrt(), lambda y: y.sqrt(), "finite"),
+    "a lost nan": (lambda y: y.sqrt(), lambda y: y.sqrt().nan_to_num(), "finite"),
+    "the sign of inf": (lambda y: y / 0, lambda y: -y / 0, "finite"),
+    "not zero": (lambda y: y * 0, lambda y: y * 1e-20, "off by"),
+    "shape": (lambda y: y[:1], lambda y: y[0], "shape (64,)"),
+    "dtype": (lambda y: y, lambda y: y.double(), "float64"),
+    "container": (lambda y: (y,), lambda y: [y], "a list"),
+    "missing": (lambda y: {"a": y, "b": None}, lambda y: {"a": y}, "['b'] is absent"),
+    "dataclass": (lambda y: [Boxes(y)], lambda y: [Boxes(-y)], "output[0].corners"),
+    "text": (lambda y: Boxes(y, "a"), lambda y: Boxes(y, "b"), "output.label"),
+    "number": (lambda y: (y, 1.5), lambda y: (y, 1.6), "output[1]"),
+    "index": (lambda y: y.argmax(1), lambda y: y.argmax(1).clamp(max=50), "differs in"),
+    "bool": (lambda y: y > 0, lambda y: y > 0.001, "differs in"),
+    "large integer": (lambda y: y.long() + 2**60, lambda y: y.long() + 2**60 + 1, "differs in"),
+    "complex": (lambda y: y * 1j, lambda y: (y * 1j).conj(), "off by"),
+    "numpy": (lambda y: y.numpy(), lambda y: np.abs(y.numpy()), "off by"),
+    "twin outputs": (lambda y: (y, y.clone()), lambda y: (y, y), "shares memory with output[1]"),
+}
+
+
+@pytest.mark.parametrize(("right", "wrong", "reason"), WRONG_OUTPUTS.values(), ids=WRONG_OUTPUTS)
+def test_a_wrong_output_fails_and_the_right_one_passes(right, wrong, reason):
+    result = check(lambda x: (wrong if compiling() else right)(x.sin()), randn(64, 64))
+    assert result.status is Status.FAIL_ACCURACY
+    assert reason in result.reason
+    assert check(lambda x: right(x.sin()), randn(64, 64)).status is Status.PASS
+
+
+def test_a_failure_prints_upstreams_line_with_enough_digits():
+    detail = check(lambda x: x * (1.0001 if compiling() else 1), torch.ones(2, 3)).detail
+    assert (
+        "RMSE (res-fp64): 1.00017e-04, (ref-fp64): 0.00000e+00 and shape=torch.Size([2, 3])"
+        in detail
+    )
+    assert "multiplier: 3, tol: 1.000e-05" in detail
+
+
+def test_a_tiny_gradient_that_is_zeroed_fails():
+    def forward(self, x):
+        gain = self.gain.detach() if compiling() else self.gain
+        return self.layer(x) + 1e-6 * gain * x
+
+    model = Stateful(forward, layer=nn.Linear(8, 8), gain=nn.Parameter(torch.ones(8)))
+    assert "model.gain.grad" in check(model, randn(4, 8), mode="training").reason
+
+
+def test_the_default_loss_sees_through_a_softmax():
+    def forward(x):
+        return (x.detach() + (x - x.detach()) * (2 if compiling() else 1)).softmax(-1)
+
+    result = check(forward, randn(4, 8).requires_grad_(), mode="training")
+    assert "inputs[0].grad is off by 1 of its RMS" in result.reason
+
+
+def test_a_given_loss_decides_the_gradients():
+    def forward(x):
+        return x.sin(), (x.detach() if compiling() else x).cos()
+
+    x = randn(4).requires_grad_()
+    assert check(forward, x, mode="training", loss=lambda out: out[0].sum()).status is Status.PASS
+    assert "grad" in check(forward, x, mode="training", loss=lambda out: out[1].sum()).reason
+
+
+@pytest.mark.parametrize("state", [torch.zeros(3), nn.Parameter(torch.zeros(3)), 0, 0.5])
+def test_a_lost_update_of_state_fails(state):
+    def forward(self, x):
+        if not compiling():
+            self.seen += 1
+        return x.sin()
+
+    assert check(Stateful(forward, seen=state), randn(3)).reason.startswith("model.seen")
+
+
+def test_an_input_that_is_overwritten_fails():
+    assert (
+        "inputs[0]" in check(lambda x: (x.mul_(2) if compiling() else x * 2) + 1, randn(3)).reason
+    )
+
+
+def test_an_alias_that_appears_or_disappears_fails():
+    gained = check(lambda x: (x + 1, x if compiling() else x.clone()), randn(3))
+    lost = check(lambda x: (x + 1, x.clone() if compiling() else x), randn(3))
+    assert "with inputs[0] in the compiled run, but not in eager" in gained.reason
+    assert "with inputs[0] in eager, but not in the compiled run" in lost.reason
+
+
+def test_separate_slices_of_one_buffer_are_no_aliases():
+    def forward(x):
+        halves = (x.sin(), x.cos())
+        return torch.cat(halves, 1).chunk(2, 1) if compiling() else halves
+
+    result = check(forward, randn(4, 4))
+    assert result.status is Status.PASS
+    assert "output[0] has stride (8, 1), where eager's is (4, 1)" in result.notes
+
+
+def test_every_call_is_compared():
+    def forward(self, x):
+        self.calls += 1
+        return x + (self.calls == 2) * compiling()
+
+    result = check(Stateful(forward, calls=torch.zeros(())), randn(3), more=[(randn(3),)] * 2)
+    assert result.reason.endswith("on call 2")
+
+
+def test_a_dynamic_cell_is_given_an_odd_second_batch():
+    def forward(x):
+        return x + (len(x) % 2 if compiling() else 0)
+
+    assert check(forward, randn(4, 3)).status is Status.PASS
+    assert check(forward, randn(4, 3), shape="dynamic").reason.endswith("on call 2")
+
+
+def test_whether_a_size_stayed_symbolic_is_recorded():
+    free = check(lambda x: x.sin(), randn(4, 3), more=[(randn(4, 5),)], shape="dynamic")
+    assert (free.symbolic, free.counters["unique_graphs"]) == (True, 1)
+    fixed = check(lambda x: x + torch.ones(4, 3), randn(4, 3), shape="dynamic")
+    assert (fixed.status, fixed.symbolic) == (Status.PASS, False)
+    assert "only one size was tried" in fixed.notes[0]
+
+
+def test_inputs_keep_their_strides_and_shared_memory():
+    def forward(whole, part):
+        assert part.stride() == (1, 6)
+        whole.zero_()
+        return part + 1 if compiling() else torch.ones_like(part)
+
+    whole = randn(4, 6)
+    result = check(forward, whole, whole[1:, :3].t(), dtype="bfloat16")
+    assert (result.status, result.reference) == (Status.PASS, "fp64")
+
+
+def test_resolution_is_the_smallest_error_that_fails():
+    def with_error(error):
+        model = Stateful(lambda self, x: self.layer(x) * (1 + error * compiling()), layer=layer)
+        return check(model, randn(32, 64))
+
+    layer = nn.Linear(64, 64)
+    resolution = with_error(0).resolution
+    assert 1e-5 < resolution < 2e-5
+    assert with_error(resolution * 0.8).status is Status.PASS
+    assert with_error(resolution * 1.2).status is Status.FAIL_ACCURACY
+
+
+def test_a_multiplier_loosens_the_bound():
+    def forward(x):
+        return x.sin() * (1.02 if compiling() else 1)
+
+    assert check(forward, randn(999), dtype="bfloat16").status is Status.FAIL_ACCURACY
+    assert check(forward, randn(999), dtype="bfloat16", multiplier=30).status is Status.PASS
+
+
+def test_the_reference_stays_fp64_through_the_models_own_casts():
+    x = torch.tensor([1 + 2.0**-40], dtype=torch.float64)
+    weight = torch.ones(1, 1)
+    with Float64([]):
+        results = [x.float(), x.to(torch.bfloat16), x.sum(dtype=torch.float32), x @ weight]
+    assert [result.item() for result in results] == [x.item()] * 4
+
+
+def test_a_missing_fp64_reference_is_reported_and_the_check_still_bites():
+    def forward(x):
+        assert x.dtype == torch.float32
+        return x.sin() * (1.001 if compiling() else 1)
+
+    result = check(forward, randn(9))
+    assert (result.status, result.reference) == (Status.FAIL_ACCURACY, "eager")
+    assert "the fp64 run raised AssertionError" in result.notes[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "amp_bf16"])
+def test_randomness_does_not_turn_the_reference_into_noise(dtype):
+    def forward(self, x):
+        hidden = self.drop(self.layer(x))
+        return hidden + torch.randn_like(hidden) + torch.rand(32)
+
+    model = Stateful(forward, layer=nn.Linear(32, 32), drop=nn.Dropout(0.5))
+    result = check(model, randn(16, 32), mode="training", dtype=dtype)
+    assert result.status is Status.PASS
+    assert result.resolution < (2e-5 if dtype == "float32" else 0.02)
+
+
+def test_a_gradient_that_is_truly_zero_raises_no_false_alarm():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+    result = check(model, randn(4, 3, 9, 9), mode="training", backend="aot_eager_decomp_partition")
+    assert result.status is Status.PASS
+
+
+def test_one_lucky_sample_of_noise_raises_no_false_alarm():
+    def forward(self, x):
+        # Eager cancels exactly; the other order of the same sum leaves a rounding error.
+        return (x + self.large) - self.large if compiling() else (self.large - self.twin) + x
+
+    large = randn(50) * 100
+    model = Stateful(forward, large=nn.Parameter(large), twin=nn.Parameter(large.clone()))
+    assert check(model, randn(50, seed=1) * 0.01).status is Status.PASS
+
+
+@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
+def test_jitter_is_one_rounding_step_and_is_undone(compute):
+    layer = nn.Linear(64, 64)
+    before = layer.weight.detach().clone()
+    with jittered(layer, compute, seed=1):
+        change = (layer.weight / before - 1).abs().max()
+    assert torch.finfo(compute).eps / 2 <= change <= torch.finfo(compute).eps
+    assert layer.weight.equal(before)
+
+
+@pytest.mark.parametrize(
+    ("wobble", "status"), [(1e-4, Status.PASS), (0.5, Status.EAGER_TWO_RUNS_DIFFER)]
+)
+def test_unsteady_eager_widens_the_noise_until_it_is_too_unsteady(wobble, status):
+    unseeded = np.random.default_rng(0)
+    draw = torch.compiler.disable(lambda x: torch.tensor(unseeded.normal(size=999), dtype=x.dtype))
+    assert check(lambda x: x.sin() + wobble * draw(x), randn(999)).status is status
+
+
+def test_what_cannot_be_compared_is_reported():
+    handle = object()
+    partly = check(lambda x: (x.sin(), handle), randn(3))
+    assert (partly.status, partly.notes) == (
+        Status.PASS,
+        ["output[1] was not compared: it is a object"],
+    )
+    assert check(lambda x: (x.sin(), handle)[1], randn(3)).status is Status.EAGER_1ST_RUN_FAIL
+    assert "NaN" in check(lambda x: x * torch.nan, randn(3)).reason
+
+
+def test_a_model_that_cannot_be_copied_is_built_again():
+    model = Stateful(lambda self, x: x.sin(), lock=threading.Lock())
+    assert check(model, randn(3)).status is Status.PASS
+
+
+def test_nothing_compiled_is_not_a_pass():
+    assert check(torch.compiler.disable(lambda x: x.sin()), randn(3)).status is Status.NOT_COMPILED
+
+
+@pytest.mark.parametrize(
+    ("failing_call", "error", "status"),
+    [
+        (0, ValueError("mine"), Status.EAGER_1ST_RUN_FAIL),
+        (2, ValueError("mine"), Status.EAGER_2ND_RUN_FAIL),
+        (6, ValueError("mine"), Status.FAIL_TO_RUN),
+        (6, torch.OutOfMemoryError("card full"), Status.OOM),
+        (6, OSError(28, "No space left on device"), Status.INFRA_ERROR),
+        (0, ImportError("libGL.so.1: cannot open shared object file"), Status.INFRA_ERROR),
+        (0, ConnectionError("hub down"), Status.INFRA_ERROR),
+    ],
+)
+def test_an_exception_is_blamed_on_its_phase_or_on_the_machine(failing_call, error, status):
+    calls = itertools.count()
+
+    @torch.compiler.disable
+    def maybe_raise():
+        if next(calls) == failing_call:
+            raise error
+
+    result = check(lambda x: (x.sin(), maybe_raise()), randn(3))
+    assert result.status is status
+    assert type(error).__name__ in result.reason

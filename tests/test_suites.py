@@ -1,0 +1,174 @@
+import sys
+import textwrap
+
+import pytest
+import timm
+import torch
+import transformers
+
+from pytest_inductor_accuracy.check.run import check_cell
+from pytest_inductor_accuracy.check.subject import invoke
+from pytest_inductor_accuracy.execution.estimates import SIZES_FILE
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
+from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.suites.loaded import load
+
+
+def job(suite, model, folder=None, **config):
+    return Job(Cell(suite, model, Configuration(backend="eager", **config)), torchbench_dir=folder)
+
+
+def build(suite, model, **config):
+    torch.manual_seed(0)
+    return load(job(suite, model, **config)).workload
+
+
+def test_every_listed_name_is_known_to_its_library_and_has_a_size():
+    sized = SIZES_FILE.read_text()
+    gone = []
+    for suite in SUITES:
+        for model in catalog.model_names(suite):
+            recipe = catalog.recipe(suite, model)
+            if recipe.library == "transformers" and recipe.architecture not in dir(transformers):
+                gone.append(model)
+            elif recipe.library:
+                assert recipe.library != "timm" or timm.is_model(recipe.architecture)
+                assert f"\n{suite},{model}," in sized
+    assert gone == ["Speech2Text2ForCausalLM"]
+
+
+@pytest.mark.parametrize(
+    ("suite", "model", "millions"),
+    [
+        ("huggingface", "BertForMaskedLM", 110),
+        ("huggingface", "DistillGPT2", 82),
+        ("huggingface", "Qwen/Qwen3-0.6B", 596),
+        ("huggingface", "meta-llama/Llama-3.2-1B", 1236),
+        ("huggingface", "google/gemma-3-4b-it", 4300),
+        ("huggingface", "mistralai/Mistral-7B-Instruct-v0.3", 7248),
+        ("huggingface", "openai/gpt-oss-20b", 20915),
+        ("torchbench", "hf_Bart", 139),
+    ],
+)
+def test_full_size_is_the_published_size(suite, model, millions):
+    with torch.device("meta"):
+        weights = build(suite, model, protocol="upstream").model.parameters()
+    assert round(sum(weight.numel() for weight in weights) / 1e6) == millions
+
+
+@pytest.mark.parametrize(
+    ("suite", "model", "mode"),
+    [
+        ("huggingface", "ElectraForQuestionAnswering", "training"),
+        ("huggingface", "T5Small", "inference"),
+        ("huggingface", "openai/whisper-tiny", "inference"),
+        ("huggingface", "MobileNetV2ForImageClassification", "inference"),
+        ("timm", "deit_tiny_patch16_224.fb_in1k", "inference"),
+        ("torchbench", "resnet18", "training"),
+    ],
+)
+def test_a_dynamic_cell_is_symbolic_and_sharp(suite, model, mode):
+    result = check_cell(job(suite, model, mode=mode, shape="dynamic", scale="small"))
+    assert (result.status, result.reference, result.symbolic) == (Status.PASS, "fp64", True)
+    assert result.resolution < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("suite", "model", "layer"),
+    [
+        ("timm", "resnet10t", "layer2.0.conv1"),  # Its last gains start at zero.
+        ("timm", "convnext_atto", "stages.2.blocks.0.mlp.fc1"),  # Layer scales of 1e-6.
+        ("timm", "tf_efficientnet_b0", "blocks.1.0.conv_dw"),  # Statistics that fit no data.
+        ("huggingface", "ElectraForCausalLM", "electra.encoder.layer.11.attention.self.key"),
+    ],
+)
+@torch.no_grad()
+def test_a_fault_in_a_hidden_layer_reaches_the_output(suite, model, layer):
+    workload = build(suite, model, batch_size=1)
+    module = workload.model.eval()
+    right = invoke(module, workload.inputs)
+    module.get_submodule(layer).register_forward_hook(lambda module, args, output: output * 1.01)
+    wrong = invoke(module, workload.inputs)
+    right, wrong = (getattr(output, "logits", output) for output in (right, wrong))
+    assert (wrong - right).norm() / right.norm() > 1e-4
+
+
+def test_small_keeps_one_block_of_each_kind():
+    swin = build("timm", "swin_tiny_patch4_window7_224", scale="small", protocol="upstream").model
+    assert [block.shift_size for block in swin.layers[2].blocks] == [(0, 0), (3, 3)]
+    gemma = build("huggingface", "google/gemma-3-4b-it", scale="small", protocol="upstream").model
+    assert gemma.config.text_config.layer_types == ["sliding_attention", "full_attention"]
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes"),
+    [
+        ({}, [(1, 64), (1, 64)]),
+        ({"shape": "dynamic"}, [(2, 32), (3, 21)]),
+        ({"shape": "dynamic", "batch_size": 16}, [(16, 64), (9, 43)]),
+        ({"shape": "dynamic", "protocol": "upstream"}, [(1, 64)]),
+    ],
+)
+def test_the_sizes_of_the_calls(config, shapes):
+    workload = build("huggingface", "ElectraForCausalLM", scale="small", **config)
+    assert [call["input_ids"].shape for call in (workload.inputs, *workload.more_inputs)] == shapes
+
+
+def test_pretrained_weights_from_a_folder_are_used_as_they_are(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=1, **sizes))
+    bert.save_pretrained(tmp_path / "bert")
+    resnet = timm.create_model("test_resnet")
+    timm.models._hub.save_for_hf(resnet, tmp_path / "resnet", safe_serialization=True)
+    for suite, name, saved in (("huggingface", "bert", bert), ("timm", "resnet", resnet)):
+        loaded = build(suite, str(tmp_path / name), pretrained=True).model
+        torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.fixture
+def torchbench(tmp_path, monkeypatch):
+    """A folder with TorchBench's interface. Returns a function that adds a model to it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for package in ("", "models", "canary_models"):
+        (tmp_path / "torchbenchmark" / package).mkdir()
+        (tmp_path / "torchbenchmark" / package / "__init__.py").touch()
+
+    def check_model(name, setup):
+        source = f"""
+            import torch, torchvision
+            class Model:
+                def __init__(self, test, device, batch_size, extra_args):
+                    self.inputs = (torch.randn(batch_size, 3, 64, 64),)
+                    {setup}
+                def get_module(self):
+                    return self.model, self.inputs
+        """
+        (tmp_path / f"torchbenchmark/models/{name}.py").write_text(textwrap.dedent(source))
+        return check_cell(job("torchbench", name, str(tmp_path)))
+
+    yield check_model
+    for module in [name for name in sys.modules if name.startswith("torchbenchmark")]:
+        del sys.modules[module]
+
+
+def test_real_torchbench_serves_first_and_downloads_no_weights(torchbench):
+    setup = "self.model = torchvision.models.squeezenet1_1(weights='DEFAULT')"
+    result = torchbench("squeezenet1_1", setup)
+    assert (result.status, result.source, result.batch_size) == (Status.PASS, "torchbenchmark", 4)
+
+
+@pytest.mark.parametrize(
+    ("setup", "status", "named"),
+    [
+        ("import dalle2_pytorch", Status.INFRA_ERROR, "dalle2_pytorch"),
+        ("open('.data/coco.zip')", Status.INFRA_ERROR, "coco.zip"),
+        ("raise NotImplementedError('CUDA only')", Status.SKIPPED, "CUDA only"),
+        ("raise ValueError('bad shape')", Status.MODEL_FAIL_TO_LOAD, "bad shape"),
+    ],
+)
+def test_torchbench_says_what_is_missing(torchbench, setup, status, named):
+    result = torchbench("moco", setup)
+    assert result.status is status
+    assert named in result.reason
