@@ -72,7 +72,8 @@ def add_options(parser: pytest.Parser) -> None:
     for option in OPTIONS:
         alias = "" if option.long_flag == f"--{option.name}" else f"(or --{option.name}) "
         option.declare(group, option.long_flag, alias + option.help)
-        parser.addini(option.key, option.help, "string" if option.metavar else "bool", default=None)
+        kind: Any = "string" if option.metavar else "bool"
+        parser.addini(option.key, option.help, kind, default=None)
 
 
 def add_typed_aliases(parser: pytest.Parser, args: Sequence[str]) -> list[str]:

@@ -85,7 +85,7 @@ def read_settings(config: pytest.Config) -> Settings:
     return Settings(
         typed=given.typed,
         suites=given.choices("suite", SUITES, SUITES),
-        models=tuple(dict.fromkeys(given.parse("model", _names, ()))),
+        models=tuple(given.parse("model", _names, [])),
         axes={axis: given.choices(axis, AXES[axis], AXIS_DEFAULTS[axis]) for axis in AXES},
         variants=variants,
         inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
@@ -149,11 +149,11 @@ class _Given:
             raise InputError(f"{self._keys[name]} in the ini file: {error}") from None
 
 
-def _names(texts: list[str]) -> tuple[str, ...]:
+def _names(texts: list[str]) -> list[str]:
     names = split_list(texts)
     if not names:
         raise InputError("no name given")
-    return () if "all" in names else tuple(names)
+    return [] if "all" in names else list(dict.fromkeys(names))
 
 
 def _path(base: Path, text: str) -> Path:

@@ -39,9 +39,9 @@ WRONG_OUTPUTS = {
     "beside a mask": (masked, lambda y: masked(y * 1.001), "off by 0.001"),
     "beside nan": (lambda y: y.sqrt(), lambda y: y.sqrt() * 1.001, "off by 0.001"),
     "beside inf": (lambda y: y / y.triu(), lambda y: y * 1.001 / y.triu(), "off by 0.001"),
-    "a new nan": (lambda y: y.abs().sqrt(), lambda y: y.sqrt(), "finite"),
-    "a lost nan": (lambda y: y.sqrt(), lambda y: y.sqrt().nan_to_num(), "finite"),
-    "the sign of inf": (lambda y: y / 0, lambda y: -y / 0, "finite"),
+    "a new nan": (lambda y: y.abs().sqrt(), lambda y: y.sqrt(), "NaN or infinity"),
+    "a lost nan": (lambda y: y.sqrt(), lambda y: y.sqrt().nan_to_num(), "NaN or infinity"),
+    "the sign of inf": (lambda y: y / 0, lambda y: -y / 0, "NaN or infinity"),
     "not zero": (lambda y: y * 0, lambda y: y * 1e-20, "off by"),
     "shape": (lambda y: y[:1], lambda y: y[0], "shape (64,)"),
     "dtype": (lambda y: y, lambda y: y.double(), "float64"),
@@ -225,6 +225,16 @@ def test_a_gradient_that_is_truly_zero_raises_no_false_alarm():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
     result = check(model, randn(4, 3, 9, 9), mode="training", backend="aot_eager_decomp_partition")
     assert result.status is Status.PASS
+
+
+def test_an_activation_on_a_kink_raises_no_false_alarm():
+    def forward(self, x):
+        return (self.weight * x - 1 + (4e-7 if compiling() else -4e-7)).relu().sum()
+
+    x = randn(40).abs() + 2
+    x[7] = 1 / 1.3
+    model = Stateful(forward, weight=nn.Parameter(torch.full((40,), 1.3)))
+    assert check(model, x, mode="training").status is Status.PASS
 
 
 def test_one_lucky_sample_of_noise_raises_no_false_alarm():

@@ -1,11 +1,11 @@
-"""Compares a whole run with eager and the reference, and words what differs."""
+"""Compares a whole run with eager and the reference."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from pytest_inductor_accuracy.check.bounds import (
@@ -16,41 +16,29 @@ from pytest_inductor_accuracy.check.bounds import (
     unexplained_integers,
 )
 from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf, Observation, same_leaf
+from pytest_inductor_accuracy.check.verdict import (
+    Key,
+    Mismatch,
+    Verdict,
+    describe_element,
+    describe_floats,
+    notes_on,
+    structural_mismatches,
+)
 from pytest_inductor_accuracy.result import CLOSE_MARGIN
 
 JITTERED_RUNS = 8
-
-# The index of a call, and a leaf's name.
-Key = tuple[int, str]
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    key: Key
-    summary: str
-    evidence: str = ""
-
-    @property
-    def headline(self) -> str:
-        return f"{self.key[1]} {self.summary} on call {self.key[0] + 1}"
+# Rounding can put an activation on the other side of a ReLU's kink, or change which element is
+# the maximum, and a gradient then jumps. In float32 that is rare, and one step seldom repeats it.
+GRADIENT_JITTER_STEPS = 32
 
 
 @dataclass
-class Verdict:
-    mismatches: list[Mismatch] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    resolution: float | None = None
-    margin: float | None = None
+class _Sample:
+    """One more eager run: the errors of its floats, and the values of its integers."""
 
-
-def rmse_line(
-    error: float, noise: float, shape: tuple[int, ...], dtype: object, multiplier: float, tol: float
-) -> str:
-    """The upstream harness's line, which people search their logs for."""
-    return (
-        f"RMSE (res-fp64): {error:.5e}, (ref-fp64): {noise:.5e} and shape={torch.Size(shape)}. "
-        f"res.dtype: {dtype}, multiplier: {multiplier:g}, tol: {tol:.3e}"
-    )
+    errors: dict[Key, list[Error]] = field(default_factory=dict)
+    integers: dict[Key, torch.Tensor] = field(default_factory=dict)
 
 
 class Baseline:
@@ -60,7 +48,7 @@ class Baseline:
         self,
         eager: Observation,
         reference: Observation | None,
-        run_jittered: Callable[[int], Observation | None],
+        run_jittered: Callable[[int, int], Observation | None],
         compute: torch.dtype,
         multiplier: float,
     ) -> None:
@@ -77,20 +65,19 @@ class Baseline:
                 # A shape that depends on the data may differ in the reference.
                 twin = _numbers_like(leaf, precise.get(key))
                 self._references[key] = leaf.numbers if twin is None else twin
-        # Eager's second run, then the jittered ones: errors of floats, values of integers.
-        self._errors: list[dict[Key, list[Error]]] = []
-        self._integers: list[dict[Key, torch.Tensor]] = []
+        self._second_run = _Sample()
+        self._jittered: dict[int, list[_Sample]] = defaultdict(list)
         sizes = [rms for key in self._floats(Kind.GRADIENT) if (rms := self._sticks(key)[0].rms)]
         self._typical_gradient = statistics.median(sizes) if sizes else 0.0
 
     def add_second_run(self, second: Observation) -> str | None:
         """Count eager's second run as noise, or say why it is too far from the first."""
         for index, (call, again) in enumerate(zip(self._eager, second, strict=True)):
-            for mismatch in _structural_mismatches(index, call, again, "the second run"):
+            for mismatch in structural_mismatches(index, call, again, "the second run"):
                 return mismatch.headline
         leaves = dict(_keyed(second))
         changed = {k: leaf for k, leaf in leaves.items() if not same_leaf(leaf, self._leaves[k])}
-        self._add_sample(changed)
+        self._second_run = self._sample(changed)
         spreads: dict[Key, float] = {}
         for key, leaf in self._leaves.items():
             again_numbers = changed[key].numbers if key in changed else None
@@ -124,8 +111,8 @@ class Baseline:
         for index, (call, compiled) in enumerate(zip(self._eager, run, strict=True)):
             if not state_visible:
                 call, compiled = _without_state(call), _without_state(compiled)
-            verdict.mismatches += _structural_mismatches(index, call, compiled, "the compiled run")
-            verdict.notes += _notes(call, compiled)
+            verdict.mismatches += structural_mismatches(index, call, compiled, "the compiled run")
+            verdict.notes += notes_on(call, compiled)
         verdict.notes = list(dict.fromkeys(verdict.notes))
         margins, resolutions = [], {}
         for key, leaf in _keyed(run):
@@ -144,7 +131,7 @@ class Baseline:
                 limit = self._sufficient_limit(key, band, error)
                 margins.append(limit.margin(error))
                 if margins[-1] > 1:
-                    verdict.mismatches.append(_describe(key, leaf, stick, error, limit))
+                    verdict.mismatches.append(describe_floats(key, leaf, stick, error, limit))
                 if band == 0 and not stick.vanishes(self._peers(key)):
                     resolutions[key] = limit.rmse / stick.rms
         verdict.mismatches.sort(key=lambda mismatch: mismatch.key[0])
@@ -154,10 +141,10 @@ class Baseline:
 
     def _sufficient_limit(self, key: Key, band: int, error: Error) -> Limit:
         """The limit, widened by further samples of noise until `error` is well within it."""
-        for count in self._sample_counts():
-            samples = [errors[key][band] for errors in self._errors[:count] if key in errors]
+        for samples in self._growing_samples(key):
+            errors = [sample.errors[key][band] for sample in samples if key in sample.errors]
             limit = self._sticks(key)[band].limit(
-                samples, self._multiplier, self._compute, self._peers(key)
+                errors, self._multiplier, self._compute, self._peers(key)
             )
             if error.misplaced or limit.margin(error) <= CLOSE_MARGIN:
                 break
@@ -166,39 +153,39 @@ class Baseline:
     def _judge_integers(self, key: Key, run: torch.Tensor) -> list[Mismatch]:
         leaf, reference = self._leaves[key], self._references[key]
         assert leaf.numbers is not None
-        for count in self._sample_counts():
-            samples = [leaf.numbers, *(s[key] for s in self._integers[:count] if key in s)]
-            wrong, allowed = unexplained_integers(run, reference, samples, self._multiplier)
+        for samples in self._growing_samples(key):
+            seen = [leaf.numbers, *(s.integers[key] for s in samples if key in s.integers)]
+            wrong, allowed = unexplained_integers(run, reference, seen, self._multiplier)
             if int(wrong.sum()) <= allowed:
                 return []
         summary = f"differs in {int(wrong.sum())} of {len(run)} elements"
-        first = _element(int(wrong.nonzero()[0]), leaf, run, leaf.numbers, reference)
+        first = describe_element(int(wrong.nonzero()[0]), leaf, run, leaf.numbers, reference)
         return [Mismatch(key, summary, f"rounding explains {allowed:.0f}; the first is {first}")]
 
-    def _sample_counts(self) -> Iterator[int]:
-        """1, 2, ...: each step makes sure of one more sample, by a jittered run if need be."""
-        yield 1
-        for count in range(2, JITTERED_RUNS + 2):
-            if count > len(self._errors):
-                observation = self._run_jittered(count)
-                if observation is None:
-                    return
-                self._add_sample(dict(_keyed(observation)))
-            yield count
+    def _growing_samples(self, key: Key) -> Iterator[list[_Sample]]:
+        """Eager's second run, and then one more jittered run at a time, each made only once."""
+        kinked = self._leaves[key].kind is Kind.GRADIENT and self._compute == torch.float32
+        steps = GRADIENT_JITTER_STEPS if kinked else 1
+        jittered = self._jittered[steps]
+        # Without one such run, `resolution` would not know what the kinks allow.
+        for count in range(1 if kinked else 0, JITTERED_RUNS + 1):
+            if count > len(jittered):
+                observation = self._run_jittered(count, steps)
+                jittered.append(self._sample(dict(_keyed(observation or []))))
+            yield [self._second_run, *jittered[:count]]
 
-    def _add_sample(self, leaves: dict[Key, Leaf]) -> None:
-        errors, integers = {}, {}
+    def _sample(self, leaves: dict[Key, Leaf]) -> _Sample:
+        sample = _Sample()
         for key, leaf in leaves.items():
             numbers = _numbers_like(self._leaves[key], leaf) if key in self._leaves else None
             # Jitter changes a weight itself, which says nothing of how that weight may change.
             if numbers is None or (leaf.kind is Kind.STATE and self._untouched(key)):
                 continue
             if numbers.is_floating_point():
-                errors[key] = [stick.measure(numbers) for stick in self._sticks(key)]
+                sample.errors[key] = [stick.measure(numbers) for stick in self._sticks(key)]
             else:
-                integers[key] = numbers
-        self._errors.append(errors)
-        self._integers.append(integers)
+                sample.integers[key] = numbers
+        return sample
 
     def _untouched(self, key: Key) -> bool:
         numbers = self._leaves[key].numbers
@@ -246,54 +233,3 @@ def _numbers_like(leaf: Leaf, other: Leaf | None) -> torch.Tensor | None:
 def _without_state(call: Call) -> Call:
     leaves = {name: leaf for name, leaf in call.leaves.items() if leaf.kind is not Kind.STATE}
     return Call(leaves, frozenset(pair for pair in call.aliases if pair[1] in leaves))
-
-
-def _structural_mismatches(index: int, eager: Call, other: Call, who: str) -> Iterable[Mismatch]:
-    for name in {**eager.leaves, **other.leaves}:
-        forms = [
-            call.leaves[name].form if name in call.leaves else "absent" for call in (eager, other)
-        ]
-        if forms[0] != forms[1]:
-            yield Mismatch((index, name), f"is {forms[1]} in {who}, but {forms[0]} in eager,")
-    for name, shared in sorted(eager.aliases ^ other.aliases):
-        sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
-        summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
-        yield Mismatch((index, name), summary)
-
-
-def _notes(eager: Call, compiled: Call) -> Iterator[str]:
-    for name, leaf in eager.leaves.items():
-        other = compiled.leaves.get(name)
-        if leaf.opaque and leaf.kind is Kind.OUTPUT:
-            yield f"{name} was not compared: it is {leaf.form}"
-        elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
-            yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
-
-
-def _describe(key: Key, leaf: Leaf, stick: Yardstick, error: Error, limit: Limit) -> Mismatch:
-    assert leaf.numbers is not None
-    runs = (leaf.numbers, stick.eager, stick.reference)
-    rmse = math.nan if error.misplaced else error.rmse
-    line = rmse_line(
-        rmse, limit.noise, leaf.shape, leaf.numbers.dtype, limit.multiplier, limit.tolerance
-    )
-    if error.misplaced:
-        summary = f"has {error.misplaced} misplaced non-finite or finite values"
-        return Mismatch(
-            key, summary, f"{line}\nfirst: {_element(error.misplaced_index, leaf, *runs)}"
-        )
-    evidence = f"{line}\nworst: {_element(error.worst_index, leaf, *runs)}"
-    if error.rmse <= limit.rmse:
-        return Mismatch(
-            key, f"has an element at {limit.margin(error):.3g} times its limit", evidence
-        )
-    size = f"{error.rmse / stick.rms:.3g} of its RMS" if stick.rms else f"{error.rmse:.3g}"
-    summary = f"is off by {size}, {ratio(error.rmse, limit.rmse):.3g} times its limit,"
-    return Mismatch(key, summary, evidence)
-
-
-def _element(index: int, leaf: Leaf, *runs: torch.Tensor) -> str:
-    compiled, eager, reference = (f"{run[index].item():.8g}" for run in runs)
-    parts = len(runs[0]) // math.prod(leaf.shape)  # Two for complex numbers.
-    position = [int(step) for step in np.unravel_index(index // parts, leaf.shape)]
-    return f"element {position}: compiled {compiled}, eager {eager}, reference {reference}"

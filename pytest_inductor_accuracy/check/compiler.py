@@ -101,7 +101,7 @@ class _Package:
         for path, tensor in tensors_in(inputs):
             shapes[tensor] = dict.fromkeys(dynamic.get(path, ()), torch.export.Dim.AUTO)
         args, kwargs = split_inputs(inputs)
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)  # type: ignore[arg-type]
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
         nodes = program.graph.nodes
         self.operators = sum(node.op == "call_function" for node in nodes)
         self.symbolic = bool(program.range_constraints)

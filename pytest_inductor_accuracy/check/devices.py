@@ -55,9 +55,9 @@ class Device:
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.mkldnn.deterministic = True  # type: ignore[attr-defined]
+        torch.backends.mkldnn.deterministic = True  # type: ignore[assignment]
         if self.kind == "xpu":
-            torch.backends.mkldnn.allow_tf32 = False  # type: ignore[attr-defined]
+            torch.backends.mkldnn.allow_tf32 = False  # type: ignore[assignment]
 
     @contextlib.contextmanager
     def autocast(self, dtype: torch.dtype | None) -> Iterator[None]:

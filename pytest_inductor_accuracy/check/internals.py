@@ -39,7 +39,7 @@ def cxx_compiler() -> str:
 
 
 def inductor_config_keys() -> list[str]:
-    return list(torch._inductor.config.get_config_copy())  # type: ignore[attr-defined]
+    return list(torch._inductor.config.get_config_copy())
 
 
 def registered_backends() -> list[str]:
@@ -60,7 +60,7 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
     with (
         torch._dynamo.config.patch(dynamo),
         torch._inductor.config.patch(dict(options)),
-        torch.compiler.config.patch(cache_key_tag=cache_tag),
+        torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
     ):
         yield
 

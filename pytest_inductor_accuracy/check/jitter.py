@@ -1,4 +1,4 @@
-"""Nudges weights by one rounding step, to draw more samples of eager's noise."""
+"""Nudges weights by a rounding step, or a few, to draw more samples of eager's noise."""
 
 import contextlib
 import math
@@ -23,21 +23,23 @@ def jitterable_weights(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def jittered(model: torch.nn.Module, compute: torch.dtype, seed: int) -> Iterator[None]:
+def jittered(
+    model: torch.nn.Module, compute: torch.dtype, seed: int, steps: int = 1
+) -> Iterator[None]:
     """Flipping a bit twice restores it, so weights shared with other runs need no copy."""
     weights = jitterable_weights(model)
-    _flip_last_bits(weights, compute, seed)
+    _flip_bits(weights, compute, seed, steps)
     try:
         yield
     finally:
-        _flip_last_bits(weights, compute, seed)
+        _flip_bits(weights, compute, seed, steps)
 
 
-def _flip_last_bits(weights: list[torch.Tensor], compute: torch.dtype, seed: int) -> None:
+def _flip_bits(weights: list[torch.Tensor], compute: torch.dtype, seed: int, steps: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for weight in weights:
         stored = torch.finfo(weight.dtype)
-        bit = max(0, round(math.log2(torch.finfo(compute).eps / stored.eps)))
+        bit = max(0, round(math.log2(steps * torch.finfo(compute).eps / stored.eps)))
         chosen = (torch.rand(weight.shape, generator=generator) < _SHARE_NUDGED[compute]).to(
             weight.device
         )

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_inductor_accuracy.check.comparison import Mismatch
 from pytest_inductor_accuracy.check.devices import Device
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, stage
 from pytest_inductor_accuracy.check.sizes import batch_size
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.check.upstream import UpstreamCheck
+from pytest_inductor_accuracy.check.verdict import Mismatch
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.suites.catalog import upstream_rules

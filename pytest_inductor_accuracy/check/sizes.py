@@ -48,7 +48,7 @@ def with_another_batch(inputs: Inputs) -> Inputs | None:
     rows = torch.arange((batch + 1) | 1) % batch
     for tensor in {t for _, t in tensors_in(grown) if t.ndim and len(t) == batch}:
         data = tensor.data[rows.to(tensor.device)]
-        order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+        order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         same_layout = torch.empty_permuted(data.shape, order, dtype=data.dtype, device=data.device)
         tensor.data = same_layout.copy_(data)
     return grown

@@ -9,7 +9,7 @@ import torch
 
 from pytest_inductor_accuracy.check import sizes
 from pytest_inductor_accuracy.check.bounds import MULTIPLIER
-from pytest_inductor_accuracy.check.comparison import Baseline, Verdict
+from pytest_inductor_accuracy.check.comparison import Baseline
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.copying import Copier
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
@@ -22,6 +22,7 @@ from pytest_inductor_accuracy.check.observation import (
 )
 from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
 from pytest_inductor_accuracy.check.subject import Subject, seed_everything
+from pytest_inductor_accuracy.check.verdict import Verdict
 from pytest_inductor_accuracy.result import Result, Status
 
 log = logging.getLogger(__name__)
@@ -96,13 +97,15 @@ class StrictCheck:
         return after_run != self.subject.device.random_state()
 
 
-def _run_jittered(subject: Subject, announce: Announce, seed: int) -> Observation | None:
+def _run_jittered(
+    subject: Subject, announce: Announce, seed: int, steps: int
+) -> Observation | None:
     if not jitterable_weights(subject.model):
         return None
     announce("measuring noise")
     instance = subject.instance()
     try:
-        with _uncompiled(), jittered(instance.model, subject.precision.compute, seed):
+        with _uncompiled(), jittered(instance.model, subject.precision.compute, seed, steps):
             return observe(subject, instance)
     except Exception:
         log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)

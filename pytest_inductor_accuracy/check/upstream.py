@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check import internals
-from pytest_inductor_accuracy.check.comparison import Mismatch, Verdict, rmse_line
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
 from pytest_inductor_accuracy.check.leaves import tensors_in
 from pytest_inductor_accuracy.check.sizes import batch_size
 from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke, seed_everything
+from pytest_inductor_accuracy.check.verdict import Mismatch, Verdict, rmse_line
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.suites.catalog import UpstreamRules
 from pytest_inductor_accuracy.workload import Inputs

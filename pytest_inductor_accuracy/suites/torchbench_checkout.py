@@ -90,7 +90,7 @@ def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
     def refuse(url: str, *args: Any, **kwargs: Any) -> None:
         raise BrokenEnvironment(f"the model needs {url}; pass --pretrained to download it")
 
-    def from_config(cls: Any, name: str, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+    def from_config(cls: Any, /, name: str, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         return cls(config or cls.config_class.from_pretrained(name))
 
     replacements: dict[str, Any] = {

@@ -64,7 +64,7 @@ def _varied(name: str, weight: torch.Tensor) -> torch.Tensor:
 
 def _calibrate(model: nn.Module, inputs: Inputs) -> None:
     """One pass that fits each layer to what really reaches it, on that layer's first use."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     fitted: set[nn.Module] = set()
 
     def once(fit: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +82,7 @@ def _calibrate(model: nn.Module, inputs: Inputs) -> None:
             variance = getattr(module, "running_var", None)
             if isinstance(variance, torch.Tensor) and bool((variance == 1).all()):
                 hooks.enter_context(module.register_forward_pre_hook(once(_fit_batch_norm)))
-            elif isinstance(module, nn.Linear | nn.Conv2d) and uses[module.weight] == 1:
+            elif isinstance(module, nn.Linear | nn.Conv2d) and uses[id(module.weight)] == 1:
                 fit = once(functools.partial(_fit_layer, name))
                 hooks.enter_context(module.register_forward_hook(fit))
         model.eval()
