@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import torch
 
 MULTIPLIER = 3.0
+# In half precision Inductor rounds less often than eager, and many elements measure noise well.
+LARGE_HALF_OUTPUT_MULTIPLIER = 2.0
+LARGE_OUTPUT = 1000
 WORST_ELEMENT_FACTOR = 8 / 3
 FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
 # Where the true value is zero, eager's result is rounding alone and varies more with its order.

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from pytest_inductor_accuracy.check.bounds import (
+    LARGE_HALF_OUTPUT_MULTIPLIER,
+    LARGE_OUTPUT,
+    MULTIPLIER,
     Error,
     Limit,
     Yardstick,
@@ -50,12 +53,12 @@ class Baseline:
         reference: Observation | None,
         run_jittered: Callable[[int, int], Observation | None],
         compute: torch.dtype,
-        multiplier: float,
+        multiplier: float | None,
     ) -> None:
         self._eager = eager
         self._run_jittered = run_jittered
         self._compute = compute
-        self._multiplier = multiplier
+        self._given_multiplier = multiplier
         self._leaves = dict(_keyed(eager))
         self._references: dict[Key, torch.Tensor] = {}
         self._yardsticks: dict[Key, list[Yardstick]] = {}
@@ -144,7 +147,7 @@ class Baseline:
         for samples in self._growing_samples(key):
             errors = [sample.errors[key][band] for sample in samples if key in sample.errors]
             limit = self._sticks(key)[band].limit(
-                errors, self._multiplier, self._compute, self._peers(key)
+                errors, self._multiplier(key), self._compute, self._peers(key)
             )
             if error.misplaced or limit.margin(error) <= CLOSE_MARGIN:
                 break
@@ -155,7 +158,9 @@ class Baseline:
         assert leaf.numbers is not None
         for samples in self._growing_samples(key):
             seen = [leaf.numbers, *(s.integers[key] for s in samples if key in s.integers)]
-            wrong, allowed = unexplained_integers(run, reference, seen, self._multiplier)
+            wrong, allowed = unexplained_integers(
+                run, reference, seen, self._given_multiplier or MULTIPLIER
+            )
             if int(wrong.sum()) <= allowed:
                 return []
         summary = f"differs in {int(wrong.sum())} of {len(run)} elements"
@@ -202,6 +207,12 @@ class Baseline:
         for key, leaf in self._leaves.items():
             if leaf.kind is kind and leaf.numbers is not None and leaf.numbers.is_floating_point():
                 yield key
+
+    def _multiplier(self, key: Key) -> float:
+        leaf = self._leaves[key]
+        large = leaf.kind is Kind.OUTPUT and math.prod(leaf.shape) >= LARGE_OUTPUT
+        tight = large and self._compute != torch.float32
+        return self._given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
 
     def _peers(self, key: Key) -> float:
         return self._typical_gradient if self._leaves[key].kind is Kind.GRADIENT else 0.0

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import torch
 
 from pytest_inductor_accuracy.check import sizes
-from pytest_inductor_accuracy.check.bounds import MULTIPLIER
 from pytest_inductor_accuracy.check.comparison import Baseline
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.copying import Copier
@@ -54,7 +53,7 @@ class StrictCheck:
             reference.observation,
             functools.partial(_run_jittered, subject, announce),
             subject.precision.compute,
-            subject.loaded.multiplier or MULTIPLIER,
+            subject.loaded.multiplier,
         )
         if reason := self._baseline.why_nothing_to_compare():
             raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
