@@ -7,15 +7,12 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.errors import InputError
 from pytest_inductor_accuracy.execution.machine import RunStopped
 from pytest_inductor_accuracy.matrix import Cell, Configuration
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.terminal import failure_text, headline
 from pytest_inductor_accuracy.runner import Runner
-from pytest_inductor_accuracy.selection import own_configurations, pasted_configuration
 from pytest_inductor_accuracy.suites import catalog
-from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 
 MARKER = "inductor_accuracy"
 
@@ -122,24 +119,17 @@ def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runn
     ]
 
 
-def own_model(module: pytest.Collector, name: str, builder: Any, runner: Runner) -> Model:
-    """Raises InputError if no cell of the model can run."""
-    settings = runner.settings
-    configs: list[Configuration] = []
-    pasted = [pasted_configuration(text, settings) for text in _pasted_names(module, name)]
-    try:
-        configs = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
-    except InputError:
-        if not pasted:
-            raise
+def own_model(
+    module: pytest.Module, name: str, builder: Any, configs: Sequence[Configuration], runner: Runner
+) -> Model:
     suite = module.nodeid or module.path.name
-    cells = [Cell(suite, name, config) for config in dict.fromkeys((*configs, *pasted))]
+    cells = [Cell(suite, name, config) for config in dict.fromkeys(configs)]
     return Model.from_parent(
         module, name=name, nodeid=f"{suite}::{name}", cells=cells, runner=runner, builder=builder
     )
 
 
-def _pasted_names(module: pytest.Collector, model: str) -> Iterator[str]:
+def pasted_names(module: pytest.Collector, model: str) -> Iterator[str]:
     """A pasted id runs its cell even if the options would not have made it."""
     for argument in module.config.args:
         file, *names = argument.split("::")

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
@@ -25,25 +25,23 @@ class Runner:
     def __init__(
         self,
         settings: Settings,
-        run_id: str,
-        workers: int,
+        make_machine: Callable[[], Machine],
         working_dir: Path,
         earlier: Mapping[str, Record],
     ) -> None:
         self.settings = settings
         self.earlier = earlier
-        self._run_id = run_id
-        self._workers = workers
+        self._make_machine = make_machine
         self._working_dir = working_dir
         self._folders = [Folder(path) for path in dict.fromkeys(settings.expected_dirs)]
 
     @functools.cached_property
     def machine(self) -> Machine:
-        return Machine(self._run_id, self._workers, self.settings.cold)
+        return self._make_machine()
 
-    def close(self, last_user: bool) -> None:
+    def close(self) -> None:
         if "machine" in vars(self):
-            self.machine.close(last_user)
+            self.machine.close()
 
     def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
         folders = self._folders

@@ -7,15 +7,28 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.collection import MARKER, CellItem, built_in_suites, own_model
+from pytest_inductor_accuracy.collection import (
+    MARKER,
+    CellItem,
+    built_in_suites,
+    own_model,
+    pasted_names,
+)
 from pytest_inductor_accuracy.controller import PAYLOAD, Controller
 from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError, suggest
+from pytest_inductor_accuracy.execution.machine import Machine
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.folder import latest_folder, read_records
 from pytest_inductor_accuracy.runner import Runner
-from pytest_inductor_accuracy.selection import Selector, built_in_cells
+from pytest_inductor_accuracy.selection import (
+    Selector,
+    built_in_cells,
+    own_configurations,
+    pasted_configuration,
+)
 from pytest_inductor_accuracy.settings import read_settings
+from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 
 
 @contextlib.contextmanager
@@ -33,6 +46,7 @@ class AccuracySession:
         self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
         self._cells: list[Cell] = []
         self._own_names: list[str] = []
+        self._left_out: list[str] = []
         self._controller: Controller | None = None
         self._settings = settings = read_settings(config)
         self._results_dir = settings.results_dir
@@ -47,8 +61,9 @@ class AccuracySession:
         workers = (
             self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
         )
-        self._runner = Runner(settings, run_id, workers, config.invocation_params.dir, earlier)
-        config.add_cleanup(lambda: self._runner.close(last_user=self._worker is None))
+        machine = functools.partial(Machine, run_id, workers, settings.cold, bool(self._worker))
+        self._runner = Runner(settings, machine, config.invocation_params.dir, earlier)
+        config.add_cleanup(self._runner.close)
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
 
     def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
@@ -74,17 +89,20 @@ class AccuracySession:
             "earlier": [record.to_dict() for record in self._runner.earlier.values()],
         }
 
-    def collect_own_model(self, collector: pytest.Collector, name: str, builder: Any) -> list[Any]:
+    def collect_own_model(self, module: pytest.Module, name: str, builder: Any) -> list[Any]:
+        settings = self._settings
         self._own_names.append(name)
+        if "model" in settings.typed and settings.models and name not in settings.models:
+            return []
         try:
-            model = own_model(collector, name, builder, self._runner)
+            configs = [pasted_configuration(text, settings) for text in pasted_names(module, name)]
         except InputError as error:
-            # Options that suit the other models may leave this one nothing to run.
-            if self._settings.typed and "in the id" not in str(error):
-                self._config.issue_config_time_warning(pytest.PytestWarning(f"{name}: {error}"), 2)
-                return []
-            raise collector.CollectError(f"{name}: {error}") from None
-        return [model] if not self._settings.models or name in self._settings.models else []
+            raise module.CollectError(str(error)) from None
+        try:
+            configs[:0] = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
+        except InputError as error:  # Options that suit other models may leave this one nothing.
+            self._left_out.append(f"{name}: {error}")
+        return [own_model(module, name, builder, configs, self._runner)]
 
     def start(self, node_ids: Sequence[str]) -> None:
         """Called in the controlling process, with everything that pytest is about to run."""
@@ -105,12 +123,18 @@ class AccuracySession:
             report.result += built_in_suites(collector, self._cells, self._runner)
         return report
 
-    def pytest_collection_modifyitems(self, session: pytest.Session) -> None:
-        if self._worker is None and not self._cells and not session.testsfailed:
-            for name in self._settings.models:
-                if name not in self._own_names and "model" in self._settings.typed:
-                    hint = suggest(name, self._own_names)
-                    raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> None:
+        if self._worker or self._cells or session.testsfailed:
+            return
+        for name in self._settings.models if "model" in self._settings.typed else ():
+            if name not in self._own_names:
+                hint = suggest(name, self._own_names)
+                raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
+        if self._left_out and not any(isinstance(item, CellItem) for item in items):
+            raise pytest.UsageError(*self._left_out)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:

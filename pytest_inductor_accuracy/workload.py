@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.matrix import AXES, parse_choices
+from pytest_inductor_accuracy.matrix import (
+    AXES,
+    AXIS_DEFAULTS,
+    Configuration,
+    multiply,
+    parse_choices,
+)
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 Builder = TypeVar("Builder", bound=Callable[..., "Workload"])
@@ -95,6 +101,7 @@ def accuracy_model(
         for axis, values in given.items()
         if values is not None
     }
+    multiply(AXIS_DEFAULTS | axes, Configuration())  # Raises if no cell is possible.
     if multiplier is not None and not (
         isinstance(multiplier, int | float) and 0 < multiplier < math.inf
     ):

@@ -147,6 +147,7 @@ def test_own_models_take_their_keywords_where_the_command_line_is_silent(project
     ]
     pasted = f"{start}inference-float16-static-aoti-cpu"
     assert project.collect(pasted).ids == [pasted]
+    assert "for inference only" in project.collect(file, "--freezing").output
     misspelt = project.collect(file, "--model=poled")
     assert misspelt.code == pytest.ExitCode.USAGE_ERROR
     assert "Did you mean pooled" in misspelt.output

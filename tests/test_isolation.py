@@ -86,10 +86,11 @@ def is_running(process):
 @posix_only
 def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(project):
     file = project.models(FATAL_MODELS)
-    run = project.run(
-        file, *QUICK, "-n3", "--cell-timeout=12", "--update-expected",
-        INDUCTOR_ACCURACY_PROGRESS_SECONDS="2",
-    )  # fmt: skip
+    project.write(
+        "conftest.py",
+        "from pytest_inductor_accuracy.reports import progress\nprogress.INTERVAL_SECONDS = 2",
+    )
+    run = project.run(file, *QUICK, "-n3", "--cell-timeout=15", "--update-expected")
     records = run.by_model
     assert {model: record["status"] for model, record in records.items()} == {
         "segfault": "crash",

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pytest_inductor_accuracy.check.aliasing import Aliases, find_aliases
+from pytest_inductor_accuracy.check.copying import has_plain_storage
 from pytest_inductor_accuracy.check.leaves import (
     Container,
     Opaque,
@@ -59,7 +60,7 @@ def observe(
 ) -> Observation:
     """Make every call, through `forward` if given and otherwise to the model itself."""
     seed_everything(subject.job.seed)
-    state = _StateWatcher(instance.model, watch_weights=not subject.loaded.read_only_weights)
+    state = _StateWatcher(instance.model, subject)
     observation = []
     earlier: dict[str, torch.Tensor] = {}
     for inputs in instance.calls:
@@ -120,9 +121,10 @@ def _take_gradients(model: torch.nn.Module, inputs: Inputs) -> dict[str, Leaf]:
 class _StateWatcher:
     """Snapshots a model's state after each call, without copying again what did not change."""
 
-    def __init__(self, model: torch.nn.Module, watch_weights: bool) -> None:
+    def __init__(self, model: torch.nn.Module, subject: Subject) -> None:
         self._model = model
-        self._watch_weights = watch_weights
+        self._watch_weights = not subject.loaded.read_only_weights
+        self._given = dict(tensors_in(subject.model, "model"))
         self._last: dict[str, Leaf] = {}
 
     def changes(self) -> dict[str, Leaf]:
@@ -130,7 +132,11 @@ class _StateWatcher:
         for name, value in self._values():
             if isinstance(value, torch.nn.Parameter) and not self._watch_weights:
                 continue
-            leaf, last = _snapshot(Kind.STATE, value), self._last.get(name)
+            given, last = self._given.get(name), self._last.get(name)
+            if isinstance(value, torch.nn.Parameter) and given is not None and _equal(value, given):
+                leaf = _snapshot_tensor(Kind.STATE, given.detach(), copy=False)
+            else:
+                leaf = _snapshot(Kind.STATE, value)
             current[name] = last if last is not None and same_leaf(leaf, last) else leaf
         self._last = current
         return current
@@ -141,6 +147,12 @@ class _StateWatcher:
     def _values(self) -> Iterator[tuple[str, Any]]:
         yield from tensors_in(self._model, "model")
         yield from ((f"model.{name}", value) for name, value in attribute_state(self._model))
+
+
+def _equal(weight: torch.Tensor, given: torch.Tensor) -> bool:
+    """In value: the reference's copy of a weight has another dtype."""
+    plain = has_plain_storage(weight) and has_plain_storage(given) and weight.shape == given.shape
+    return plain and bool((weight == given.to(weight.device)).all())
 
 
 def share_equal_leaves(first: Observation, second: Observation) -> Observation:
@@ -177,7 +189,7 @@ def _snapshot(kind: Kind, value: Any) -> Leaf:
     return Leaf(kind, repr(value))
 
 
-def _snapshot_tensor(kind: Kind, tensor: torch.Tensor) -> Leaf:
+def _snapshot_tensor(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Leaf:
     if tensor.is_meta:
         return Leaf(kind, "a meta tensor", opaque=True)
     form = f"a {tensor.dtype} tensor on {tensor.device.type}"
@@ -194,11 +206,11 @@ def _snapshot_tensor(kind: Kind, tensor: torch.Tensor) -> Leaf:
             s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
         )
     shape = tuple(tensor.shape)
-    return Leaf(kind, f"{form}, shape {shape}", _flat_numbers(tensor), shape, stride)
+    return Leaf(kind, f"{form}, shape {shape}", _flat_numbers(tensor, copy), shape, stride)
 
 
-def _flat_numbers(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).reshape(-1)
+def _flat_numbers(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
+    flat = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format).reshape(-1)
     if flat.is_complex():
         return torch.view_as_real(flat.resolve_conj()).reshape(-1)
     # torch has few operators for the 8-bit floats and the wide unsigned integers.

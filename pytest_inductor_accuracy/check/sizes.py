@@ -40,7 +40,7 @@ def dynamic_dimensions(calls: Calls) -> Dimensions:
 
 
 def with_another_batch(inputs: Inputs) -> Inputs | None:
-    """The same samples in a larger batch. It is odd, so no vector width divides it."""
+    """The given samples and one or two like them. The batch is odd, so no vector width divides it."""
     batch = batch_size(inputs)
     if not batch:
         return None
@@ -48,6 +48,9 @@ def with_another_batch(inputs: Inputs) -> Inputs | None:
     rows = torch.arange((batch + 1) | 1) % batch
     for tensor in {t for _, t in tensors_in(grown) if t.ndim and len(t) == batch}:
         data = tensor.data[rows.to(tensor.device)]
+        if data.is_floating_point():  # Equal rows would tie, and rounding breaks ties at random.
+            shrink = 1 - (torch.arange(len(rows)) - batch + 1).clamp(min=0) / 16
+            data = data * shrink.to(data).view(-1, *[1] * (data.ndim - 1))
         order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         same_layout = torch.empty_permuted(data.shape, order, dtype=data.dtype, device=data.device)
         tensor.data = same_layout.copy_(data)

@@ -42,10 +42,10 @@ class RunStopped(Exception):
 
 
 class Machine:
-    def __init__(self, run_id: str, workers: int = 1, cold: bool = False) -> None:
+    def __init__(self, run_id: str, workers: int, cold: bool, in_worker: bool) -> None:
         self._scratch = Path(tempfile.gettempdir(), f"inductor-accuracy-{run_id}")
         self._scratch.mkdir(mode=0o700, exist_ok=True)
-        self._parent = os.getppid() if workers > 1 else None
+        self._parent = os.getppid() if in_worker else None
         self._cores = resources.usable_cores()
         self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
         self._cache = self._scratch / "cache" if cold else compiler_cache()
@@ -91,9 +91,9 @@ class Machine:
     def stop_admitting(self) -> None:
         (self._scratch / "stop").touch()
 
-    def close(self, last_user: bool) -> None:
+    def close(self) -> None:
         self._launcher.close()
-        if last_user or self._orphaned():
+        if self._parent is None or self._orphaned():
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:

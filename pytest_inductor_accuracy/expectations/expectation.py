@@ -44,6 +44,8 @@ def parse_statuses(text: str) -> frozenset[Status]:
     """One status, or a flaky set such as `pass|fail_accuracy`."""
     statuses: frozenset[Status] = frozenset()
     for word in text.split("|"):
+        if not word.strip():
+            raise InputError("the row lacks a status")
         spelling = re.sub(r"_at_(batch_)?\d+$", "", word.strip().lower())
         if spelling not in _SPELLINGS:
             hint = suggest(word, _RECORDABLE) or f" Use one of {', '.join(sorted(_RECORDABLE))}."
@@ -54,6 +56,6 @@ def parse_statuses(text: str) -> frozenset[Status]:
 
 def parse_count(column: str, text: str) -> int:
     # Spreadsheets and pandas add decimals to a column that has empty cells.
-    if not (count := re.fullmatch(r"([0-9]+)(?:[.,]0{1,2})?", text)):
+    if not (count := re.fullmatch(r"([0-9]+)(?:[.,]0{1,2})?(?:[eE]\+?([0-9]{1,2}))?", text)):
         raise InputError(f"{column} must be a whole number or empty, not {text!r}")
-    return int(count[1])
+    return int(count[1] + "0" * int(count[2] or 0))

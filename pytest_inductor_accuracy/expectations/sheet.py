@@ -84,6 +84,8 @@ class Sheet:
         name = table.get(row, "name")
         if not name:
             raise table.error(row.number, "the row has no model name")
+        if not name.isprintable():
+            raise table.error(row.number, f"the name {name!r} holds a control character")
         columns = [column for column in _STATUS_COLUMNS if column in table.columns]
         for column in columns:
             self.expectation(row, column)

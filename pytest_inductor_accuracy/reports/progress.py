@@ -7,8 +7,7 @@ import time
 
 from pytest_inductor_accuracy.execution.admission import Queue
 
-# Lets the project's own tests see it sooner.
-_INTERVAL_VARIABLE = "INDUCTOR_ACCURACY_PROGRESS_SECONDS"
+INTERVAL_SECONDS = 30
 
 
 class Progress:
@@ -36,8 +35,7 @@ class Progress:
             self._stream.close()
 
     def _repeat(self) -> None:
-        interval = float(os.environ.get(_INTERVAL_VARIABLE, 60))
-        while not self._stopped.wait(interval):
+        while not self._stopped.wait(INTERVAL_SECONDS):
             with contextlib.suppress(OSError):
                 if lines := self._lines():
                     print("", *lines, sep="\n", file=self._stream, flush=True)
