@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Generator, Sequence
+from pathlib import PurePath
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_inductor_accuracy import options
-from pytest_inductor_accuracy.matrix import SUITES, Cell
+from pytest_inductor_accuracy.matrix import AXES, SUITES, Cell
 from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _SESSION = pytest.StashKey["AccuracySession"]()
 _TAKEN_ALIASES = pytest.StashKey[list[str]]()
 _RUN_ID = pytest.StashKey[str]()
 _SHARED = "inductor_accuracy"
-_ID_STARTS = tuple(f"{suite}::" for suite in (*SUITES, "timm_models"))
+_ANCHORS = (*SUITES, "timm_models", *(f"{suite}.toml" for suite in SUITES))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -41,7 +42,10 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     typed = any(config.getoption(option.key) for option in options.OPTIONS)
     pasted = any(_may_be_ours(argument) for argument in config.args)
-    rerun = [] if typed or pasted else _last_failures(config)
+    selects = pasted or any(
+        config.getoption(f"inductor_{name}") for name in ("suite", "model", *AXES)
+    )
+    rerun = [] if selects else _last_failures(config)
     if typed or pasted or rerun:
         from pytest_inductor_accuracy.session import usage_errors
 
@@ -87,13 +91,13 @@ def _session(config: pytest.Config) -> "AccuracySession":
 
 
 def _may_be_ours(argument: str) -> bool:
-    anchor = argument.partition("::")[0]
-    return argument.startswith(_ID_STARTS) or anchor.endswith(tuple(f"{s}.toml" for s in SUITES))
+    anchor, colons, _ = argument.partition("::")
+    return PurePath(anchor).name in _ANCHORS and bool(colons or anchor.endswith(".toml"))
 
 
 def _last_failures(config: pytest.Config) -> list[str]:
-    """What a bare `--lf` will rerun, if a built-in cell is among it."""
-    if not config.getoption("lf", False) or config.args_source == pytest.Config.ArgsSource.ARGS:
+    """What `--lf` will rerun, if a cell is among it."""
+    if not config.getoption("lf", False):
         return []
     failed = list(config.cache.get("cache/lastfailed", {}))
-    return failed if any(node_id.startswith(_ID_STARTS) for node_id in failed) else []
+    return failed if any(Cell.from_id(node_id) for node_id in failed) else []

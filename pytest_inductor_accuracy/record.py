@@ -23,6 +23,7 @@ class Record:
     expected_reason: str = ""
     seed: int = DEFAULT_SEED
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    torchbench_dir: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""

@@ -34,7 +34,7 @@ class Status(enum.StrEnum):
 
 @dataclass
 class Result:
-    """A cell's verdict. docs/results.md describes each field."""
+    """A cell's verdict. docs/running.md describes each field."""
 
     status: Status
     reason: str = ""

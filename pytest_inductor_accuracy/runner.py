@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
 from pytest_inductor_accuracy.execution.environment import inherited_variables
@@ -53,11 +54,12 @@ class Runner:
     def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, str]:
         """`source` is the file and module of a user's model. Returns the record and the log."""
         settings, platform, log = self.settings, {}, ""
+        job = self._job(cell, source)
         try:
             platform = self.machine.describe(cell.config.device).get("platform", {})
-            result = self._earlier_result(cell, platform)
+            result = self._earlier_result(job, platform)
             if result is None:
-                result, log = self.machine.run(self._job(cell, source), settings.cell_timeout)
+                result, log = self.machine.run(job, settings.cell_timeout)
         except (BrokenEnvironment, OSError) as error:
             result = Result(Status.INFRA_ERROR, str(error))
         expected = self.expectation(cell, platform)
@@ -70,24 +72,21 @@ class Runner:
             expected.origin if expected else None,
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
-            seed=settings.seed,
-            inductor_config=settings.inductor_config,
-            environment=inherited_variables(),
-            platform=platform,
             repro=self._repro_command(cell, source[0] if source else None),
+            **_conditions(job, platform),
         )
         return record, log
 
-    def _earlier_result(self, cell: Cell, platform: Mapping[str, str]) -> Result | None:
+    def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
         """A verdict to resume with, if it was reached under the same conditions."""
-        earlier = self.earlier.get(cell.id)
+        earlier = self.earlier.get(job.cell.id)
         if earlier is None or not earlier.result.status.recordable:
             return None
-        then = (earlier.seed, earlier.inductor_config, earlier.environment, earlier.platform)
-        now = (self.settings.seed, self.settings.inductor_config, inherited_variables(), platform)
+        if any(getattr(earlier, name) != now for name, now in _conditions(job, platform).items()):
+            return None
         timeout = earlier.result.status is Status.TIMEOUT
         more_time = timeout and self.settings.cell_timeout > earlier.result.seconds
-        return earlier.result if then == now and not more_time else None
+        return None if more_time else earlier.result
 
     def _job(self, cell: Cell, source: tuple[Path, str] | None) -> Job:
         settings = self.settings
@@ -121,6 +120,16 @@ class Runner:
             relative = Path(os.path.relpath(path, self._working_dir)).as_posix()
             return min(relative, str(path), key=len)
         return str(path)
+
+
+def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "seed": job.seed,
+        "inductor_config": job.inductor_config,
+        "torchbench_dir": job.torchbench_dir if job.cell.suite == "torchbench" else None,
+        "environment": inherited_variables(),
+        "platform": platform,
+    }
 
 
 def _literal(value: object) -> str:

@@ -1,6 +1,7 @@
 """From options and pasted ids to cells."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,8 @@ class Selector:
     def parse(cls, argument: str) -> "Selector | None":
         """None for an ordinary path. Editors put the list's path in place of the suite."""
         first, *rest = argument.split("::")
-        suite = SPELLINGS.get(first, first) if rest else None
+        name = re.sub(r"^(\.\.[/\\])+", "", first)  # As pytest prints it from a subfolder.
+        suite = SPELLINGS.get(name, name) if rest else None
         if first.endswith(".toml"):
             suite = next((s for s in SUITES if Path(first).resolve() == catalog.list_path(s)), None)
         if suite not in SUITES or len(rest) > 2:

@@ -47,6 +47,7 @@ class AccuracySession:
         self._cells: list[Cell] = []
         self._own_names: list[str] = []
         self._left_out: list[str] = []
+        self._rerun: Sequence[str] = ()
         self._controller: Controller | None = None
         self._settings = settings = read_settings(config)
         self._results_dir = settings.results_dir
@@ -67,14 +68,16 @@ class AccuracySession:
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
 
     def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
-        """Take our ids out of pytest's arguments. `rerun` stands in for them under a bare --lf."""
+        """Take our ids out of pytest's arguments. `rerun` stands in for them under --lf."""
         config = self._config
+        self._rerun = rerun
         explicit = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
-        selectors = [s for argument in (*explicit, *rerun) if (s := Selector.parse(argument))]
-        paths = [argument for argument in explicit if Selector.parse(argument) is None]
+        ids = explicit or rerun
+        selectors = [selector for argument in ids if (selector := Selector.parse(argument))]
+        paths = [argument for argument in ids if Selector.parse(argument) is None]
         if not selectors and paths and "suite" not in self._settings.typed:
             return
-        if len(rerun) == len(selectors) > 0 or not rerun:
+        if explicit or not paths:
             config.args[:] = paths
         if self._worker is None:
             names = functools.cache(lambda s: self._runner.machine.ask("known_names", suite=s))
@@ -95,7 +98,10 @@ class AccuracySession:
         if "model" in settings.typed and settings.models and name not in settings.models:
             return []
         try:
-            configs = [pasted_configuration(text, settings) for text in pasted_names(module, name)]
+            start = f"{module.nodeid}::{name}::"
+            failed = [old.removeprefix(start) for old in self._rerun if old.startswith(start)]
+            names = (*pasted_names(module, name), *failed)
+            configs = [pasted_configuration(text, settings) for text in names]
         except InputError as error:
             raise module.CollectError(str(error)) from None
         try:

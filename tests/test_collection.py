@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -66,6 +67,20 @@ def test_the_start_of_an_id_selects_a_models_cells(project):
 def test_an_editors_spelling_of_an_id(project):
     rest = "::dla102::inference-float32-static-default-cpu"
     assert project.collect(f"{catalog.list_path('timm')}{rest}").ids == [f"timm{rest}"]
+
+
+def test_an_id_as_pytest_prints_it_from_a_subfolder(project):
+    cell = "timm::dla102::inference-float32-static-default-cpu"
+    assert project.collect(f"../{cell}").ids == [cell]
+
+
+@pytest.mark.parametrize("options", [(), ("--seed=3", "--update-expected")])
+def test_last_failed_finds_cells_that_the_defaults_would_not_make(project, options):
+    file = project.models("@accuracy_model\ndef mine(): ...")
+    config = "training-bfloat16-static-default-cpu"
+    for failed in ([f"{BERT}::{config}"], [f"{file}::mine::{config}", f"{BERT}::{config}"]):
+        project.write(".pytest_cache/v/cache/lastfailed", json.dumps(dict.fromkeys(failed, True)))
+        assert project.collect("--lf", *options).ids == failed
 
 
 def test_markers_select_exactly(project):

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -116,6 +117,52 @@ def test_an_input_that_is_overwritten_fails():
     assert (
         "inputs[0]" in check(lambda x: (x.mul_(2) if compiling() else x * 2) + 1, randn(3)).reason
     )
+
+
+def test_a_mutation_through_a_cast_that_copies_only_in_fp64_is_compared():
+    def forward(x):
+        return (x / 255 if compiling() else x.float().div_(255)) * 2
+
+    assert check(forward, randn(9)).reason.startswith("inputs[0] is off")
+
+
+def test_state_in_a_plain_object_or_behind_a_method_is_compared():
+    def forward(self, x):
+        self.cache.keys.add_(0 if compiling() else 1)
+        return x.sin()
+
+    model = Stateful(forward, cache=types.SimpleNamespace(keys=torch.zeros(3)))
+    assert "cache.keys" in check(model, randn(3)).reason
+    assert "cache.keys" in check(model.forward, randn(3)).reason
+
+
+@pytest.mark.parametrize(("garbage", "status"), [(0, Status.PASS), (10**6, Status.FAIL_ACCURACY)])
+def test_integers_may_flip_as_eagers_do_but_not_hold_garbage(garbage, status):
+    def forward(x):
+        steps = ((x.float() if compiling() else x) * 100).long()
+        return steps + garbage * compiling() * (torch.arange(500) == 7)
+
+    assert check(forward, randn(500), dtype="bfloat16").status is status
+
+
+def test_a_batch_of_one_gets_two_symbolic_sizes():
+    result = check(lambda x: x + (len(x) == 5) * compiling(), randn(1, 3), shape="dynamic")
+    assert result.reason.endswith("on call 3")
+
+
+def test_a_sum_that_is_truly_zero_raises_no_false_alarm():
+    def forward(x):
+        return 1 - (x.flip(0) if compiling() else x).softmax(0).cumsum(0)[-1] * 1.0
+
+    assert {check(forward, randn(16, seed=seed)).status for seed in range(8)} == {Status.PASS}
+
+
+def test_a_models_own_generator_and_lazy_weights():
+    def forward(self, x):
+        return self.layer(x) * torch.randn(20, generator=self.generator)
+
+    model = Stateful(forward, layer=nn.LazyLinear(20), generator=torch.Generator())
+    assert check(model, randn(4, 3)).resolution < 2e-5
 
 
 def test_an_alias_that_appears_or_disappears_fails():
@@ -251,7 +298,7 @@ def test_one_lucky_sample_of_noise_raises_no_false_alarm():
 def test_jitter_is_one_rounding_step_and_is_undone(compute):
     layer = nn.Linear(64, 64)
     before = layer.weight.detach().clone()
-    with jittered(layer, compute, seed=1):
+    with jittered(layer, compute, run=1):
         change = (layer.weight / before - 1).abs().max()
     assert torch.finfo(compute).eps / 2 <= change <= torch.finfo(compute).eps
     assert layer.weight.equal(before)
@@ -274,6 +321,7 @@ def test_what_cannot_be_compared_is_reported():
         ["output[1] was not compared: it is a object"],
     )
     assert check(lambda x: (x.sin(), handle)[1], randn(3)).status is Status.EAGER_1ST_RUN_FAIL
+    assert "no finite element" in check(lambda x: (x.sin(), x / 0), randn(3)).notes[0]
     assert "NaN" in check(lambda x: x * torch.nan, randn(3)).reason
 
 

@@ -106,7 +106,8 @@ class Yardstick:
 
     def vanishes(self, peers_rms: float) -> bool:
         """Whether the true value is zero, as the gradient of a bias ahead of BatchNorm is."""
-        return self.rms <= max(1e-3 * self.eager_error.rmse, 1e-9 * peers_rms)
+        noise = self.eager_error.rmse
+        return self.rms <= max(1e-3 * noise, min(2 * noise, 1e-9 * peers_rms))
 
     def limit(
         self, samples: Sequence[Error], multiplier: float, compute: torch.dtype, peers_rms: float
@@ -145,11 +146,17 @@ def unexplained_integers(
 ) -> tuple[torch.Tensor, float]:
     """Where `run` has a value that no other run gave, and how many such elements are allowed.
 
-    Rounding flips an argmax between near ties, so eager's own rate of flips is the noise.
+    Rounding flips an argmax between near ties, so eager's own flips, their number and
+    their size, are the noise.
     """
     unexplained = run != reference
     for sample in samples:
         unexplained &= run != sample
+    aim = reference.double()
+    farthest = max(float((sample.double() - aim).abs().max()) for sample in samples)
+    beyond = unexplained & ((run.double() - aim).abs() > multiplier * farthest)
+    if beyond.any():
+        return beyond, 0
     flips = max(int((sample != reference).sum()) for sample in samples)
     return unexplained, min(multiplier * flips, len(run) / 2)
 

@@ -23,6 +23,7 @@ from pytest_inductor_accuracy.check.verdict import (
     Key,
     Mismatch,
     Verdict,
+    blind_spots,
     describe_element,
     describe_floats,
     notes_on,
@@ -34,6 +35,8 @@ JITTERED_RUNS = 8
 # Rounding can put an activation on the other side of a ReLU's kink, or change which element is
 # the maximum, and a gradient then jumps. In float32 that is rare, and one step seldom repeats it.
 GRADIENT_JITTER_STEPS = 32
+
+_FEW_ELEMENTS = 16
 
 
 @dataclass
@@ -62,7 +65,11 @@ class Baseline:
         self._leaves = dict(_keyed(eager))
         self._references: dict[Key, torch.Tensor] = {}
         self._yardsticks: dict[Key, list[Yardstick]] = {}
-        precise = dict(_keyed(reference or []))
+        # x.float() is x itself in float32 but a copy in fp64, so writing to it mutates only one.
+        strayed = {
+            n for a, b in zip(eager, reference or [], strict=False) for n in a.mutated ^ b.mutated
+        }
+        precise = {key: leaf for key, leaf in _keyed(reference or []) if key[1] not in strayed}
         for key, leaf in self._leaves.items():
             if leaf.numbers is not None:
                 # A shape that depends on the data may differ in the reference.
@@ -70,8 +77,10 @@ class Baseline:
                 self._references[key] = leaf.numbers if twin is None else twin
         self._second_run = _Sample()
         self._jittered: dict[int, list[_Sample]] = defaultdict(list)
-        sizes = [rms for key in self._floats(Kind.GRADIENT) if (rms := self._sticks(key)[0].rms)]
-        self._typical_gradient = statistics.median(sizes) if sizes else 0.0
+        self._typical = {
+            Kind.GRADIENT: self._median_size(Kind.GRADIENT),
+            Kind.OUTPUT: min(1.0, self._median_size(Kind.INPUT)),
+        }
 
     def add_second_run(self, second: Observation) -> str | None:
         """Count eager's second run as noise, or say why it is too far from the first."""
@@ -116,7 +125,6 @@ class Baseline:
                 call, compiled = _without_state(call), _without_state(compiled)
             verdict.mismatches += structural_mismatches(index, call, compiled, "the compiled run")
             verdict.notes += notes_on(call, compiled)
-        verdict.notes = list(dict.fromkeys(verdict.notes))
         margins, resolutions = [], {}
         for key, leaf in _keyed(run):
             eager = self._leaves.get(key)
@@ -137,7 +145,10 @@ class Baseline:
                     verdict.mismatches.append(describe_floats(key, leaf, stick, error, limit))
                 if band == 0 and not stick.vanishes(self._peers(key)):
                     resolutions[key] = limit.rmse / stick.rms
+                elif band == 0:
+                    verdict.notes += blind_spots(key[1], leaf, stick)
         verdict.mismatches.sort(key=lambda mismatch: mismatch.key[0])
+        verdict.notes = list(dict.fromkeys(verdict.notes))
         verdict.margin = max(margins, default=None)
         verdict.resolution = self._summarise(resolutions)
         return verdict
@@ -156,6 +167,8 @@ class Baseline:
     def _judge_integers(self, key: Key, run: torch.Tensor) -> list[Mismatch]:
         leaf, reference = self._leaves[key], self._references[key]
         assert leaf.numbers is not None
+        if run.equal(leaf.numbers):
+            return []
         for samples in self._growing_samples(key):
             seen = [leaf.numbers, *(s.integers[key] for s in samples if key in s.integers)]
             wrong, allowed = unexplained_integers(
@@ -215,7 +228,14 @@ class Baseline:
         return self._given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
 
     def _peers(self, key: Key) -> float:
-        return self._typical_gradient if self._leaves[key].kind is Kind.GRADIENT else 0.0
+        """A scale for a tensor whose true value is zero, and whose noise may be zero by luck."""
+        leaf = self._leaves[key]
+        few = math.prod(leaf.shape) <= _FEW_ELEMENTS
+        return self._typical.get(leaf.kind, 0.0) if few or leaf.kind is Kind.GRADIENT else 0.0
+
+    def _median_size(self, kind: Kind) -> float:
+        sizes = [rms for key in self._floats(kind) if (rms := self._sticks(key)[0].rms)]
+        return statistics.median(sizes) if sizes else 0.0
 
     def _summarise(self, figures: dict[Key, float]) -> float | None:
         """The worst output's figure, or the median gradient's if that is worse."""

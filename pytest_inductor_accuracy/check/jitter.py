@@ -1,7 +1,6 @@
 """Nudges weights by a rounding step, or a few, to draw more samples of eager's noise."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 import torch
@@ -24,25 +23,41 @@ def jitterable_weights(model: torch.nn.Module) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def jittered(
-    model: torch.nn.Module, compute: torch.dtype, seed: int, steps: int = 1
+    model: torch.nn.Module, compute: torch.dtype, run: int, steps: int = 1
 ) -> Iterator[None]:
-    """Flipping a bit twice restores it, so weights shared with other runs need no copy."""
-    weights = jitterable_weights(model)
-    _flip_bits(weights, compute, seed, steps)
+    """Runs 1 and 2 nudge in opposite directions, and so on: one of each pair crosses a near kink.
+
+    The nudge is added to the bits and taken off again, so shared weights need no copy.
+    """
+    weights = [(weight, _nudgeable(weight)) for weight in jitterable_weights(model)]
+    seed, sign = (run + 1) // 2, 1 if run % 2 else -1
+    _nudge(weights, compute, seed, sign * steps)
     try:
         yield
     finally:
-        _flip_bits(weights, compute, seed, steps)
+        _nudge(weights, compute, seed, -sign * steps)
 
 
-def _flip_bits(weights: list[torch.Tensor], compute: torch.dtype, seed: int, steps: int) -> None:
+def _nudgeable(weight: torch.Tensor) -> torch.Tensor | None:
+    """None if every element is. A zero would become a denormal, and an infinity a NaN."""
+    limits, magnitude = torch.finfo(weight.dtype), weight.abs()
+    ordinary = (magnitude >= limits.tiny) & (magnitude <= limits.max / 2)
+    return None if ordinary.all() else ordinary
+
+
+def _nudge(
+    weights: list[tuple[torch.Tensor, torch.Tensor | None]],
+    compute: torch.dtype,
+    seed: int,
+    steps: int,
+) -> None:
     generator = torch.Generator().manual_seed(seed)
-    for weight in weights:
-        stored = torch.finfo(weight.dtype)
-        bit = max(0, round(math.log2(steps * torch.finfo(compute).eps / stored.eps)))
-        chosen = (torch.rand(weight.shape, generator=generator) < _SHARE_NUDGED[compute]).to(
-            weight.device
-        )
-        chosen &= weight.isfinite() & (weight.abs() >= stored.tiny)
+    half_share = _SHARE_NUDGED[compute] / 2
+    for weight, nudgeable in weights:
         bits = weight.view(_BITS[weight.dtype])
-        bits ^= chosen.to(bits.dtype) << bit
+        draw = torch.rand(weight.shape, generator=generator).to(weight.device)
+        direction = (draw < half_share).to(bits.dtype) - (draw > 1 - half_share).to(bits.dtype)
+        if nudgeable is not None:
+            direction *= nudgeable
+        step = max(1, round(torch.finfo(compute).eps / torch.finfo(weight.dtype).eps))
+        bits.add_(direction, alpha=steps * step)

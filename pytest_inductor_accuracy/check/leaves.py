@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 import numbers
 import types
 from collections import deque
@@ -18,6 +19,8 @@ _PLAIN = (
 )
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, numbers.Number)
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
+# Deep enough for a key-value cache, and short of all that a logger can reach.
+_ATTRIBUTE_DEPTH = 3
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
@@ -35,7 +38,9 @@ class Opaque:
     type_name: str
 
 
-def walk(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def walk(
+    value: Any, path: str, depth: float = math.inf, _parents: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Yield (path, leaf), where the path is the Python expression that reaches the leaf."""
     if isinstance(value, _NUMERIC + _PLAIN):
         yield path, value
@@ -45,13 +50,17 @@ def walk(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tupl
         yield path, Opaque(type(value).__name__)
         return
     yield path, Container(type(value).__name__)
-    if id(value) not in _parents:
+    if depth and id(value) not in _parents:
         for step, child in children:
-            yield from walk(child, path + step, (*_parents, id(value)))
+            yield from walk(child, path + step, depth - 1, (*_parents, id(value)))
 
 
-def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, leaf) for name, leaf in walk(value, path) if isinstance(leaf, torch.Tensor))
+def tensors_in(
+    value: Any, path: str = "", depth: float = math.inf
+) -> Iterator[tuple[str, torch.Tensor]]:
+    return (
+        (name, leaf) for name, leaf in walk(value, path, depth) if isinstance(leaf, torch.Tensor)
+    )
 
 
 def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -63,8 +72,8 @@ def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
             path = f"{prefix}.{name}" if prefix else name
             if isinstance(value, torch.Tensor) or type(value) in (int, float):
                 yield path, value
-            elif isinstance(value, list | tuple | dict | deque):
-                yield from tensors_in(value, path)
+            else:
+                yield from tensors_in(value, path, _ATTRIBUTE_DEPTH)
 
 
 def _children(value: Any) -> list[tuple[str, Any]] | None:

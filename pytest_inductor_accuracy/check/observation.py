@@ -47,6 +47,8 @@ class Leaf:
 class Call:
     leaves: dict[str, Leaf]
     aliases: Aliases
+    # The state and inputs that this call changed.
+    mutated: frozenset[str] = frozenset()
 
 
 Observation = list[Call]
@@ -64,6 +66,7 @@ def observe(
     observation = []
     earlier: dict[str, torch.Tensor] = {}
     for inputs in instance.calls:
+        before = state.snapshot() | _snapshot_inputs(inputs)
         with torch.set_grad_enabled(subject.config.training):
             with subject.device.autocast(subject.precision.autocast if autocast else None):
                 outputs = invoke(instance.model if forward is None else forward, inputs)
@@ -74,15 +77,19 @@ def observe(
                 _backward(outputs, loss)
                 leaves.update(_take_gradients(instance.model, inputs))
         subject.device.synchronize()
-        leaves.update(state.changes())
-        leaves.update((name, _snapshot(Kind.INPUT, v)) for name, v in walk(inputs, "inputs"))
+        after = state.snapshot() | _snapshot_inputs(inputs)
+        mutated = frozenset(n for n in before if n in after and not same_leaf(before[n], after[n]))
         returned = dict(tensors_in(outputs, "output"))
         reachable = {**dict(tensors_in(inputs, "inputs")), **state.tensors(), **earlier}
-        observation.append(Call(leaves, find_aliases(returned, reachable)))
+        observation.append(Call(leaves | after, find_aliases(returned, reachable), mutated))
         if not subject.config.cudagraphs:  # They reuse their output memory by design.
             earlier = {f"the previous call's {name}": t.detach() for name, t in returned.items()}
         del outputs, loss, returned, reachable
     return observation
+
+
+def _snapshot_inputs(inputs: Inputs) -> dict[str, Leaf]:
+    return {name: _snapshot(Kind.INPUT, value) for name, value in walk(inputs, "inputs")}
 
 
 def _backward(outputs: Any, loss: torch.Tensor | None) -> None:
@@ -127,7 +134,7 @@ class _StateWatcher:
         self._given = dict(tensors_in(subject.model, "model"))
         self._last: dict[str, Leaf] = {}
 
-    def changes(self) -> dict[str, Leaf]:
+    def snapshot(self) -> dict[str, Leaf]:
         current = {}
         for name, value in self._values():
             if isinstance(value, torch.nn.Parameter) and not self._watch_weights:

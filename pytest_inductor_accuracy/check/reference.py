@@ -1,9 +1,10 @@
 """The run in higher precision that eager and compiled are both measured against."""
 
 import contextlib
+import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +62,7 @@ class RandomDtypes(TorchDispatchMode):
 class Float64(TorchDispatchMode):
     """Runs every operator in float64, whatever dtype the weights have or the model asks for."""
 
-    def __init__(self, random_dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(self, random_dtypes: Iterable[torch.dtype]) -> None:
         super().__init__()
         self._random_dtypes = iter(random_dtypes)
         self.narrow_operators: set[str] = set()
@@ -108,7 +109,9 @@ def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Ref
     note = None
     for name, dtype, device, force in _attempts(subject):
         try:
-            mode = Float64(random_dtypes) if force else None
+            # Draws from a generator of the model's own went unrecorded.
+            draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
+            mode = Float64(draws) if force else None
             observation = _run(subject, dtype, device, mode)
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"

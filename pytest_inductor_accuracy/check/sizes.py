@@ -39,13 +39,25 @@ def dynamic_dimensions(calls: Calls) -> Dimensions:
     return varying_dimensions(calls) or batch_dimensions(calls[0])
 
 
-def with_another_batch(inputs: Inputs) -> Inputs | None:
-    """The given samples and one or two like them. The batch is odd, so no vector width divides it."""
-    batch = batch_size(inputs)
-    if not batch:
-        return None
+def further_calls(calls: Calls) -> Calls:
+    """What gives a dynamic cell two sizes above 1, since torch compiles a size of 1 apart.
+
+    The batches are odd, so that no vector width divides them.
+    """
+    batches = sorted({batch_size(inputs) or 0 for inputs in calls})
+    if varying_dimensions(calls) and (len(batches) != 2 or batches[0] != 1):
+        return []
+    if not batches[-1]:
+        raise ValueError("no input has a batch dimension")
+    largest = max(calls, key=lambda inputs: batch_size(inputs) or 0)
+    sizes = [3, 5] if batches == [1] else [(batches[-1] + 1) | 1]
+    return [_grown(largest, batches[-1], size) for size in sizes]
+
+
+def _grown(inputs: Inputs, batch: int, size: int) -> Inputs:
+    """The given samples, and a few more like them."""
     grown = Copier().copy(inputs)
-    rows = torch.arange((batch + 1) | 1) % batch
+    rows = torch.arange(size) % batch
     for tensor in {t for _, t in tensors_in(grown) if t.ndim and len(t) == batch}:
         data = tensor.data[rows.to(tensor.device)]
         if data.is_floating_point():  # Equal rows would tie, and rounding breaks ties at random.

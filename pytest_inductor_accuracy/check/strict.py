@@ -77,12 +77,12 @@ class StrictCheck:
         """There are at least two calls, and for a dynamic cell two sizes if the model allows."""
         subject = self.subject
         given = subject.calls
-        if subject.config.shape == "dynamic" and not sizes.varying_dimensions(given):
+        if subject.config.shape == "dynamic":
             try:
-                if (larger := sizes.with_another_batch(given[0])) is None:
-                    raise ValueError("no input has a batch dimension")
-                subject.calls = [*given, larger]
-                return observe(subject, subject.instance())
+                further = sizes.further_calls(given)
+                subject.calls = [*given, *further]
+                if further:
+                    return observe(subject, subject.instance())
             except Exception as error:
                 subject.notes.append(
                     f"only one size was tried; give another in more_inputs ({headline(error)})"
@@ -96,15 +96,13 @@ class StrictCheck:
         return after_run != self.subject.device.random_state()
 
 
-def _run_jittered(
-    subject: Subject, announce: Announce, seed: int, steps: int
-) -> Observation | None:
+def _run_jittered(subject: Subject, announce: Announce, run: int, steps: int) -> Observation | None:
     if not jitterable_weights(subject.model):
         return None
     announce("measuring noise")
     instance = subject.instance()
     try:
-        with _uncompiled(), jittered(instance.model, subject.precision.compute, seed, steps):
+        with _uncompiled(), jittered(instance.model, subject.precision.compute, run, steps):
             return observe(subject, instance)
     except Exception:
         log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)

@@ -1,5 +1,6 @@
 """A workload made ready for one cell, from which every run takes a fresh copy."""
 
+import inspect
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -89,6 +90,9 @@ class Subject:
             model.eval()
         elif not any(module.training for module in model.modules()):
             model.train()  # A mixture of modes is deliberate, as with frozen BatchNorm.
+        if any(torch.nn.parameter.is_lazy(weight) for weight in model.parameters()):
+            with torch.no_grad():
+                invoke(model, Copier().copy(workload.inputs))
         _convert_in_place(model, self.precision.storage, self.device.target)
         given = [workload.inputs, *workload.more_inputs]
         calls = Copier(self.precision.storage, self.device.target).copy(given)
@@ -104,6 +108,8 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
+        # A bound method brings its module, whose weights and buffers must be found.
+        self.owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

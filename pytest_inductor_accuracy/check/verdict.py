@@ -65,6 +65,14 @@ def notes_on(eager: Call, compiled: Call) -> Iterator[str]:
             yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
 
 
+def blind_spots(name: str, leaf: Leaf, stick: Yardstick) -> Iterator[str]:
+    """For a tensor that has no signal to measure an error against."""
+    if len(stick.eager) and not stick.count:
+        yield f"{name} has no finite element in eager, so its values were not compared"
+    elif leaf.kind is Kind.OUTPUT and stick.eager_error.rmse:
+        yield f"{name} is zero but for rounding, so only its magnitude was compared"
+
+
 def describe_floats(key: Key, leaf: Leaf, stick: Yardstick, error: Error, limit: Limit) -> Mismatch:
     assert leaf.numbers is not None
     runs = (leaf.numbers, stick.eager, stick.reference)

@@ -82,8 +82,8 @@ class Machine:
         # The count decides the order of sums, so it must not depend on how many workers run.
         job = dataclasses.replace(job, threads=cell.config.threads or max(2, self._cores))
         ticket = Ticket(cell.id, memory, cell.config.device, device["cards"])
-        result, log, crowded_out = self._attempt(job, ticket, timeout)
-        if crowded_out:
+        result, log, unlucky = self._attempt(job, ticket, timeout)
+        if unlucky:
             alone = Ticket(cell.id, total, cell.config.device, device["cards"])
             result, log, _ = self._attempt(job, alone, timeout)
         return result, log
@@ -97,7 +97,7 @@ class Machine:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:
-        """Also tells whether it was killed for memory that other cells held part of."""
+        """Also tells whether to try again: others held the memory, or its server was closing."""
         with self.queue.admit(ticket, self._check_still_wanted):
             arguments = {"job": dataclasses.replace(job, card=ticket.card).to_dict()}
             with self._start("check", arguments, ticket.device, _preloads(job.cell)) as child:
@@ -112,7 +112,7 @@ class Machine:
                 if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
                     result.detail = result.detail or self._tail(child)
                 result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
-                return result, child.log(), crowded_out
+                return result, child.log(), crowded_out or child.exit_code is None
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
         """Why the child has to be stopped, or None once it has ended; and its peak memory."""
