@@ -284,6 +284,14 @@ def test_an_activation_on_a_kink_raises_no_false_alarm():
     assert check(model, x, mode="training").status is Status.PASS
 
 
+def test_a_scalar_may_be_one_rounding_step_from_an_exact_eager():
+    def off_by(steps):
+        one = torch.ones(())
+        return check(lambda x: x + steps * 2**-7 * compiling(), one, dtype="bfloat16").status
+
+    assert (off_by(1), off_by(2)) == (Status.PASS, Status.FAIL_ACCURACY)
+
+
 def test_one_lucky_sample_of_noise_raises_no_false_alarm():
     def forward(self, x):
         # Eager cancels exactly; the other order of the same sum leaves a rounding error.

@@ -9,7 +9,7 @@ import torch
 MULTIPLIER = 3.0
 # In half precision Inductor rounds less often than eager, and many elements measure noise well.
 LARGE_HALF_OUTPUT_MULTIPLIER = 2.0
-LARGE_OUTPUT = 1000
+LARGE_TENSOR = 1000
 WORST_ELEMENT_FACTOR = 8 / 3
 FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
 # Where the true value is zero, eager's result is rounding alone and varies more with its order.
@@ -114,6 +114,9 @@ class Yardstick:
     ) -> Limit:
         """The bound that eager's error and further samples of it allow."""
         floor = max(FLOORS[compute], FLOORS.get(self.eager.dtype, 0.0))
+        if len(self.eager) < LARGE_TENSOR:
+            # Eager may round a few values exactly, run after run, where the next step is as right.
+            floor = max(floor, torch.finfo(compute).eps, torch.finfo(self.eager.dtype).eps)
         noise = max(sample.rmse for sample in (self.eager_error, *samples))
         if self.vanishes(peers_rms):
             return Limit(noise, multiplier * VANISHING_FACTOR, floor * peers_rms, math.inf)

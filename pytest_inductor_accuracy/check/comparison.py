@@ -10,7 +10,7 @@ import torch
 
 from pytest_inductor_accuracy.check.bounds import (
     LARGE_HALF_OUTPUT_MULTIPLIER,
-    LARGE_OUTPUT,
+    LARGE_TENSOR,
     MULTIPLIER,
     Error,
     Limit,
@@ -223,7 +223,7 @@ class Baseline:
 
     def _multiplier(self, key: Key) -> float:
         leaf = self._leaves[key]
-        large = leaf.kind is Kind.OUTPUT and math.prod(leaf.shape) >= LARGE_OUTPUT
+        large = leaf.kind is Kind.OUTPUT and math.prod(leaf.shape) >= LARGE_TENSOR
         tight = large and self._compute != torch.float32
         return self._given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
 

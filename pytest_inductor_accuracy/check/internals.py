@@ -25,11 +25,16 @@ same: Callable[..., bool] = torch._dynamo.utils.same
 
 def warm_up() -> None:
     """Do what every compilation starts with, so that forked cells inherit it."""
+    import torch._dynamo.trace_rules
+    import torch._inductor.codecache
     import torch._inductor.compile_fx
     import torch._inductor.cpu_vec_isa
 
     with contextlib.suppress(Exception):  # The cell that needs a compiler reports its absence.
         torch._inductor.cpu_vec_isa.valid_vec_isa_list()
+        torch._inductor.codecache.torch_key()
+        torch._inductor.codecache.CacheBase.get_system()
+        torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
 def cxx_compiler() -> str:

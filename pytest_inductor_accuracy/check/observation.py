@@ -176,7 +176,9 @@ def same_leaf(first: Leaf, second: Leaf) -> bool:
         return True
     if first.form != second.form:
         return False
-    return first.numbers is None or second.numbers is None or first.numbers.equal(second.numbers)
+    if first.numbers is None or second.numbers is None or first.numbers.equal(second.numbers):
+        return True
+    return first.numbers.view(torch.uint8).equal(second.numbers.view(torch.uint8))  # With NaNs.
 
 
 def _snapshot(kind: Kind, value: Any) -> Leaf:
