@@ -31,7 +31,7 @@ def test_every_listed_name_is_known_to_its_library_and_has_a_size():
     for suite in SUITES:
         for model in catalog.model_names(suite):
             recipe = catalog.recipe(suite, model)
-            if recipe.library == "transformers" and recipe.architecture not in dir(transformers):
+            if recipe.library == "transformers" and recipe.architecture not in transformers.__all__:
                 gone.append(model)
             elif recipe.library:
                 assert recipe.library != "timm" or timm.is_model(recipe.architecture)

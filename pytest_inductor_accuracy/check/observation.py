@@ -178,7 +178,7 @@ def same_leaf(first: Leaf, second: Leaf) -> bool:
         return False
     if first.numbers is None or second.numbers is None or first.numbers.equal(second.numbers):
         return True
-    return first.numbers.view(torch.uint8).equal(second.numbers.view(torch.uint8))  # With NaNs.
+    return torch.allclose(first.numbers, second.numbers, rtol=0, atol=0, equal_nan=True)
 
 
 def _snapshot(kind: Kind, value: Any) -> Leaf:

@@ -42,7 +42,7 @@ def known_names() -> list[str]:
 
     return [
         name
-        for name in dir(transformers)
+        for name in transformers.__all__
         if name[0].isupper()
         and ("For" in name or "Model" in name)
         and not name.startswith("Auto")
@@ -79,7 +79,7 @@ def model_class(name: str) -> Any:
     require("transformers")
     import transformers
 
-    if name not in dir(transformers):
+    if name not in transformers.__all__:
         raise CannotRunHere(f"transformers {transformers.__version__} has no {name}")
     return getattr(transformers, name)
 
@@ -114,7 +114,7 @@ def _pretrained(recipe: catalog.Recipe) -> Any:
     import transformers
 
     name = recipe.architecture
-    if recipe.checkpoint is None and name in dir(transformers):
+    if recipe.checkpoint is None and name in transformers.__all__:
         raise CannotRunHere(
             f"no checkpoint is listed for {name}: give --model a hub id or a folder"
         )
