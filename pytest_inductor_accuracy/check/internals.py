@@ -1,6 +1,7 @@
 """The one place that uses torch's private API."""
 
 import contextlib
+import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,13 @@ mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dyn
 reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
 same: Callable[..., bool] = torch._dynamo.utils.same
 
+_IMPORTED_ON_FIRST_USE = (
+    *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),
+    *("torch._inductor.codegen.cpp", "torch._inductor.codegen.cpp_wrapper_cpu"),
+    *("torch._inductor.codegen.triton", "torch._inductor.codegen.cuda_combined_scheduling"),
+    *("torch._inductor.codegen.halide", "torch._inductor.codegen.wrapper_fxir"),
+)
+
 
 def warm_up() -> None:
     """Do what every compilation starts with, so that forked cells inherit it."""
@@ -30,6 +38,9 @@ def warm_up() -> None:
     import torch._inductor.compile_fx
     import torch._inductor.cpu_vec_isa
 
+    for module in _IMPORTED_ON_FIRST_USE:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     with contextlib.suppress(Exception):  # The cell that needs a compiler reports its absence.
         torch._inductor.cpu_vec_isa.valid_vec_isa_list()
         torch._inductor.codecache.torch_key()

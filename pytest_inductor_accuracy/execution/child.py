@@ -15,12 +15,16 @@ from pytest_inductor_accuracy.errors import CannotRunHere
 from pytest_inductor_accuracy.files import read_json, write_json
 from pytest_inductor_accuracy.job import Job
 
+# Compiling makes millions of small objects, and Python's default collects after every 700.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
 
 def main(folder: Path) -> NoReturn:
     request = read_json(folder / "request")
     os.chdir(request["cwd"])
     sys.path[:] = request["sys_path"]
     importlib.invalidate_caches()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     faulthandler.enable()
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR1)  # Shows where a cell hangs.

@@ -56,6 +56,8 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONHASHSEED": "0",
         "PYTHONIOENCODING": "utf-8",
+        # Large tensors get huge pages, which spares most page faults.
+        "THP_MEM_ALLOC_ENABLE": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
         **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
         _CACHE_VARIABLE: str(cache),

@@ -30,8 +30,9 @@ _MEMORY_RESERVE = _GIB // 2
 _QUESTION_SECONDS = 600
 _WATCH_SECONDS = 0.2
 _LOG_TAIL_LINES = 40
+# Importing one model of a library imports what its models share.
 _PRELOADS = {
-    "transformers": ["transformers.modeling_utils", "transformers.generation.utils"],
+    "transformers": ["transformers.models.bert.modeling_bert"],
     "timm": ["timm"],
     "torchvision": ["torchvision"],
 }
