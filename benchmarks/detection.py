@@ -114,7 +114,7 @@ def report_faults(options: argparse.Namespace) -> None:
     columns = [(dtype, protocol) for dtype in options.dtype for protocol in options.protocol]
     print_row("fault", *(f"{dtype}, {protocol}" for dtype, protocol in columns))
     print_row(*["---"] * (1 + len(columns)))
-    for kind in (*dict.fromkeys(trial.fault.kind for trial in trials), "all"):
+    for kind in (*dict.fromkeys(trial.fault.kind for trial in trials), *options.mode, "all"):
         print_row(kind, *(score(trials, kind, *column) for column in columns))
 
 
@@ -122,7 +122,7 @@ def score(trials: Sequence[Trial], kind: str, dtype: str, protocol: str) -> str:
     caught = [
         trial.caught
         for trial in trials
-        if kind in (trial.fault.kind, "all")
+        if kind in (trial.fault.kind, trial.cell.config.mode, "all")
         and (trial.cell.config.dtype, trial.cell.config.protocol) == (dtype, protocol)
     ]
     return f"{sum(caught)} of {len(caught)} ({sum(caught) / len(caught):.0%})"

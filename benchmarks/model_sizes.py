@@ -1,6 +1,6 @@
-"""Rewrites suites/sizes.csv, from which cells' memory is estimated. Run it after adding a model.
+"""Rewrites suites/sizes.csv, from which cells' memory and time are estimated.
 
-Each model runs once on the meta device, so this needs no memory and about two minutes.
+Run it after adding a model. Each runs once on the meta device: no memory, and about two minutes.
 """
 
 import csv
@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
-from pytest_inductor_accuracy.check.internals import TorchDispatchMode
+from pytest_inductor_accuracy.check.internals import TorchDispatchMode, tree_map_only
 from pytest_inductor_accuracy.check.leaves import tensors_in
 from pytest_inductor_accuracy.check.subject import invoke
 from pytest_inductor_accuracy.errors import CannotRunHere
@@ -25,12 +26,24 @@ class Activations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes: list[int] = []
+        # Repeats of an operator at one shape mostly share a kernel.
+        self.operators: list[str] = []
+        self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if func is torch.ops.aten._local_scalar_dense.default:
+            if not args[0].is_meta:
+                return func(*args)
             return False if args[0].dtype == torch.bool else 1  # Meta tensors have no values.
+        if any(tensor.is_meta for _, tensor in tensors_in(args)):
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
+        if func is torch.ops.aten._grouped_mm.default:  # Its meta kernel takes only bfloat16.
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
         result = func(*args, **(kwargs or {}))
+        if count_flops := flop_registry.get(func.overloadpacket):
+            self.flops += count_flops(*args, **(kwargs or {}), out_val=result)
         if not func.is_view:
+            self.operators.append(f"{func} {[tensor.shape for _, tensor in tensors_in(result)]}")
             self.sizes += (tensor.nbytes for _, tensor in tensors_in(result))
         return result
 
@@ -53,8 +66,9 @@ def measure(suite: str, name: str) -> dict[str, Any]:
             return tensor
 
         activations, outputs = Activations(), None
+        saving = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda t: t)
         try:
-            with activations, torch.autograd.graph.saved_tensors_hooks(note_saved, lambda t: t):
+            with activations, saving:
                 outputs = invoke(model.eval(), workload.inputs)
         except (RuntimeError, NotImplementedError) as error:
             print(f"{name} needs real values, so its activations are undercounted: {error}")
@@ -66,6 +80,9 @@ def measure(suite: str, name: str) -> dict[str, Any]:
         "outputs": mebibytes(tensor.nbytes for _, tensor in tensors_in(outputs)),
         "largest_activation": mebibytes([max(activations.sizes)]),
         "saved_for_backward": mebibytes(saved),
+        "operators": len(activations.operators),
+        "distinct_operators": len(set(activations.operators)),
+        "gigaflops": math.ceil(activations.flops / 1e9),
     }
 
 

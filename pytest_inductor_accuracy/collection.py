@@ -10,8 +10,9 @@ import pytest
 from pytest_inductor_accuracy.execution.machine import RunStopped
 from pytest_inductor_accuracy.matrix import Cell, Configuration
 from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.folder import log_path
 from pytest_inductor_accuracy.reports.terminal import failure_text, headline
-from pytest_inductor_accuracy.runner import Runner
+from pytest_inductor_accuracy.runner import Attachments, Runner
 from pytest_inductor_accuracy.suites import catalog
 
 MARKER = "inductor_accuracy"
@@ -28,24 +29,24 @@ class CellItem(pytest.Item):
         super().__init__(**arguments)
         self.cell = cell
         self.record: Record | None = None
-        self.log = ""
+        self.attachments: Attachments = {}
         self._runner = runner
         self._builder = builder
         facts = {"suite": cell.suite, "model": cell.model, **dataclasses.asdict(cell.config)}
         self.add_marker(getattr(pytest.mark, MARKER)(**facts))
 
     def runtest(self) -> None:
-        self.record, self.log = None, ""
+        self.record, self.attachments = None, {}
         module = self.getparent(pytest.Module)
         source = (module.path, module.obj.__name__) if module else None
         try:
-            self.record, self.log = self._runner.run(self.cell, source)
+            self.record, self.attachments = self._runner.run(self.cell, source)
         except RunStopped:
             pytest.skip("the run was stopped before this cell's turn")
         record = self.record
         self._add_properties(record)
-        if self.log.strip():
-            self.add_report_section("call", "log of the cell", self.log[-4000:])
+        if log := self.attachments.get(log_path(self.cell)):
+            self.add_report_section("call", "log of the cell", log.decode()[-4000:])
         if record.outcome == "skipped":
             pytest.skip(record.result.reason)
         if record.outcome == "xfailed":

@@ -1,20 +1,23 @@
 """The run as a whole, in the one pytest process that sees every result."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import pytest
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError
 from pytest_inductor_accuracy.execution.environment import ignored_variables
+from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.expectations.update import Update, update_expectations
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.baseline import Baseline
+from pytest_inductor_accuracy.reports.findings import Findings
 from pytest_inductor_accuracy.reports.folder import ResultsFolder
-from pytest_inductor_accuracy.reports.progress import Progress
+from pytest_inductor_accuracy.reports.pages import write_reports
+from pytest_inductor_accuracy.reports.progress import Progress, long_run_warning
 from pytest_inductor_accuracy.reports.terminal import summary
 from pytest_inductor_accuracy.result import Result, Status
-from pytest_inductor_accuracy.runner import Runner
+from pytest_inductor_accuracy.runner import Attachments, Runner
 
 # The attribute of a test report that carries a record from a worker.
 PAYLOAD = "inductor_accuracy"
@@ -24,8 +27,16 @@ class Controller:
     """A pytest plugin, registered once the cells to run are known. Creating it checks them."""
 
     def __init__(
-        self, config: pytest.Config, runner: Runner, cells: Sequence[Cell], results: Path | None
+        self,
+        config: pytest.Config,
+        runner: Runner,
+        cells: Sequence[Cell],
+        open_results: Callable[[], ResultsFolder],
+        baseline: Baseline | None,
+        local_workers: int | None,
     ) -> None:
+        """`local_workers` is None if some are remote, and this machine may then lack torch."""
+        self._baseline = baseline
         self._config = config
         self._runner = runner
         self._settings = runner.settings
@@ -37,19 +48,22 @@ class Controller:
         self._failures = 0
         self._problems: list[str] = []
         self._update: Update | None = None
-        self._check_before_running(cells)
-        self._results = ResultsFolder(results, config.invocation_params.dir, self._settings.resume)
-        self._progress = Progress(runner.machine.queue, len(cells))
+        self._findings = Findings([])
+        for cell in cells:
+            runner.expectation(cell, {})  # A malformed file is said ahead of the slower questions.
+        if local_workers:
+            self._check_machine(cells)
+            self._warn_if_long(min(local_workers, usable_cores()))
+        self._results = open_results()
+        self._progress = Progress(runner.machine.queue.tickets if local_workers else list, cells)
 
     @property
     def _records(self) -> list[Record]:
         return list({record.cell.id: record for record in self._attempts}.values())
 
-    def _check_before_running(self, cells: Sequence[Cell]) -> None:
+    def _check_machine(self, cells: Sequence[Cell]) -> None:
         """What would fail every cell alike is said once."""
         runner = self._runner
-        for cell in cells:
-            runner.expectation(cell, {})  # Ahead of the slower questions.
         try:
             devices = {
                 kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}
@@ -71,9 +85,17 @@ class Controller:
             builds_cpp = config.device == "cpu" or config.wrapper != "default"
             if config.backend == "inductor" and builds_cpp and device["compiler_problem"]:
                 raise InputError(device["compiler_problem"])
-        self._absent = {
-            kind: found["absent"] for kind, found in devices.items() if "absent" in found
-        }
+
+    def _warn_if_long(self, at_once: int) -> None:
+        machine, earlier = self._runner.machine, self._runner.earlier
+        to_run = [
+            cell
+            for cell in self._cells.values()
+            if cell.id not in earlier and "absent" not in machine.describe(cell.config.device)
+        ]
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and (warning := long_run_warning(to_run, at_once)):
+            terminal.write_line(warning, yellow=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failures += report.failed
@@ -83,7 +105,7 @@ class Controller:
         if cell is None:
             self._other_tests_ran |= report.when == "call"
         elif payload := getattr(report, PAYLOAD, None):
-            self._add(Record.from_dict(payload["record"]), payload["log"])
+            self._add(Record.from_dict(payload["record"]), payload["attachments"])
             delattr(report, PAYLOAD)
         elif report.skipped and report.when == "setup":
             self._marked_skips.add(cell.id)
@@ -95,24 +117,23 @@ class Controller:
             lost = Result(Status.INFRA_ERROR, "pytest lost the cell", report.longreprtext)
             self._add(Record(cell, lost, "failed"))
 
-    def _add(self, record: Record, log: str = "") -> None:
+    def _add(self, record: Record, attachments: Attachments | None = None) -> None:
         self._attempts.append(record)
         earlier = self._runner.earlier.get(record.cell.id)
-        resumed = earlier is not None and earlier.result == record.result
+        resumed = earlier is not None and earlier.result.seconds == record.result.seconds
         if record != earlier:
-            self._results.append(record, log)
-        self._progress.count(really_ran=bool(record.result.seconds) and not resumed)
+            self._results.append(record, attachments or {})
+        self._progress.count(record.cell, really_ran=bool(record.result.seconds) and not resumed)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._progress.stop()
         records = self._records
-        self._results.finish(
-            list({**self._runner.earlier, **{r.cell.id: r for r in records}}.values())
-        )
+        self._write_reports()
         checkable = [record for record in records if record.cell.id not in self._marked_skips]
-        for kind, reason in self._absent.items():
-            if any(record.cell.config.device == kind for record in checkable):
-                self._problems.append(f"nothing was checked on {kind}: {reason}")
+        # Only an absent device leaves a skipped cell without a platform.
+        absent = [r for r in checkable if r.result.status is Status.SKIPPED and not r.platform]
+        reasons = {record.cell.config.device: record.result.reason for record in absent}
+        self._problems += (f"nothing was checked on {kind}: {why}" for kind, why in reasons.items())
         all_skipped = records and all(r.result.status is Status.SKIPPED for r in records)
         if all_skipped and not self._problems and (checkable or not self._other_tests_ran):
             self._problems.append("nothing was checked: every cell was skipped")
@@ -125,18 +146,31 @@ class Controller:
         if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    def _write_reports(self) -> None:
+        """The folder's reports cover all that it holds; the terminal, this run's cells."""
+        finished = {record.cell.id: record for record in self._records}
+        only = self._cells if self._settings.shard else None
+        self._findings = Findings(finished.values(), (), self._baseline, only)
+        everything = {**self._runner.earlier, **finished}
+        lost = [cell_id for cell_id in self._cells if cell_id not in everything]
+        try:
+            write_reports(
+                self._results.path, Findings(everything.values(), lost, self._baseline, only)
+            )
+        except OSError as error:
+            self._problems.append(f"the reports were not written: {error}")
+        self._results.finish(list(everything.values()))
+
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         write, records = terminalreporter.write_line, self._records
         terminalreporter.ensure_newline()
         terminalreporter.section("accuracy of torch.compile")
-        for line in summary(records):
+        for line in summary(self._findings):
             write(line)
         if ignored := ignored_variables():
             write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
-        if self._update is not None:
-            write(f"expectations updated: {len(self._update.changes)} changed")
-            for change in self._update.changes:
-                write(f"  {change}")
+        for line in self._update.lines() if self._update else ():
+            write(line)
         write(f"results: {self._results.path}")
         if missing := len(self._cells) - len(records):
             write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)

@@ -19,9 +19,13 @@ class Job:
     # Where a user's own model is defined, and the name that pytest imported that file by.
     file: str | None = None
     module: str | None = None
+    # Reuse no run and no graph that another process made.
+    fresh: bool = False
     # Set by the machine that runs the job.
     threads: int = 1
     card: int = 0
+    # The folder of runs that cells share. Without it, the cell reuses no graph either.
+    shared_runs: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

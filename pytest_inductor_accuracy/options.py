@@ -60,7 +60,12 @@ OPTIONS = (
     Option("results-dir", "DIR", "where results go (default: a new one in accuracy-results/)"),
     Option("resume", None, "keep the results that are there, and run the remaining cells"),
     Option("cell-timeout", "SECONDS", "the time limit of one cell (default: 3600)"),
-    Option("cold", None, "start with an empty compiler cache"),
+    Option("cold", None, "start with empty caches"),
+    Option("shard", "I/N", "run the I-th of N parts of equal cost, counted from 1"),
+    Option("baseline", "DIR", "earlier results, or upstream's result CSVs, to compare with"),
+    Option("confirm", "N", "rerun each unexpected result N times, and call it steady or flaky"),
+    Option("diagnose", None, "find the stage and the submodule behind each unexpected failure"),
+    Option("diagnose-timeout", "SECONDS", "the time limit of one diagnosis (default: 900)"),
     Option("torchbench-dir", "DIR", "a checkout of github.com/pytorch/benchmark"),
 )
 

@@ -65,7 +65,9 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     stash = node.config.stash
-    shared = stash[_SESSION].share_with_worker() if _SESSION in stash else {}
+    if not node.gateway.spec.popen or node.gateway.spec.chdir:  # It will need our expectations.
+        _session(node.config)
+    shared = stash[_SESSION].share_with_worker(node) if _SESSION in stash else {}
     node.workerinput[_SHARED] = {"run_id": stash[_RUN_ID], **shared}
 
 

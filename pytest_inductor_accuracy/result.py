@@ -3,12 +3,15 @@
 import dataclasses
 import enum
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
+
+_FIGURES = ("resolution", "margin", "error", "noise")
 
 
 class Status(enum.StrEnum):
@@ -31,6 +34,25 @@ class Status(enum.StrEnum):
         """Whether it says something about the model or the compiler, rather than this machine."""
         return self not in (Status.INFRA_ERROR, Status.SKIPPED)
 
+    @property
+    def blames_compiler(self) -> bool:
+        """Whether eager and the reference ran, or may have, and the compiled run went wrong."""
+        compiled = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.NOT_COMPILED)
+        return self in (*compiled, Status.CRASH, Status.TIMEOUT, Status.OOM)
+
+
+@dataclass
+class Diagnosis:
+    """What `--diagnose` found in its time. docs/triage.md describes each field."""
+
+    stage: str | None = None
+    layer: str | None = None
+    # Empty for the whole model.
+    submodule: str | None = None
+    script: str | None = None
+    script_fails: bool | None = None
+    notes: list[str] = field(default_factory=list)
+
 
 @dataclass
 class Result:
@@ -42,31 +64,61 @@ class Result:
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
     margin: float | None = None
+    error: float | None = None
+    noise: float | None = None
     counters: dict[str, int] = field(default_factory=dict)
     symbolic: bool | None = None
     reference: str | None = None
+    reused: list[str] = field(default_factory=list)
     source: str | None = None
     batch_size: int | None = None
     seconds: float = 0.0
     peak_memory: int = 0
+    reruns: list[Status] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def statuses_seen(self) -> list[Status]:
+        """Those that say something of the cell, with a pass first."""
+        return [s for s in Status if s.recordable and s in (self.status, *self.reruns)]
+
+    @property
+    def steadiness(self) -> str:
+        """What `--confirm` found; empty without it."""
+        if not self.reruns:
+            return ""
+        counts = Counter((self.status, *self.reruns))
+        seen = ", ".join(
+            f"{status} in {n} of {counts.total()} runs" for status, n in counts.items()
+        )
+        return f"{'flaky' if len(self.statuses_seen) > 1 else 'steady'}: {seen}"
 
     def to_dict(self) -> dict[str, Any]:
         """Built-in types only, for JSON and for xdist's channel."""
         fields = dataclasses.asdict(self)
         fields["status"] = self.status.value
-        for name in ("resolution", "margin"):
+        fields["reruns"] = [status.value for status in self.reruns]
+        for name in _FIGURES:
             if fields[name] is not None and not math.isfinite(fields[name]):
                 fields[name] = str(fields[name])
         return fields
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Result":
-        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        known = _known_fields(cls, fields)
         known["status"] = Status(known["status"])
-        for name in ("resolution", "margin"):
+        known["reruns"] = [Status(status) for status in known.get("reruns", ())]
+        if known.get("diagnosis") is not None:
+            known["diagnosis"] = Diagnosis(**_known_fields(Diagnosis, known["diagnosis"]))
+        for name in _FIGURES:
             if known.get(name) is not None:
                 known[name] = float(known[name])
         return cls(**known)
+
+
+def _known_fields(cls: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A later release may have stored more."""
+    return {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
 
 
 def is_poor_resolution(resolution: float, dtype: str) -> bool:

@@ -2,24 +2,31 @@
 
 import ast
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
+from pytest_inductor_accuracy.execution.diagnosis import DIAGNOSED, SCRIPT
 from pytest_inductor_accuracy.execution.environment import inherited_variables
-from pytest_inductor_accuracy.execution.machine import Machine
+from pytest_inductor_accuracy.execution.machine import Machine, RunStopped
+from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
-from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation, shipped_folder
+from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.job import DEFAULT_SEED, Job
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.folder import diagnosis_path, log_path
 from pytest_inductor_accuracy.reports.terminal import shell_command
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.settings import Settings
+
+# Files for the results folder, by their paths within it.
+Attachments = dict[str, bytes]
 
 
 class Runner:
@@ -29,12 +36,18 @@ class Runner:
         make_machine: Callable[[], Machine],
         working_dir: Path,
         earlier: Mapping[str, Record],
+        mirrored: Sequence[Mapping[str, bytes]] | None = None,
     ) -> None:
+        """A remote worker reads `mirrored`, the files of each folder of expectations."""
         self.settings = settings
         self.earlier = earlier
         self._make_machine = make_machine
         self._working_dir = working_dir
-        self._folders = [Folder(path) for path in dict.fromkeys(settings.expected_dirs)]
+        paths = settings.expected_dirs
+        self._folders = [Folder(path) for path in paths]
+        if mirrored is not None:
+            copies = [mirror.unpack(files, self.machine.new_folder()) for files in mirrored]
+            self._folders = list(map(Folder, copies, paths))
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -48,21 +61,25 @@ class Runner:
         folders = self._folders
         if not cell.built_in and self.settings.default_expected_dirs:
             # The shipped rows of this project's examples say nothing of a user's examples/.
-            folders = [f for f in folders[:-1] if f.path != shipped_folder()] + folders[-1:]
+            folders = folders[-1:]
         return find_expectation(folders, cell, platform)
 
-    def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, str]:
-        """`source` is the file and module of a user's model. Returns the record and the log."""
-        settings, platform, log = self.settings, {}, ""
+    def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, Attachments]:
+        """`source` is the file and module of a user's model."""
+        settings, platform = self.settings, {}
+        attachments: Attachments = {}
         job = self._job(cell, source)
         try:
             platform = self.machine.describe(cell.config.device).get("platform", {})
             result = self._earlier_result(job, platform)
             if result is None:
                 result, log = self.machine.run(job, settings.cell_timeout)
+                attachments = {log_path(cell): log.encode()} if log.strip() else {}
         except (BrokenEnvironment, OSError) as error:
             result = Result(Status.INFRA_ERROR, str(error))
         expected = self.expectation(cell, platform)
+        if judge(result, expected, settings.graph_breaks).outcome == "failed":
+            result = self._investigate(job, result, attachments)
         judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
         record = Record(
             cell,
@@ -75,7 +92,26 @@ class Runner:
             repro=self._repro_command(cell, source[0] if source else None),
             **_conditions(job, platform),
         )
-        return record, log
+        return record, attachments
+
+    def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
+        """Add what --confirm and --diagnose ask for, and a resumed result does not have yet."""
+        settings = self.settings
+        result = dataclasses.replace(first, reruns=list(first.reruns))
+        # Whatever cuts this short, the cell keeps its verdict.
+        with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
+            while len(result.reruns) < settings.confirm:
+                again, _ = self.machine.run(
+                    dataclasses.replace(job, fresh=True), settings.cell_timeout
+                )
+                result.reruns.append(again.status)
+            if settings.diagnose_timeout and result.status in DIAGNOSED and not result.diagnosis:
+                result.diagnosis, files = self.machine.diagnose(
+                    job, result, settings.diagnose_timeout
+                )
+                attachments.update({diagnosis_path(job.cell, name): files[name] for name in files})
+                result.diagnosis.script = diagnosis_path(job.cell, SCRIPT) if files else None
+        return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
         """A verdict to resume with, if it was reached under the same conditions."""

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import pytest
 
+from pytest_inductor_accuracy import schedule
 from pytest_inductor_accuracy.collection import (
     MARKER,
     CellItem,
@@ -17,9 +20,12 @@ from pytest_inductor_accuracy.collection import (
 from pytest_inductor_accuracy.controller import PAYLOAD, Controller
 from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError, suggest
 from pytest_inductor_accuracy.execution.machine import Machine
+from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.folder import latest_folder, read_records
+from pytest_inductor_accuracy.reports.baseline import read_baseline
+from pytest_inductor_accuracy.reports.folder import ResultsFolder, latest_folder, read_records
+from pytest_inductor_accuracy.reports.plan import Plan
 from pytest_inductor_accuracy.runner import Runner
 from pytest_inductor_accuracy.selection import (
     Selector,
@@ -27,7 +33,7 @@ from pytest_inductor_accuracy.selection import (
     own_configurations,
     pasted_configuration,
 )
-from pytest_inductor_accuracy.settings import read_settings
+from pytest_inductor_accuracy.settings import read_settings, share_expected
 from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 
 
@@ -49,21 +55,28 @@ class AccuracySession:
         self._left_out: list[str] = []
         self._rerun: Sequence[str] = ()
         self._controller: Controller | None = None
-        self._settings = settings = read_settings(config)
+        self._in_other_shards = 0
+        shared = self._worker.get(PAYLOAD, {}) if self._worker else {}
+        self._settings = settings = read_settings(config, shared.get("expected"))
         self._results_dir = settings.results_dir
         earlier: dict[str, Record] = {}
         if self._worker is not None:
-            shared = self._worker.get(PAYLOAD, {})
             self._cells = [Cell.from_dict(cell) for cell in shared.get("cells", ())]
             earlier = {line["id"]: Record.from_dict(line) for line in shared.get("earlier", ())}
         elif settings.resume:
             self._results_dir = self._results_dir or latest_folder(config.invocation_params.dir)
             earlier = read_records(self._results_dir) if self._results_dir else {}
-        workers = (
+        self._baseline = None
+        if settings.baseline and self._worker is None:
+            self._baseline = read_baseline(settings.baseline)
+        self._remote = False
+        self._workers = workers = (
             self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
         )
         machine = functools.partial(Machine, run_id, workers, settings.cold, bool(self._worker))
-        self._runner = Runner(settings, machine, config.invocation_params.dir, earlier)
+        self._runner = Runner(
+            settings, machine, config.invocation_params.dir, earlier, shared.get("mirrored")
+        )
         config.add_cleanup(self._runner.close)
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
 
@@ -82,12 +95,16 @@ class AccuracySession:
         if self._worker is None:
             names = functools.cache(lambda s: self._runner.machine.ask("known_names", suite=s))
             self._cells = built_in_cells(self._settings, selectors, names)
-            # Cells take minutes, so xdist must not deal them out in long runs.
-            if getattr(config.option, "maxschedchunk", 1) is None:
-                config.option.maxschedchunk = 1
 
-    def share_with_worker(self) -> dict[str, Any]:
+    def share_with_worker(self, node: Any) -> dict[str, Any]:
+        spec, folders = node.gateway.spec, self._settings.expected_dirs
+        self._remote |= not spec.popen
+        # Cells take minutes, so xdist must not deal them out in long runs.
+        if self._cells and self._config.option.maxschedchunk is None:
+            self._config.option.maxschedchunk = 1
         return {
+            "expected": share_expected(self._settings),
+            "mirrored": None if spec.popen and not spec.chdir else list(map(mirror.pack, folders)),
             "cells": [cell.to_dict() for cell in self._cells],
             "earlier": [record.to_dict() for record in self._runner.earlier.values()],
         }
@@ -117,8 +134,25 @@ class AccuracySession:
         backend = self._settings.variants.backend
         cells = [cell for node_id in node_ids if (cell := Cell.from_id(node_id, backend))]
         if cells:
-            self._controller = Controller(self._config, self._runner, cells, self._results_dir)
+            self._controller = Controller(
+                self._config,
+                self._runner,
+                cells,
+                open_results=lambda: self._open_results(cells),
+                baseline=self._baseline,
+                local_workers=None if self._remote else max(1, self._workers),
+            )
             self._config.pluginmanager.register(self._controller, "inductor-accuracy-controller")
+
+    def _open_results(self, cells: Sequence[Cell]) -> ResultsFolder:
+        config, settings = self._config, self._settings
+        results = ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume)
+        files = [PurePath(argument).name for argument in config.args if not self._cells]
+        chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
+        chosen += [settings.models, dict(settings.axes), settings.variants.name]
+        selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:12]
+        Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection).write(results.path)
+        return results
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -129,10 +163,38 @@ class AccuracySession:
             report.result += built_in_suites(collector, self._cells, self._runner)
         return report
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
-    ) -> None:
+    ) -> Generator[None, None, None]:
+        self._check_own_models(session, items)
+        yield  # -k and other plugins select first.
+        by_cell = {item.cell: item for item in items if isinstance(item, CellItem)}
+        if self._settings.shard:
+            own = schedule.shard(list(by_cell), *self._settings.shard)
+            others = [by_cell.pop(cell) for cell in list(by_cell) if cell not in own]
+            self._config.hook.pytest_deselected(items=others)
+            items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in own]
+            self._in_other_shards = len(others)
+        if self._worker:
+            self._config.workeroutput[PAYLOAD] = self._in_other_shards  # type: ignore[attr-defined]
+            ordered = schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers)
+            rest = [i for i in items if not (isinstance(i, CellItem) and i.cell.built_in)]
+            items[:] = [*(by_cell[cell] for cell in ordered), *rest]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._in_other_shards += getattr(node, "workeroutput", {}).get(PAYLOAD, 0)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """With more shards than cells, an empty one has done its part."""
+        if self._in_other_shards and not self._controller and not self._worker:
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
+            if not self._config.getoption("collectonly"):
+                self._open_results([]).finish([])
+
+    def _check_own_models(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         if self._worker or self._cells or session.testsfailed:
             return
         for name in self._settings.models if "model" in self._settings.typed else ():
@@ -154,8 +216,10 @@ class AccuracySession:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CellItem) and call.when == "call" and item.record is not None:
-            setattr(report, PAYLOAD, {"record": item.record.to_dict(), "log": item.log})
-            item.record, item.log = None, ""
+            setattr(
+                report, PAYLOAD, {"record": item.record.to_dict(), "attachments": item.attachments}
+            )
+            item.record, item.attachments = None, {}
             if isinstance(report.longrepr, tuple):  # A skip: point at the model, not at us.
                 report.longrepr = (item.cell.suite, 0, report.longrepr[2])
         return report

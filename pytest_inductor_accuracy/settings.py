@@ -29,6 +29,7 @@ from pytest_inductor_accuracy.options import OPTIONS
 T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 3600.0
+_DEFAULT_DIAGNOSE_TIMEOUT = 900.0
 # The id must say what ran, so these go through their own options.
 _SETTINGS_IN_THE_ID = {
     "cpp_wrapper": "--wrapper cpp",
@@ -59,29 +60,28 @@ class Settings:
     cell_timeout: float
     cold: bool
     torchbench_dir: Path | None
+    # (I, N), counted from 1.
+    shard: tuple[int, int] | None
+    baseline: Path | None
+    confirm: int
+    # None without --diagnose.
+    diagnose_timeout: float | None
 
 
-def read_settings(config: pytest.Config) -> Settings:
+def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = None) -> Settings:
+    """A worker is told what the controller made of `expected`: it may not have those folders."""
     given = _Given(config)
     updating = given.switch("update-expected")
-    chosen_dirs = given.paths("expected-dir")
-    for folder in chosen_dirs[:-1] if updating else chosen_dirs:
-        if not folder.is_dir():
-            raise InputError(f"--expected-dir: there is no folder {folder}")
-    expected_dirs = chosen_dirs or [shipped_folder(), config.rootpath.resolve() / "expected"]
-    if updating:
-        check_writable(expected_dirs[-1])
-    theirs = any(Folder(folder).layout != "own" for folder in chosen_dirs)
+    expected = expected or _find_expected(config, given, updating)
     variants = Configuration(
         **{switch: given.switch(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
         threads=given.last("threads", _threads, None),
         batch_size=given.last("batch-size", lambda text: _whole(text, 1, 1 << 24), None),
         backend=given.last("backend", str.strip, "inductor"),
         scale=given.choice("scale", ("full", "small"), "full"),
-        protocol=given.choice(
-            "protocol", ("strict", "upstream"), "upstream" if theirs else "strict"
-        ),
+        protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
     )
+    diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(
         typed=given.typed,
         suites=given.choices("suite", SUITES, SUITES),
@@ -90,8 +90,8 @@ def read_settings(config: pytest.Config) -> Settings:
         variants=variants,
         inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
         seed=given.last("seed", lambda text: _whole(text, 0, (1 << 32) - 1), DEFAULT_SEED),
-        expected_dirs=tuple(expected_dirs),
-        default_expected_dirs=not chosen_dirs,
+        expected_dirs=tuple(map(Path, expected["folders"])),
+        default_expected_dirs=expected["default"],
         update_expected=updating,
         graph_breaks=given.choice("graph-breaks", ("strict", "warn", "ignore"), "strict"),
         results_dir=next(reversed(given.paths("results-dir")), None),
@@ -99,7 +99,36 @@ def read_settings(config: pytest.Config) -> Settings:
         cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
         cold=given.switch("cold"),
         torchbench_dir=_torchbench_dir(given.paths("torchbench-dir")),
+        shard=given.last("shard", _shard, None),
+        baseline=next(reversed(given.paths("baseline", files_too=True)), None),
+        confirm=given.last("confirm", lambda text: _whole(text, 0, 1000), 0),
+        diagnose_timeout=diagnose_timeout if given.switch("diagnose") else None,
     )
+
+
+def share_expected(settings: Settings) -> dict[str, Any]:
+    """What `read_settings` takes in a worker."""
+    return {
+        "folders": list(map(str, settings.expected_dirs)),
+        "default": settings.default_expected_dirs,
+        "protocol": settings.variants.protocol,
+    }
+
+
+def _find_expected(config: pytest.Config, given: "_Given", updating: bool) -> dict[str, Any]:
+    chosen = given.paths("expected-dir")
+    for folder in chosen[:-1] if updating else chosen:
+        if not folder.is_dir():
+            raise InputError(f"--expected-dir: there is no folder {folder}")
+    folders = chosen or [shipped_folder(), config.rootpath.resolve() / "expected"]
+    if updating:
+        check_writable(folders[-1])
+    theirs = any(Folder(folder).layout != "own" for folder in chosen)
+    return {
+        "folders": folders,
+        "default": not chosen,
+        "protocol": "upstream" if theirs else "strict",
+    }
 
 
 class _Given:
@@ -136,11 +165,11 @@ class _Given:
     ) -> tuple[str, ...]:
         return self.parse(name, lambda texts: parse_choices(name, texts, choices), default)
 
-    def paths(self, name: str) -> list[Path]:
+    def paths(self, name: str, files_too: bool = False) -> list[Path]:
         config = self._config
         in_ini = name not in self.typed and config.inipath
         base = in_ini.parent if in_ini else config.invocation_params.dir
-        return self.parse(name, lambda texts: [_path(base, text) for text in texts], [])
+        return self.parse(name, lambda texts: [_path(base, t, files_too) for t in texts], [])
 
     def _ini(self, name: str) -> Any:
         try:
@@ -156,11 +185,11 @@ def _names(texts: list[str]) -> list[str]:
     return [] if "all" in names else list(dict.fromkeys(names))
 
 
-def _path(base: Path, text: str) -> Path:
+def _path(base: Path, text: str, files_too: bool) -> Path:
     if not text.strip():
         raise InputError("no folder given")
     path = (base / Path(text.strip()).expanduser()).resolve()
-    if path.is_file():
+    if path.is_file() and not files_too:
         raise InputError(f"{path} is a file, not a folder")
     return path
 
@@ -175,6 +204,14 @@ def _threads(text: str) -> int | None:
     if text.strip().lstrip("-").isdecimal():
         return _whole(text, 1, 4096)
     return 1 if parse_choice("value", text, ("single", "multiple")) == "single" else None
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, slash, count = text.partition("/")
+    if not slash:
+        raise InputError(f"{text!r} is not of the form I/N, such as 1/4")
+    shards = _whole(count, 1, 10_000)
+    return _whole(index, 1, shards), shards
 
 
 def _seconds(text: str) -> float:

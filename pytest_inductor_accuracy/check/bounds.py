@@ -104,6 +104,9 @@ class Yardstick:
         rmse = math.sqrt(squares / max(self.count, 1))
         return Error(rmse, worst, worst_index, misplaced, misplaced_index)
 
+    def relative(self, error: Error) -> float:
+        return math.inf if error.misplaced else ratio(error.rmse, self.rms)
+
     def vanishes(self, peers_rms: float) -> bool:
         """Whether the true value is zero, as the gradient of a bias ahead of BatchNorm is."""
         noise = self.eager_error.rmse

@@ -15,7 +15,6 @@ from pytest_inductor_accuracy.check.bounds import (
     Error,
     Limit,
     Yardstick,
-    ratio,
     unexplained_integers,
 )
 from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf, Observation, same_leaf
@@ -101,8 +100,7 @@ class Baseline:
                 spreads[key] = float(again_numbers.ne(leaf.numbers).double().mean()) / 10
             elif not self._sticks(key)[0].vanishes(self._peers(key)):
                 first = Yardstick.for_tensor(leaf.numbers, leaf.numbers)[0]
-                error = first.measure(again_numbers)
-                spreads[key] = math.inf if error.misplaced else ratio(error.rmse, first.rms)
+                spreads[key] = first.relative(first.measure(again_numbers))
         spread = self._summarise(spreads)
         if spread is not None and spread > (0.01 if self._compute == torch.float32 else 0.1):
             index, name = max(spreads, key=spreads.__getitem__)
@@ -125,7 +123,7 @@ class Baseline:
                 call, compiled = _without_state(call), _without_state(compiled)
             verdict.mismatches += structural_mismatches(index, call, compiled, "the compiled run")
             verdict.notes += notes_on(call, compiled)
-        margins, resolutions = [], {}
+        margins, resolutions, errors, noises = [], {}, {}, {}
         for key, leaf in _keyed(run):
             eager = self._leaves.get(key)
             if eager is None or eager.form != leaf.form or leaf.numbers is None:
@@ -143,14 +141,20 @@ class Baseline:
                 margins.append(limit.margin(error))
                 if margins[-1] > 1:
                     verdict.mismatches.append(describe_floats(key, leaf, stick, error, limit))
+                    if margins[-1] >= max(margins):
+                        verdict.error = stick.relative(error)
+                        verdict.noise = stick.relative(stick.eager_error)
                 if band == 0 and not stick.vanishes(self._peers(key)):
                     resolutions[key] = limit.rmse / stick.rms
+                    errors[key], noises[key] = map(stick.relative, (error, stick.eager_error))
                 elif band == 0:
                     verdict.notes += blind_spots(key[1], leaf, stick)
         verdict.mismatches.sort(key=lambda mismatch: mismatch.key[0])
         verdict.notes = list(dict.fromkeys(verdict.notes))
         verdict.margin = max(margins, default=None)
         verdict.resolution = self._summarise(resolutions)
+        if verdict.error is None:
+            verdict.error, verdict.noise = self._summarise(errors), self._summarise(noises)
         return verdict
 
     def _sufficient_limit(self, key: Key, band: int, error: Error) -> Limit:

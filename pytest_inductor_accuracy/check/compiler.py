@@ -32,10 +32,9 @@ class Compiler:
         self._options = options or {}
         self._packages: list[_Package] = []
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def options(self) -> dict[str, Any]:
         config = self._config
-        options = {
+        return {
             "fallback_random": True,  # Draws the random numbers that eager draws.
             "cpp_wrapper": config.wrapper == "cpp",
             "freezing": config.freezing,
@@ -44,7 +43,10 @@ class Compiler:
             **self._options,
             **self._job.inductor_config,
         }
-        with internals.fresh_compiler(options, self._cache_tag()):
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with internals.fresh_compiler(self.options(), self._cache_tag()):
             yield
 
     def compile(self, function: Callable[..., Any], calls: Calls) -> Callable[..., Any]:
@@ -80,7 +82,7 @@ class Compiler:
     def _cache_tag(self) -> str:
         """No cell reuses another's graphs. Nor its own, if foreign code may patch the compiler."""
         cell = self._job.cell
-        if cell.built_in and ":" not in cell.config.backend:
+        if self._job.shared_runs and cell.built_in and ":" not in cell.config.backend:
             return f"{cell.id} {self._job.threads}"
         return uuid.uuid4().hex
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +49,15 @@ def warm_up() -> None:
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
+def build_identity() -> list[Any]:
+    """Tells apart even two builds of one commit."""
+    from torch._inductor.codecache import torch_key
+
+    libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch*"))
+    built = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
+    return [str(torch.__version__), torch.version.git_version, torch_key(), built]
+
+
 def cxx_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
@@ -79,6 +89,14 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
         torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
     ):
         yield
+
+
+def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, str | None] | None:
+    """(backend, subsystem, detail) of the first that is not good."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    found = CompilerBisector.do_bisect(lambda: is_good(CompilerBisector.get_backend() or ""))
+    return None if found is None else (found.backend, found.subsystem, found.debug_info)
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str) -> Callable[..., Any]:

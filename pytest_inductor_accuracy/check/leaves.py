@@ -21,7 +21,7 @@ _NUMERIC = (torch.Tensor, np.ndarray, np.generic, numbers.Number)
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 # Deep enough for a key-value cache, and short of all that a logger can reach.
 _ATTRIBUTE_DEPTH = 3
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers that modules keep in plain attributes rather than in buffers."""
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
-            if name in _MODULE_INTERNALS:
+            if name in MODULE_INTERNALS:
                 continue
             path = f"{prefix}.{name}" if prefix else name
             if isinstance(value, torch.Tensor) or type(value) in (int, float):

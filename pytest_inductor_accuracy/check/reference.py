@@ -104,6 +104,17 @@ class WideConvolutions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def in_float64(mode: Float64) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with mode, WideConvolutions():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
 def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Reference:
     """The best reference that can be had. Without any, eager stands in for it."""
     note = None
@@ -151,12 +162,7 @@ def _run(
     mode: Float64 | None,
 ) -> Observation:
     instance = subject.instance(dtype or torch.float64, device, share_weights=dtype is None)
-    with contextlib.ExitStack() as stack:
-        if mode:
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float64)
-            stack.enter_context(mode)
-            stack.enter_context(WideConvolutions())
+    with in_float64(mode) if mode else contextlib.nullcontext():
         return observe(subject, instance, autocast=False)
 
 

@@ -33,18 +33,23 @@ def check_cell(
 
 def prepare(job: Job, announce: Announce, loader: Callable[[Job], Loaded] = load) -> Check:
     """Build the model, and make the runs that the compiled one will be compared with."""
+    subject = build_subject(job, announce, loader)
+    if job.cell.config.protocol == "upstream":
+        return UpstreamCheck(subject, announce, upstream_rules(job.cell))
+    return StrictCheck(subject, announce)
+
+
+def build_subject(job: Job, announce: Announce, loader: Callable[[Job], Loaded] = load) -> Subject:
     config = job.cell.config
     torch.set_num_threads(job.threads)
     with stage(announce, "starting the device", Status.INFRA_ERROR):
         Device(config.device, job.card).activate()
-    rules = upstream_rules(job.cell) if config.protocol == "upstream" else None
+    dtype = upstream_rules(job.cell).dtype if config.protocol == "upstream" else None
     with stage(announce, "building the model", Status.MODEL_FAIL_TO_LOAD):
-        subject = Subject(job, loader, rules.dtype if rules else None)
-    if rules is None:
-        return StrictCheck(subject, announce)
-    if rules.dtype:
-        subject.notes.append(f"ran in {rules.dtype}, as the upstream harness runs this model")
-    return UpstreamCheck(subject, announce, rules)
+        subject = Subject(job, loader, dtype)
+    if dtype:
+        subject.notes.append(f"ran in {dtype}, as the upstream harness runs this model")
+    return subject
 
 
 def compile_and_compare(check: Check, announce: Announce) -> Result:
@@ -54,6 +59,7 @@ def compile_and_compare(check: Check, announce: Announce) -> Result:
         Status.PASS,
         notes=subject.notes,
         reference=check.reference,
+        reused=check.shared.reused,
         source=subject.loaded.source,
         batch_size=batch_size(subject.calls[0]),
     )
@@ -79,6 +85,7 @@ def compile_and_compare(check: Check, announce: Announce) -> Result:
     verdict = check.judge(run)
     facts.notes += verdict.notes
     facts.resolution, facts.margin = verdict.resolution, verdict.margin
+    facts.error, facts.noise = verdict.error, verdict.noise
     if verdict.mismatches:
         facts.status = Status.FAIL_ACCURACY
         facts.reason = verdict.mismatches[0].headline

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -20,11 +21,22 @@ from pytest_inductor_accuracy.check.observation import (
     share_equal_leaves,
 )
 from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
-from pytest_inductor_accuracy.check.subject import Subject, seed_everything
+from pytest_inductor_accuracy.check.sharing import SharedRuns
+from pytest_inductor_accuracy.check.subject import Calls, Subject, seed_everything
 from pytest_inductor_accuracy.check.verdict import Verdict
+from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.result import Result, Status
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _EagerRuns:
+    calls: Calls
+    first: Observation
+    second: Observation
+    random_dtypes: list[torch.dtype]
+    notes: list[str]
 
 
 class StrictCheck:
@@ -32,17 +44,18 @@ class StrictCheck:
 
     def __init__(self, subject: Subject, announce: Announce) -> None:
         self.subject = subject
-        with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
-            eager = self._plan_calls_and_run()
-        random_dtypes = RandomDtypes()
-        recording = random_dtypes if self._drew_random_numbers() else contextlib.nullcontext()
-        with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), _uncompiled():
-            instance = subject.instance()
-            with recording:
-                second = share_equal_leaves(eager, observe(subject, instance))
-            del instance
+        self.shared = SharedRuns(subject)
+        announce("eager run")
+        runs = self.shared.eager(functools.partial(self._run_eager_twice, announce))
+        eager, subject.calls = runs.first, runs.calls
+        subject.notes += runs.notes
         with stage(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
-            reference = run_reference(subject, random_dtypes.dtypes)
+            reference = self.shared.reference(
+                eager,
+                runs.random_dtypes,
+                functools.partial(run_reference, subject, runs.random_dtypes),
+                keep=lambda made: made.note is None,
+            )
         self.reference = reference.name
         if reference.note:
             subject.notes.append(f"the reference is {reference.name}: {reference.note}")
@@ -57,13 +70,13 @@ class StrictCheck:
         )
         if reason := self._baseline.why_nothing_to_compare():
             raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
-        if reason := self._baseline.add_second_run(second):
+        if reason := self._baseline.add_second_run(runs.second):
             raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
 
-    def compiler(self) -> Compiler:
+    def compiler(self, job: Job | None = None) -> Compiler:
         dynamic = self.subject.config.shape == "dynamic"
         dimensions = sizes.dynamic_dimensions(self.subject.calls) if dynamic else {}
-        return Compiler(self.subject.job, dimensions)
+        return Compiler(job or self.subject.job, dimensions)
 
     def run_compiled(self, compiler: Compiler) -> Observation:
         instance = self.subject.instance()
@@ -73,7 +86,20 @@ class StrictCheck:
         # An AOTInductor package keeps its buffers to itself; they show in later calls' outputs.
         return self._baseline.judge(run, state_visible=self.subject.config.wrapper != "aoti")
 
-    def _plan_calls_and_run(self) -> Observation:
+    def _run_eager_twice(self, announce: Announce) -> _EagerRuns:
+        subject = self.subject
+        notes: list[str] = []
+        with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
+            first = self._plan_calls_and_run(notes)
+        random_dtypes = RandomDtypes()
+        recording = random_dtypes if self._drew_random_numbers() else contextlib.nullcontext()
+        with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), _uncompiled():
+            instance = subject.instance()
+            with recording:
+                second = share_equal_leaves(first, observe(subject, instance))
+        return _EagerRuns(subject.calls, first, second, random_dtypes.dtypes, notes)
+
+    def _plan_calls_and_run(self, notes: list[str]) -> Observation:
         """There are at least two calls, and for a dynamic cell two sizes if the model allows."""
         subject = self.subject
         given = subject.calls
@@ -84,7 +110,7 @@ class StrictCheck:
                 if further:
                     return observe(subject, subject.instance())
             except Exception as error:
-                subject.notes.append(
+                notes.append(
                     f"only one size was tried; give another in more_inputs ({headline(error)})"
                 )
         subject.calls = given if len(given) > 1 else [given[0], Copier().copy(given[0])]

@@ -48,7 +48,8 @@ class Subject:
         self.job = job
         self.config = job.cell.config
         self.device = Device(self.config.device, job.card)
-        self.precision = PRECISIONS[dtype or self.config.dtype]
+        self.dtype = dtype or self.config.dtype
+        self.precision = PRECISIONS[self.dtype]
         self.notes: list[str] = []
         self._load = load
         self.loaded, built = self._build()

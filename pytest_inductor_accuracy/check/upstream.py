@@ -7,9 +7,13 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check import internals
+from pytest_inductor_accuracy.check.bounds import Yardstick
 from pytest_inductor_accuracy.check.compiler import Compiler
+from pytest_inductor_accuracy.check.copying import has_plain_storage
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
 from pytest_inductor_accuracy.check.leaves import tensors_in
+from pytest_inductor_accuracy.check.reference import Float64, in_float64
+from pytest_inductor_accuracy.check.sharing import SharedRuns
 from pytest_inductor_accuracy.check.sizes import batch_size
 from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke, seed_everything
 from pytest_inductor_accuracy.check.verdict import Mismatch, Verdict, rmse_line
@@ -21,6 +25,7 @@ log = logging.getLogger(__name__)
 
 ITERATIONS = 2
 _LEARNING_RATE = 0.01
+_LARGEST_COPIED = 1 << 30
 _TRAINING_RESULTS = ("prediction", "loss", "gradients", "parameters", "buffers")
 
 
@@ -32,20 +37,16 @@ class UpstreamCheck:
         self._rules = rules
         subject.calls = subject.calls[:1]
         self._equal_nan = subject.config.dtype != "float32"
+        self.shared = SharedRuns(subject)
         with torch.compiler.set_stance("force_eager"):
-            with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL):
-                self._eager = self._run(self._instance())
-            with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL):
-                second = self._run(self._instance())
+            announce("eager run")
+            self._eager = self.shared.eager(lambda: self._run_eager_twice(announce))
             announce("fp64 run")
-            self._fp64 = self._run_fp64()
+            # Autocast leaves fp64 alone, but not what the model itself casts down.
+            self._fp64 = self.shared.reference(
+                self._eager, subject.precision.autocast, self._run_fp64, lambda r: r is not None
+            )
         self.reference = "eager" if self._fp64 is None else "fp64"
-        tolerance = rules.tolerance if torch.version.hip else 0
-        if differing := disagreement(
-            self._eager, second, None, tol=tolerance, equal_nan=self._equal_nan
-        ):
-            reason = f"{differing.key[1]} differs between two eager runs"
-            raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason, differing.evidence))
 
     def compiler(self) -> Compiler:
         inputs = self.subject.calls[0]
@@ -81,7 +82,19 @@ class UpstreamCheck:
         if rules.iou_threshold is not None:
             options.update(use_iou_for_bool=True, iou_threshold=rules.iou_threshold)
         mismatch = disagreement(self._eager, run, self._fp64, **options)
-        return Verdict([mismatch] if mismatch else [])
+        error, noise = _largest_relative_errors(self._eager, run, self._fp64)
+        return Verdict([mismatch] if mismatch else [], error=error, noise=noise)
+
+    def _run_eager_twice(self, announce: Announce) -> Any:
+        with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL):
+            first = self._run(self._instance())
+        with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL):
+            second = self._run(self._instance())
+        tolerance = self._rules.tolerance if torch.version.hip else 0
+        if differing := disagreement(first, second, None, tol=tolerance, equal_nan=self._equal_nan):
+            reason = f"{differing.key[1]} differs between two eager runs"
+            raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason, differing.evidence))
+        return first
 
     def _instance(self) -> Instance:
         return self.subject.instance(share_weights=False if self._optimizes() else None)
@@ -90,9 +103,19 @@ class UpstreamCheck:
         config = self.subject.config
         return config.training and config.device == "cuda" and self._rules.optimizer != "none"
 
+    def _too_large_to_copy(self) -> bool:
+        subject = self.subject
+        widens = subject.loaded.read_only_weights and not subject.config.training
+        return widens and sum(w.nbytes for w in subject.model.parameters()) > _LARGEST_COPIED
+
     def _run_fp64(self) -> Any:
         try:
-            results = self._run(self.subject.instance(torch.float64))
+            if self._too_large_to_copy():
+                instance = self.subject.instance(torch.float64, share_weights=True)
+                with torch.no_grad(), in_float64(Float64([])):
+                    results = invoke(instance.model, instance.calls[0])
+            else:
+                results = self._run(self.subject.instance(torch.float64))
         except Exception as error:
             log.warning("no fp64 reference", exc_info=True)
             self.subject.notes.append(
@@ -161,6 +184,25 @@ class UpstreamCheck:
         optimizer = torch.optim.SGD(weights, _LEARNING_RATE, foreach=True)
         optimizer.step = torch.compiler.disable(optimizer.step)  # type: ignore[method-assign]
         return optimizer
+
+
+def _largest_relative_errors(eager: Any, run: Any, fp64: Any) -> tuple[float | None, float | None]:
+    """Compiled and eager, in the largest floating-point result. They decide nothing."""
+    runs = [dict(tensors_in(results)) for results in (eager, run, fp64)]
+    paired = [
+        name
+        for name, tensor in runs[0].items()
+        if tensor.is_floating_point()
+        and has_plain_storage(tensor)
+        and not name.startswith("['parameters']")
+        and all(name in other and other[name].shape == tensor.shape for other in runs)
+    ]
+    if not paired:
+        return None, None
+    largest = max(paired, key=lambda name: runs[0][name].numel())
+    plain, compiled, precise = (tensors[largest].detach().cpu().flatten() for tensors in runs)
+    stick = Yardstick.for_tensor(precise, plain)[0]
+    return stick.relative(stick.measure(compiled)), stick.relative(stick.eager_error)
 
 
 def disagreement(eager: Any, run: Any, fp64: Any, **options: Any) -> Mismatch | None:

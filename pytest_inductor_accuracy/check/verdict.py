@@ -31,6 +31,9 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
     margin: float | None = None
+    # RMSE of the compiled and the eager run, as shares of the reference's RMS.
+    error: float | None = None
+    noise: float | None = None
 
 
 def rmse_line(

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 
 from pytest_inductor_accuracy.execution.launcher import memory_of
+from pytest_inductor_accuracy.execution.tenancy import is_alive
 from pytest_inductor_accuracy.files import read_json, write_json
 
 _POLL_SECONDS = 0.1
@@ -89,7 +89,7 @@ class Queue:
 
     def _read(self) -> list[Ticket]:
         tickets = [Ticket(**read_json(path)) for path in self._folder.glob("*.ticket")]
-        alive = [ticket for ticket in tickets if _is_alive(ticket.owner)]
+        alive = [ticket for ticket in tickets if is_alive(ticket.owner)]
         return sorted(alive, key=lambda ticket: (ticket.since, ticket.owner))
 
     def _write(self, ticket: Ticket) -> None:
@@ -100,10 +100,3 @@ class Queue:
 
     def _lock(self) -> FileLock:
         return FileLock(self._folder / "lock")
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from pytest_inductor_accuracy.errors import CannotRunHere
 from pytest_inductor_accuracy.files import read_json, write_json
 from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.result import Result
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -52,6 +53,15 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     return check_cell(Job.from_dict(job), announce).to_dict()
 
 
+def _diagnose(
+    folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
+) -> None:
+    from pytest_inductor_accuracy.check.diagnosis.steps import Steps
+
+    write_json(folder / "phase", "diagnosing")
+    getattr(Steps(Job.from_dict(job), Result.from_dict(failure), Path(work)), step)()
+
+
 def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
     from pytest_inductor_accuracy.check.probe import describe_device
 
@@ -75,6 +85,7 @@ def _known_names(folder: Path, suite: str) -> list[str]:
 
 _TASKS: dict[str, Any] = {
     "check": _check,
+    "diagnose": _diagnose,
     "describe_device": _describe_device,
     "find_option_problem": _find_option_problem,
     "known_names": _known_names,

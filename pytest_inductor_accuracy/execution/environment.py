@@ -2,10 +2,7 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
-
-import platformdirs
 
 _COMPILER_PREFIXES = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
@@ -20,7 +17,7 @@ _OVERRIDING = (
     *("TORCH_COMPILE_BACKEND", "TORCH_COMPILE_DYNAMIC_SOURCES", "TORCH_COMPILE_UNBACKED_SOURCES"),
 )
 _OVERRIDING_PREFIXES = ("TORCH_BISECT_", "TORCH_COMPILE_OVERRIDE_")
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def ignored_variables() -> list[str]:
@@ -29,22 +26,12 @@ def ignored_variables() -> list[str]:
 
 def inherited_variables() -> dict[str, str]:
     """The compiler's settings that reach the cells."""
-    left_out = {*ignored_variables(), _CACHE_VARIABLE}
+    left_out = {*ignored_variables(), CACHE_VARIABLE}
     return {
         name: value
         for name, value in sorted(os.environ.items())
         if name.startswith(_COMPILER_PREFIXES) and name not in left_out
     }
-
-
-def compiler_cache() -> Path:
-    """Our own: a bisection left unfinished in a shared cache silently changes the backend."""
-    chosen = Path(os.environ.get(_CACHE_VARIABLE, ""))
-    # Importing torch in a conftest sets the variable to torch's default.
-    default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchind")
-    if chosen.name and not default:
-        return chosen.resolve() / "pytest-inductor-accuracy"
-    return platformdirs.user_cache_path("pytest-inductor-accuracy", appauthor=False) / "inductor"
 
 
 def child_environment(device: str, cache: Path, compile_threads: int) -> dict[str, str]:
@@ -60,7 +47,7 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "THP_MEM_ALLOC_ENABLE": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
         **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
-        _CACHE_VARIABLE: str(cache),
+        CACHE_VARIABLE: str(cache),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
     if device == "cpu":

@@ -1,4 +1,4 @@
-"""How much host memory a cell will need, from sizes measured by benchmarks/model_sizes.py."""
+"""The host memory and the time that a cell needs, from sizes measured by benchmarks/model_sizes.py."""
 
 import csv
 import functools
@@ -12,6 +12,10 @@ SIZES_FILE = Path(catalog.__file__).with_name("sizes.csv")
 _MIB = 1 << 20
 _TORCH_AND_COMPILERS = 1200
 _UNKNOWN_MODEL = 800
+_UNKNOWN_WORK = {"weights": 50, "operators": 200, "distinct_operators": 30, "gigaflops": 10}
+_SECONDS_PER_DISTINCT_OPERATOR = 0.6
+_SECONDS_PER_OPERATOR = 0.05
+_SECONDS_PER_GIGAFLOP = 0.15
 
 
 def estimate_memory(cell: Cell) -> int:
@@ -19,20 +23,45 @@ def estimate_memory(cell: Cell) -> int:
     sizes = _sizes().get((cell.suite, cell.model))
     if sizes is None or (config.scale == "small" and not config.pretrained):
         return (_TORCH_AND_COMPILERS + _UNKNOWN_MODEL * (2 if config.training else 1)) * _MIB
-    usual_batch = catalog.recipe(cell.suite, cell.model).batch
-    batches = (config.batch_size or usual_batch) / usual_batch
     # Multiples of float32 sizes. Two calls are kept of eager and of the twice as wide reference.
     if config.training:
         copies, activations = 11.0, 2 * sizes["saved_for_backward"]
     else:
         copies, activations = 1.0, 8 * sizes["largest_activation"]
-        copies += 2 * (config.protocol == "upstream") + config.dtype.startswith("amp") / 2
+        copies += 2 * (config.protocol == "upstream" and sizes["weights"] <= 1024)
+        copies += config.dtype.startswith("amp") / 2
         copies += config.freezing + 2 * (config.wrapper == "aoti")
     if config.device != "cpu":
         activations = 0
     needed = copies * sizes["weights"] + 2 * sizes["largest_weight"]
-    needed += batches * (activations + 8 * sizes["outputs"])
+    needed += _batches(cell) * (activations + 8 * sizes["outputs"])
     return int((_TORCH_AND_COMPILERS + needed) * _MIB)
+
+
+def estimate_seconds(cell: Cell) -> int:
+    """On one AVX2 core, with empty caches. Shards rest on it, so it asks nothing of the machine."""
+    config = cell.config
+    sizes = _sizes().get((cell.suite, cell.model)) or _UNKNOWN_WORK
+    compiling = 5 + _SECONDS_PER_DISTINCT_OPERATOR * sizes["distinct_operators"]
+    running = 2.0
+    if config.scale == "full":
+        compiling += _SECONDS_PER_OPERATOR * sizes["operators"]
+        running += (
+            _SECONDS_PER_GIGAFLOP * sizes["gigaflops"] * _batches(cell) + sizes["weights"] / 150
+        )
+    compiling *= (1.5 if config.shape == "dynamic" else 1) * (3 if config.max_autotune else 1)
+    if config.device != "cpu":
+        running /= 10
+    elif config.dtype != "float32":
+        running *= 3
+    return round((compiling + running) * (3 if config.training else 1))
+
+
+def _batches(cell: Cell) -> float:
+    """The cell's batch, as a multiple of the one that was measured."""
+    if cell.config.batch_size is None or not cell.built_in:
+        return 1
+    return cell.config.batch_size / catalog.recipe(cell.suite, cell.model).batch
 
 
 @functools.cache

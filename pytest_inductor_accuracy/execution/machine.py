@@ -4,25 +4,27 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
-from pytest_inductor_accuracy.execution import resources
+from pytest_inductor_accuracy.execution import diagnosis, resources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
-from pytest_inductor_accuracy.execution.environment import child_environment, compiler_cache
+from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
+from pytest_inductor_accuracy.execution.endings import death, read_result
+from pytest_inductor_accuracy.execution.environment import child_environment
 from pytest_inductor_accuracy.execution.estimates import estimate_memory
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher
+from pytest_inductor_accuracy.execution.tenancy import Tenancy
 from pytest_inductor_accuracy.files import read_json, write_json
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import Cell
-from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.result import Diagnosis, Result, Status
 from pytest_inductor_accuracy.suites import catalog
 
 _GIB = 1 << 30
@@ -49,7 +51,8 @@ class Machine:
         self._parent = os.getppid() if in_worker else None
         self._cores = resources.usable_cores()
         self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
-        self._cache = self._scratch / "cache" if cold else compiler_cache()
+        self._tenancy = Tenancy(self._scratch)
+        self._caches = self._open_caches(cold)
         self._launcher = Launcher(self._scratch)
         budget = self._once("memory", lambda: resources.available_memory() - 3 * _MEMORY_RESERVE)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
@@ -80,8 +83,6 @@ class Machine:
         if memory > total:
             reason = f"needs about {memory / _GIB:.0f} GiB of memory, and has {total / _GIB:.0f}"
             return Result(Status.SKIPPED, f"{reason}; --scale small fits"), ""
-        # The count decides the order of sums, so it must not depend on how many workers run.
-        job = dataclasses.replace(job, threads=cell.config.threads or max(2, self._cores))
         ticket = Ticket(cell.id, memory, cell.config.device, device["cards"])
         result, log, unlucky = self._attempt(job, ticket, timeout)
         if unlucky:
@@ -89,31 +90,90 @@ class Machine:
             result, log, _ = self._attempt(job, alone, timeout)
         return result, log
 
+    def diagnose(
+        self, job: Job, failure: Result, seconds: float
+    ) -> tuple[Diagnosis, dict[str, bytes]]:
+        """What was found, and the files of its script."""
+        device = job.cell.config.device
+        # It holds every layer's output, or a part of the model beside the whole.
+        ticket = Ticket(
+            job.cell.id, 2 * estimate_memory(job.cell), device, self.describe(device)["cards"]
+        )
+        work = self.new_folder()
+
+        def run_step(step: str, allowed: float) -> Result | None:
+            arguments = {"failure": failure.to_dict(), "work": str(work), "step": step}
+            with self._start_job("diagnose", job, ticket, arguments) as child:
+                if stopped := self._watch(child, ticket, allowed)[0]:
+                    return stopped
+                if child.answer is None:
+                    return death(child.exit_code, ticket.phase())
+                return (
+                    Result(Status.INFRA_ERROR, child.answer["error"])
+                    if "error" in child.answer
+                    else None
+                )
+
+        try:
+            with self.queue.admit(ticket, self._check_still_wanted):
+                return diagnosis.diagnose(run_step, work, seconds)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+    def new_folder(self) -> Path:
+        """It lasts until the run ends."""
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
     def stop_admitting(self) -> None:
         (self._scratch / "stop").touch()
 
     def close(self) -> None:
         self._launcher.close()
-        if self._parent is None or self._orphaned():
+        self._caches.close()
+        if self._parent is None:  # Its workers are done, though some may not have ended yet.
             shutil.rmtree(self._scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._tenancy.leave(lambda: shutil.rmtree(self._scratch, ignore_errors=True))
+
+    def _open_caches(self, cold: bool) -> Caches:
+        if not cold:
+            with contextlib.suppress(OSError):  # Such as a home folder that is read-only.
+                return Caches(cache_folder())
+        return Caches(self._scratch / "cache")
+
+    @contextlib.contextmanager
+    def _start_job(
+        self, task: str, job: Job, ticket: Ticket, arguments: dict[str, Any]
+    ) -> Iterator[Child]:
+        job = dataclasses.replace(
+            job,
+            # The count decides the order of sums, so it must not depend on how many workers run.
+            threads=job.cell.config.threads or max(2, self._cores),
+            card=ticket.card,
+            shared_runs=None if job.fresh else str(self._caches.runs),
+        )
+        arguments = {"job": job.to_dict(), **arguments}
+        with self._start(task, arguments, ticket.device, _preloads(job.cell)) as child:
+            ticket.folder = str(child.folder)
+            self.queue.post(ticket)
+            yield child
 
     def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:
         """Also tells whether to try again: others held the memory, or its server was closing."""
-        with self.queue.admit(ticket, self._check_still_wanted):
-            arguments = {"job": dataclasses.replace(job, card=ticket.card).to_dict()}
-            with self._start("check", arguments, ticket.device, _preloads(job.cell)) as child:
-                ticket.folder = str(child.folder)
-                self.queue.post(ticket)
-                started = time.monotonic()
-                result, peak = self._watch(child, ticket, timeout)
-                starved = result is not None and result.status is Status.INFRA_ERROR
-                crowded_out = starved and sum(t.admitted for t in self.queue.tickets()) > 1
-                child.stop()
-                result = result or _read_result(child, ticket.phase())
-                if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
-                    result.detail = result.detail or self._tail(child)
-                result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
-                return result, child.log(), crowded_out or child.exit_code is None
+        with (
+            self.queue.admit(ticket, self._check_still_wanted),
+            self._start_job("check", job, ticket, {}) as child,
+        ):
+            started = time.monotonic()
+            result, peak = self._watch(child, ticket, timeout)
+            starved = result is not None and result.status is Status.INFRA_ERROR
+            crowded_out = starved and sum(t.admitted for t in self.queue.tickets()) > 1
+            child.stop()
+            result = result or read_result(child, ticket.phase())
+            if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
+                result.detail = result.detail or self._tail(child)
+            result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
+            return result, child.log(), crowded_out or child.exit_code is None
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
         """Why the child has to be stopped, or None once it has ended; and its peak memory."""
@@ -145,11 +205,19 @@ class Machine:
         """Whether we are a worker whose pytest was killed. xdist would let us run on a while."""
         return self._parent is not None and os.getppid() != self._parent
 
+    @contextlib.contextmanager
     def _start(
         self, task: str, arguments: dict[str, Any], device: str, preload: list[str] | None = None
-    ) -> contextlib.AbstractContextManager[Child]:
-        environment = child_environment(device, self._cache, self._compile_threads)
-        return self._launcher.start(task, arguments, environment, device == "cpu", preload or ())
+    ) -> Iterator[Child]:
+        environment = child_environment(device, self._caches.compiled, self._compile_threads)
+        forked = device == "cpu"
+        with self._launcher.start(task, arguments, environment, forked, preload or ()) as child:
+            try:
+                yield child
+            finally:
+                child.stop()
+                if child.answer is None:
+                    self._caches.note_kill()
 
     def _once(self, name: str, find: Callable[[], Any]) -> Any:
         path = self._scratch / f"{name}.json"
@@ -167,21 +235,3 @@ class Machine:
 def _preloads(cell: Cell) -> list[str]:
     library = catalog.recipe(cell.suite, cell.model).library if cell.built_in else None
     return _PRELOADS.get(library or "", [])
-
-
-def _read_result(child: Child, phase: str) -> Result:
-    answer, code = child.answer, child.exit_code
-    if answer is not None:
-        if "value" in answer:
-            return Result.from_dict(answer["value"])
-        return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
-    if code is None:
-        return Result(Status.INFRA_ERROR, "the process that supervises the cell was lost")
-    where = f"in its {phase!r} phase"
-    if code >= 0:
-        return Result(Status.CRASH, f"the process exited with code {code} {where}")
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if name == "SIGKILL":  # No program does this to itself by accident.
-        reason = f"the process was killed {where} (SIGKILL), most likely for lack of memory"
-        return Result(Status.INFRA_ERROR, reason)
-    return Result(Status.CRASH, f"the process died of {name} {where}")

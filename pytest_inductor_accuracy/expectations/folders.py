@@ -22,8 +22,9 @@ def shipped_folder() -> Path:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copy_of: Path | None = None) -> None:
         self.path = path
+        self.original = copy_of or path
         self._sheet = functools.cache(Sheet)
         self._platforms = functools.cache(read_platforms)
 
@@ -49,11 +50,15 @@ class Folder:
         recorded = self._platforms(place.path).get(cell.model)
         rows = sheet.rows(cell.model, any_case=cell.built_in)
         found = sheet.expectation(rows[0], place.column) if rows else None
-        if found is not None and not place.counts_apply:
-            found = dataclasses.replace(found, counters={})
-        if found is not None and (self.path / ADVISORY_MARKER).exists():
-            found = dataclasses.replace(found, advisory=difference(recorded, platform))
-        return found
+        if found is None:
+            return None
+        advisory = (self.path / ADVISORY_MARKER).exists()
+        return dataclasses.replace(
+            found,
+            origin=str(self.original) + found.origin.removeprefix(str(self.path)),
+            counters=found.counters if place.counts_apply else {},
+            advisory=difference(recorded, platform) if advisory else "",
+        )
 
 
 def find_expectation(

@@ -22,6 +22,10 @@ _TRAILING_COMMENT = re.compile(r"\s+#.*", re.DOTALL)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
+class NoHeader(InputError):
+    pass
+
+
 @dataclass
 class Line:
     """A row, or with no `fields` a header, title, comment or blank line."""
@@ -34,7 +38,7 @@ class Line:
 class Table:
     def __init__(self, path: Path, content: bytes, is_header: Callable[[list[str]], bool]) -> None:
         self.path = path
-        self._mark, self._encoding, text = _decode(content)
+        self._mark, self._encoding, text = decode(content)
         physical = list(io.StringIO(text, newline=""))
         newline = re.search(r"\r\n|\n|\r", text)
         self._newline = newline[0] if newline else "\n"
@@ -114,7 +118,7 @@ class Table:
                         raise self.error(index + 1, f"two columns are called {repeated[0]!r}")
                     return index, delimiter, columns
         first = next((n for n, t in enumerate(physical, 1) if t.strip() and not _is_comment(t)), 1)
-        raise self.error(first, "no header line, such as name,accuracy,graph_breaks")
+        raise NoHeader(f"{self.path}:{first}: no header line, such as name,accuracy,graph_breaks")
 
     def _parse(self, physical: Sequence[str]) -> Iterator[Line]:
         index = self._header + 1
@@ -166,7 +170,7 @@ def _is_comment(text: str) -> bool:
     return text.lstrip(' \t"').startswith("#")
 
 
-def _decode(content: bytes) -> tuple[bytes, str, str]:
+def decode(content: bytes) -> tuple[bytes, str, str]:
     """(byte-order mark, encoding, text)."""
     mark = next((mark for mark in _MARKS if content.startswith(mark)), b"")
     for encoding in (_MARKS.get(mark, "utf-8"), "cp1252"):

@@ -27,6 +27,10 @@ class Update:
     # What could not be recorded, and why.
     refusals: list[str] = field(default_factory=list)
 
+    def lines(self) -> list[str]:
+        head = f"expectations updated: {len(self.changes)} changed"
+        return [head, *(f"  {change}" for change in self.changes)]
+
 
 def check_writable(folder: Path) -> None:
     if {"site-packages", "dist-packages"} & set(folder.resolve().parts):
@@ -77,6 +81,9 @@ def _update_file(
         if any(values != wanted[0] for values in wanted):
             found = "; ".join(f"{r.cell.config.name} gave {_observed(r)}" for r, _ in group)
             update.refusals.append(f"{place.path}: {cell.model} is left as it is, since {found}")
+        elif "|" in wanted[0].get(place.column, "") and not place.own_layout:
+            flaky = f"{cell.model} is {record.result.steadiness}"
+            update.refusals.append(f"{place.path}: its own tools cannot read a set, and {flaky}")
         elif place.column not in sheet.table.columns:
             update.refusals.append(f"{place.path} has no column {place.column}")
         elif wanted[0] or own:
@@ -97,8 +104,9 @@ def _new_values(
     result = record.result
     counters = result.counters if place.counts_apply else {}
     counts = {n: counters[n] for n in COUNTER_COLUMNS if n in counters and n in sheet.table.columns}
-    if current is None or current.claims_nothing or result.status not in current.statuses:
-        return {place.column: result.status.value} | {n: str(c) for n, c in counts.items()}
+    seen = result.statuses_seen
+    if current is None or current.claims_nothing or not current.statuses.issuperset(seen):
+        return {place.column: "|".join(seen)} | {n: str(c) for n, c in counts.items()}
     stale = set(changed_counters(result, current))
     if place.own_layout:
         stale |= set(counts) - set(current.counters)

@@ -5,19 +5,33 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.expectations.table import decode
+from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import FORMAT_VERSION, Record
+from pytest_inductor_accuracy.reports.plan import PLAN
 from pytest_inductor_accuracy.reports.upstream_csv import write_upstream_csvs
 
 DEFAULT_PARENT = "accuracy-results"
+MARKDOWN_REPORT = "report.md"
+HTML_REPORT = "report.html"
 
 _RESULTS = "results.jsonl"
-_OUR_ENTRIES = (_RESULTS, "cell-logs", "upstream-csv")
+_OUR_ENTRIES = (
+    _RESULTS,
+    PLAN,
+    MARKDOWN_REPORT,
+    HTML_REPORT,
+    "cell-logs",
+    "diagnoses",
+    "upstream-csv",
+)
+_MOVED_ASIDE = "before-"
 
 
 class ResultsFolder:
@@ -36,17 +50,16 @@ class ResultsFolder:
         except OSError as error:
             raise InputError(f"--results-dir: cannot write results: {error}") from None
 
-    def append(self, record: Record, log: str) -> None:
+    def append(self, record: Record, attachments: Mapping[str, bytes]) -> None:
+        """Attachments go by their paths within the folder."""
+        for name, content in attachments.items():
+            path = self.path.joinpath(*map(_file_name, name.split("/")))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
         with (self.path / _RESULTS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record.to_dict()) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        if log.strip():
-            cell = record.cell
-            steps = (cell.suite, cell.model, f"{cell.config.name}.log")
-            path = self.path.joinpath("cell-logs", *(_file_name(step) for step in steps))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(log, encoding="utf-8")
 
     def finish(self, records: Sequence[Record]) -> None:
         try:
@@ -56,7 +69,7 @@ class ResultsFolder:
 
     def _move_aside(self) -> None:
         if (self.path / _RESULTS).exists():
-            aside = _unused_folder(self.path, f"before-{_timestamp()}")
+            aside = _unused_folder(self.path, _MOVED_ASIDE + _timestamp())
             for name in _OUR_ENTRIES:
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
@@ -68,6 +81,22 @@ class ResultsFolder:
                 file.write(b"\n")
 
 
+def log_path(cell: Cell) -> str:
+    return f"cell-logs/{_cell_path(cell)}.log"
+
+
+def diagnosis_path(cell: Cell, name: str) -> str:
+    return f"diagnoses/{_cell_path(cell)}/{name}"
+
+
+def find_folders(path: Path) -> list[Path]:
+    """The folder itself if it holds results, or else those under it, as CI's artifacts arrive."""
+    if (path / _RESULTS).is_file():
+        return [path]
+    found = sorted(file.parent for file in path.rglob(_RESULTS))
+    return [f for f in found if not (f.name.startswith(_MOVED_ASIDE) and f.parent in found)]
+
+
 def latest_folder(working_dir: Path) -> Path | None:
     files = (working_dir / DEFAULT_PARENT).glob(f"*/{_RESULTS}")
     latest = max(files, key=lambda file: file.stat().st_mtime, default=None)
@@ -77,7 +106,7 @@ def latest_folder(working_dir: Path) -> Path | None:
 def read_records(folder: Path) -> dict[str, Record]:
     """The last record of each cell. A line that was cut off is passed over."""
     path, records = folder / _RESULTS, {}
-    lines = path.read_bytes().splitlines() if path.is_file() else []
+    lines = decode(path.read_bytes())[2].split("\n") if path.is_file() else []
     for number, line in enumerate(lines, 1):
         try:
             fields = json.loads(line)
@@ -110,6 +139,10 @@ def _unused_folder(parent: Path, name: str) -> Path:
 
 def _timestamp() -> str:
     return time.strftime("%Y-%m-%d-%H%M%S")
+
+
+def _cell_path(cell: Cell) -> str:
+    return "/".join(map(_file_name, (cell.suite, cell.model, cell.config.name)))
 
 
 def _file_name(text: str) -> str:

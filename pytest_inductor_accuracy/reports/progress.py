@@ -4,29 +4,45 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable, Sequence
 
-from pytest_inductor_accuracy.execution.admission import Queue
+from pytest_inductor_accuracy.execution.admission import Ticket
+from pytest_inductor_accuracy.execution.estimates import estimate_seconds
+from pytest_inductor_accuracy.matrix import Cell
 
 INTERVAL_SECONDS = 30
+
+_HOURS = 2 * 3600
+
+
+def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
+    full = [cell for cell in cells if cell.built_in and cell.config.scale == "full"]
+    seconds = sum(map(estimate_seconds, full)) / at_once
+    if seconds < _HOURS:
+        return None
+    return (
+        f"With empty caches, these {len(full)} full-size cells take roughly {_duration(seconds)}, "
+        f"{at_once} at a time. --scale small keeps each kind of block, at a fraction of that."
+    )
 
 
 class Progress:
     """Create it while pytest is not capturing: it keeps a copy of the real stderr."""
 
-    def __init__(self, queue: Queue, total: int) -> None:
-        self._queue = queue
-        self._total = total
-        self._done = 0
-        self._really_ran = 0
+    def __init__(self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell]) -> None:
+        self._tickets = tickets
+        self._total = len(cells)
+        # By estimate: the longest cells go first, so a count would mislead.
+        self._costs_left = {cell.id: estimate_seconds(cell) for cell in cells}
+        self._cost_done = 0
         self._started = time.monotonic()
         self._stopped = threading.Event()
         self._stream = os.fdopen(os.dup(2), "w", encoding="utf-8")
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
 
-    def count(self, really_ran: bool) -> None:
-        self._done += 1
-        self._really_ran += really_ran
+    def count(self, cell: Cell, really_ran: bool) -> None:
+        self._cost_done += self._costs_left.pop(cell.id, 0) * really_ran
 
     def stop(self) -> None:
         self._stopped.set()
@@ -41,14 +57,15 @@ class Progress:
                     print("", *lines, sep="\n", file=self._stream, flush=True)
 
     def _lines(self) -> list[str]:
-        tickets = self._queue.tickets()
+        tickets = self._tickets()
         running = [ticket for ticket in tickets if ticket.admitted]
-        if not running:
+        costs = list(self._costs_left.values())
+        if not costs:
             return []
-        elapsed, left = time.monotonic() - self._started, max(0, self._total - self._done)
-        summary = f"[{_duration(elapsed)}] {self._done} of {self._total} cells done, {left} left"
-        if self._really_ran:
-            summary += f" (about {_duration(left * elapsed / self._really_ran)})"
+        elapsed, done = time.monotonic() - self._started, self._total - len(costs)
+        summary = f"[{_duration(elapsed)}] {done} of {self._total} cells done, {len(costs)} left"
+        if self._cost_done:
+            summary += f" (about {_duration(sum(costs) * elapsed / self._cost_done)})"
         if waiting := len(tickets) - len(running):
             summary += f"; {waiting} waiting for a core or for memory"
         now = time.time()

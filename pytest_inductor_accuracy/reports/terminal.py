@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_inductor_accuracy.causes import Cause
 from pytest_inductor_accuracy.expectations.folders import shipped_folder
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.result import CLOSE_MARGIN, Status, is_poor_resolution
+from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis, plural
+from pytest_inductor_accuracy.result import Status
 
 _LISTED = 10
 
@@ -32,6 +34,8 @@ def failure_text(record: Record) -> str:
     result = record.result
     paragraphs = [headline(record), result.detail]
     paragraphs.append("\n".join(f"note: {note}" for note in result.notes))
+    paragraphs.append(result.steadiness)
+    paragraphs.append("\n".join(map(": ".join, describe_diagnosis(result.diagnosis))))
     if result.status is not Status.PASS:
         paragraphs.append(record.surprise)
     commands = f"rerun this cell:\n    {record.repro}"
@@ -40,36 +44,59 @@ def failure_text(record: Record) -> str:
     return "\n\n".join(paragraph for paragraph in (*paragraphs, commands) if paragraph)
 
 
-def summary(records: Sequence[Record]) -> Iterator[str]:
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for record in records:
-        counts[record.cell.suite][record.result.status] += 1
-    for suite, statuses in sorted(counts.items()):
+def summary(findings: Findings) -> Iterator[str]:
+    records = findings.records
+    for suite, statuses in findings.counts.items():
         yield f"{suite}: {', '.join(f'{n} {status}' for status, n in statuses.most_common())}"
+    yield from _causes(plural(len(findings.causes), "cause"), findings.causes)
+    yield from _causes("faults of the environment", findings.environment_faults)
+    yield from _section("planned, but without a result", findings.lost)
+    yield from _section(
+        "rerun to confirm",
+        [f"{r.cell.id}: {r.result.steadiness}" for r in records if r.result.reruns],
+    )
+    yield from _against_baseline(findings)
     yield from _rows_used(records)
-    passes = [record for record in records if record.result.status is Status.PASS]
-    yield from _grouped("skipped", _reasons(records, Status.SKIPPED))
-    yield from _grouped("faults of the environment", _reasons(records, Status.INFRA_ERROR))
+    skips = ((r.result.reason, r) for r in records if r.result.status is Status.SKIPPED)
+    yield from _grouped("skipped", skips)
     warnings = ((r.surprise, r) for r in records if r.surprise and r.outcome != "failed")
     yield from _grouped("warnings", warnings)
-    yield from _grouped("notes", ((note, r) for r in passes for note in r.result.notes))
-    yield from _section(
-        "passed close to the limit",
-        [
-            f"{record.cell.id}: {margin:.0%} of it"
-            for record in passes
-            if (margin := record.result.margin) and margin > CLOSE_MARGIN
-        ],
-    )
-    yield from _section(
-        "poor resolution",
-        [
-            f"{record.cell.id}: an error of {resolution:.1%} could pass"
-            for record in passes
-            if (resolution := record.result.resolution)
-            and is_poor_resolution(resolution, record.cell.config.dtype)
-        ],
-    )
+    yield from _grouped("notes", ((note, r) for r in findings.passes for note in r.result.notes))
+    for title, cells in (
+        ("passed close to the limit", findings.close),
+        ("poor resolution", findings.poor),
+    ):
+        yield from _section(title, [f"{record.cell.id}: {words}" for record, words in cells])
+
+
+def _causes(title: str, causes: Sequence[Cause]) -> Iterator[str]:
+    entries = []
+    for number, cause in enumerate(causes, 1):
+        lines = [f"{number}. {_one_line(cause.title)}", _who(cause.records, _LISTED)]
+        diagnosis = next((d for r in cause.records if (d := r.result.diagnosis)), None)
+        lines += [f"{name}: {_one_line(value)}" for name, value in describe_diagnosis(diagnosis)]
+        entries.append("\n     ".join(lines))
+    yield from _section(title, entries)
+
+
+def _against_baseline(findings: Findings) -> Iterator[str]:
+    if (comparison := findings.comparison) is None:
+        return
+    counts = ", ".join(f"{len(cells)} {name}" for name, cells in comparison.groups.items())
+    yield f"against the baseline: {counts}"
+    groups = {**comparison.groups, "errors that grew sharply, but pass": comparison.grown}
+    for name, changes in groups.items():
+        lines = [f"{c.cell_id}: {c.before or 'nothing'} -> {c.now or 'nothing'}" for c in changes]
+        yield from _section(name, lines)
+    differences = [
+        f"{n}: {old} -> {now}" for n, now, old in findings.environments() if old and old != now
+    ]
+    yield from _section("the environments differ", differences)
+
+
+def _one_line(text: str) -> str:
+    """With no escape sequence for the terminal to obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _rows_used(records: Sequence[Record]) -> Iterator[str]:
@@ -84,10 +111,6 @@ def _rows_used(records: Sequence[Record]) -> Iterator[str]:
     yield from _section("expectations", lines)
 
 
-def _reasons(records: Sequence[Record], status: Status) -> Iterator[tuple[str, Record]]:
-    return ((r.result.reason, r) for r in records if r.result.status is status)
-
-
 def _grouped(title: str, entries: Iterable[tuple[str, Record]]) -> Iterator[str]:
     groups: dict[str, list[Record]] = defaultdict(list)
     for text, record in entries:
@@ -95,12 +118,12 @@ def _grouped(title: str, entries: Iterable[tuple[str, Record]]) -> Iterator[str]
     yield from _section(title, [f"{text} [{_who(members)}]" for text, members in groups.items()])
 
 
-def _who(records: Sequence[Record]) -> str:
+def _who(records: Sequence[Record], named: int = 3) -> str:
     if len(records) == 1:
         return records[0].cell.id
     models = list(dict.fromkeys(record.cell.model for record in records))
-    more = f" and {len(models) - 3} more" if len(models) > 3 else ""
-    return f"{len(records)} cells of {', '.join(models[:3])}{more}"
+    more = f" and {len(models) - named} more" if len(models) > named else ""
+    return f"{len(records)} cells of {', '.join(models[:named])}{more}"
 
 
 def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
@@ -108,4 +131,4 @@ def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
         yield f"{title}:"
         yield from (f"  {line}" for line in lines[:_LISTED])
     if len(lines) > _LISTED:
-        yield f"  and {len(lines) - _LISTED} more, in results.jsonl"
+        yield f"  and {len(lines) - _LISTED} more, in report.html"

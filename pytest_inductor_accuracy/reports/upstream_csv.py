@@ -1,12 +1,18 @@
-"""Results in the form that upstream's check_accuracy.py and check_graph_breaks.py read."""
+"""The upstream harness's result files: written for its scripts to check, and read as a baseline."""
 
+import contextlib
 import csv
+import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_inductor_accuracy.errors import InputError
 from pytest_inductor_accuracy.expectations import own_layout
-from pytest_inductor_accuracy.expectations.table import as_spreadsheet_text
+from pytest_inductor_accuracy.expectations.expectation import parse_statuses
+from pytest_inductor_accuracy.expectations.table import NoHeader, Table, as_spreadsheet_text
+from pytest_inductor_accuracy.matrix import AXES, SUITES, Cell, Configuration
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.result import Status
 
@@ -14,6 +20,16 @@ _COUNTERS = (
     *("calls_captured", "unique_graphs", "fallbacks_to_eager", "graph_breaks"),
     *("unique_graph_breaks", "autograd_captures", "autograd_compiles", "cudagraph_skips"),
 )
+# Where one word holds another, the longer comes first.
+_NAME_WORDS: dict[str, dict[str, object]] = {
+    "aot_inductor": {"wrapper": "aoti"},
+    **{name: {"backend": name} for name in ("aot_eager", "eager", "inductor")},
+    **{suite: {"suite": suite} for suite in SUITES},
+    **{value: {axis: value} for axis in ("mode", "dtype", "shape") for value in AXES[axis]},
+    "cpp_wrapper": {"wrapper": "cpp"},
+    "freezing": {"freezing": True},
+    "max_autotune": {"max_autotune": True},
+}
 
 
 def write_upstream_csvs(folder: Path, records: Sequence[Record]) -> None:
@@ -42,3 +58,56 @@ def _row(record: Record) -> list[str]:
         *(str(counters.get(name, 0)) for name in _COUNTERS),
         str(counters.get("compile_milliseconds", 0) / 1000),
     ]
+
+
+@dataclass(frozen=True)
+class UpstreamRow:
+    label: str
+    model: str
+    # None if nothing was compared.
+    status: str | None
+    # What the row and its file's name say of the cell.
+    facts: Mapping[str, object]
+
+    def describes(self, cell: Cell) -> bool:
+        known = {"suite": cell.suite, **dataclasses.asdict(cell.config)}
+        return all(known[name] == value for name, value in self.facts.items())
+
+
+def read_upstream_csvs(path: Path) -> list[UpstreamRow]:
+    """From a file, or the files in a folder. A model's last row counts, as reruns append."""
+    rows = {}
+    files = [path] if path.is_file() else sorted(path.rglob("*.[cC][sS][vV]"))
+    for file in files:
+        try:
+            table = Table.read(file, lambda columns: {"name", "accuracy"} <= set(columns))
+        except NoHeader:
+            if file == path:
+                raise
+            continue  # Such as the timings that the harness writes beside them.
+        place = file.name if file == path else file.relative_to(path).as_posix()
+        for line in table.rows:
+            model, device = table.get(line, "name"), table.get(line, "dev").lower()
+            try:
+                statuses = parse_statuses(table.get(line, "accuracy"))
+            except InputError as error:
+                raise table.error(line.number, str(error)) from None
+            claims = not {Status.PASS, Status.FAIL_ACCURACY} <= statuses
+            status = "|".join(sorted(statuses)) if claims else None
+            label = f"{place}: {model}" + (f" on {device}" if device else "")
+            rows[label] = UpstreamRow(label, model, status, _facts(file, device.partition(":")[0]))
+    return list(rows.values())
+
+
+def _facts(file: Path, device: str) -> dict[str, object]:
+    facts: dict[str, object] = {"device": device} if device else {}
+    with contextlib.suppress(InputError):  # As this plugin names them.
+        return facts | dataclasses.asdict(Configuration.parse(file.stem))
+    name = f"_{file.stem.lower().replace('-', '_')}_"
+    for word, fact in _NAME_WORDS.items():
+        if f"_{word}_" in name:
+            name = name.replace(f"_{word}_", "_")
+            facts = {**fact, **facts}
+    if "_amp_" in name:
+        facts["dtype"] = "amp_bf16" if device == "cpu" else "amp_fp16"
+    return facts

@@ -96,6 +96,7 @@ def make_config(recipe: catalog.Recipe, small: bool = False) -> Any:
 
 def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     config = make_config(recipe, small=cell.scale == "small")
+    _turn_cache_off(config)
     # Upstream lowers these only once the model is built, when most have been read already.
     if cell.protocol == "strict":
         _silence_dropout_settings(config)
@@ -121,18 +122,23 @@ def _pretrained(recipe: catalog.Recipe) -> Any:
     config = transformers.AutoConfig.from_pretrained(recipe.checkpoint or name)
     if recipe.checkpoint is None:
         name = (config.architectures or ["AutoModel"])[0]
+    _turn_cache_off(config)
     _silence_dropout_settings(config)
     checkpoint = recipe.checkpoint or recipe.architecture
     return model_class(name).from_pretrained(checkpoint, config=config, dtype=torch.float32)
 
 
 def _silence_dropout_settings(config: Any) -> None:
-    """Also turns the key-value cache off, as upstream does."""
     for part in _parts(config):
         for name, value in vars(part).items():
             if "drop" in name and isinstance(value, float) and value:
                 whole_layers = "layerdrop" in name or "path" in name
                 setattr(part, name, 0.0 if whole_layers else NEGLIGIBLE_DROPOUT)
+
+
+def _turn_cache_off(config: Any) -> None:
+    """Before the model is built, since some copy their config. Upstream runs without it too."""
+    for part in _parts(config):
         if getattr(part, "use_cache", False):
             part.use_cache = False
 

@@ -1,0 +1,1 @@
+"""Finds where a failure comes from, and writes a script that shows it."""

@@ -1,0 +1,129 @@
+"""Writes a script that shows a failure with nothing but torch and the model's own library."""
+
+import base64
+import io
+import os
+import pprint
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check import bounds, sizes
+from pytest_inductor_accuracy.check.compiler import Compiler
+from pytest_inductor_accuracy.check.diagnosis import script_body
+from pytest_inductor_accuracy.check.diagnosis.excerpt import Excerpt, excerpt
+from pytest_inductor_accuracy.check.faults import headline
+from pytest_inductor_accuracy.check.leaves import tensors_in
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.execution.diagnosis import DATA, SCRIPT
+from pytest_inductor_accuracy.execution.environment import inherited_variables
+from pytest_inductor_accuracy.files import write_atomically
+from pytest_inductor_accuracy.result import Status
+
+_EMBEDDED_LIMIT = 1 << 20
+_DATA_LIMIT = 1 << 30
+
+
+class CannotWrite(Exception):
+    pass
+
+
+def write(folder: Path, whole: Subject, part: Subject, path: str, wrong: str | None) -> None:
+    """`part` is the submodule at `path`, and `wrong` the name of the value to compare."""
+    job = whole.job
+    source = Excerpt("", [], set())
+    if job.file and job.module:
+        source = excerpt(Path(job.file), job.module, job.cell.model)
+    data = _data(part, with_code=job.cell.built_in)
+    packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
+    if job.cell.built_in:
+        packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
+    variables = inherited_variables()
+    variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+    head = [
+        f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
+        "# It exits with 1 while the failure is there, and with 0 once it is mended.",
+        *source.futures,
+        "import os\nimport sys\n",
+    ]
+    head += [f"os.environ.update({variables!r})"] * bool(variables)
+    head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages)]
+    embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
+    builder = "None" if job.cell.built_in else job.cell.model
+    text = [
+        *head,
+        source.text,
+        Path(script_body.__file__).read_text(encoding="utf-8").partition("\n")[2],
+        f"_SETTINGS = {pprint.pformat(_settings(part, path, wrong), sort_dicts=False)}",
+        "# What torch.save made of the weights and inputs.",
+        f"_DATA = _beside_this_script({DATA!r})" if embedded is None else f"_DATA = {embedded!r}",
+        '\nif __name__ == "__main__":',
+        f"    sys.exit(_Reproduction(_SETTINGS, _DATA, {builder}).run())\n",
+    ]
+    (folder / SCRIPT).unlink(missing_ok=True)  # A script must never meet another's data.
+    if embedded is None:
+        write_atomically(folder / DATA, data)
+    else:
+        (folder / DATA).unlink(missing_ok=True)
+    write_atomically(folder / SCRIPT, "\n".join(text).encode())
+
+
+def shows(status: Status, exit_code: int, output: str) -> bool:
+    """Whether a run of the script failed in the cell's way, and not of a fault of its own."""
+    died = "compiling" in output and exit_code != 0 and "REPRODUCED" not in output
+    if status is Status.FAIL_TO_RUN:
+        return "REPRODUCED, an error" in output
+    return "REPRODUCED, a wrong value" in output or (died and exit_code != 1)
+
+
+def _data(part: Subject, with_code: bool) -> bytes:
+    """A library's classes are pickled by name. A test file's are rebuilt from its source."""
+    if sum(tensor.nbytes for _, tensor in tensors_in(part.model)) > _DATA_LIMIT:
+        raise CannotWrite(f"its weights pass {_DATA_LIMIT >> 30} GiB; try --scale small")
+    data: dict[str, Any] = {"calls": part.calls}
+    if with_code:
+        data["model"] = part.model
+    else:
+        data["weights"] = part.model.state_dict()
+        data["training"] = [module.training for module in part.model.modules()]
+    saved = io.BytesIO()
+    try:
+        torch.save(data, saved)
+    except Exception as error:
+        raise CannotWrite(f"it cannot be saved: {headline(error)}") from None
+    return saved.getvalue()
+
+
+def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
+    config, precision = part.config, part.precision
+    dynamic = sizes.dynamic_dimensions(part.calls) if config.shape == "dynamic" else {}
+    return {
+        "submodule": path,
+        "compare": wrong,
+        "training": config.training,
+        "device": config.device,
+        "dtype": str(precision.storage).removeprefix("torch."),
+        "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
+        "backend": "aoti" if config.wrapper == "aoti" else config.backend,
+        "inductor_config": Compiler(part.job, dynamic).options(),
+        "dynamic": {f"inputs{name}": dims for name, dims in dynamic.items()},
+        "threads": part.job.threads,
+        "seed": part.job.seed,
+        "multiplier": part.loaded.multiplier or bounds.MULTIPLIER,
+        "floor": bounds.FLOORS[precision.compute],
+    }
+
+
+def _uninstalled_roots(packages: Iterable[str]) -> list[str]:
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    roots = set()
+    for package in packages:
+        module = sys.modules.get(package)
+        place = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
+        if place and not place.startswith(tuple(folder + os.sep for folder in installed)):
+            roots.add(str(Path(place).parent))
+    return sorted(roots)

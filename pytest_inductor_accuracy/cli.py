@@ -1,0 +1,147 @@
+"""The `inductor-accuracy` command, for saved results and for `git bisect`. It imports no torch."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
+from pytest_inductor_accuracy.matrix import Configuration
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.baseline import read_baseline
+from pytest_inductor_accuracy.reports.findings import Findings
+from pytest_inductor_accuracy.reports.folder import HTML_REPORT, find_folders, read_records
+from pytest_inductor_accuracy.reports.pages import write_reports
+from pytest_inductor_accuracy.reports.plan import find_lost, read_plan
+from pytest_inductor_accuracy.reports.terminal import headline, summary
+from pytest_inductor_accuracy.result import Status
+
+_USAGE_ERROR = 2
+# What `git bisect run` makes of an exit code. It would take a usage error's 2 for "bad".
+_GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 128
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    failure = _ABORT if given[:1] == ["bisect"] else _USAGE_ERROR
+    try:
+        options = _parser().parse_args(given)
+        return int(options.command(options))
+    except SystemExit as ended:
+        return failure if ended.code else 0
+    except (InputError, OSError) as error:
+        print(f"inductor-accuracy: {error}", file=sys.stderr)
+        return failure
+
+
+def _report(options: argparse.Namespace) -> int:
+    baseline = read_baseline(options.baseline) if options.baseline else None
+    folders = _results_folders(options.folders)
+    records: dict[str, Record] = {}
+    for record in _records(folders):
+        if record.result.status.recordable or record.cell.id not in records:
+            records[record.cell.id] = record
+    findings = Findings(records.values(), find_lost(map(read_plan, folders), records), baseline)
+    output = options.output or (options.folders[0] if len(options.folders) == 1 else Path())
+    output.mkdir(parents=True, exist_ok=True)
+    write_reports(output, findings)
+    _show(*summary(findings), f"report: {output / HTML_REPORT}")
+    return 1 if findings.lost else 0
+
+
+def _update(options: argparse.Namespace) -> int:
+    *earlier, target = layers = options.expected_dir or [Path("expected")]
+    for folder in earlier:
+        if not folder.is_dir():
+            raise InputError(f"--expected-dir: there is no folder {folder}")
+    check_writable(target)
+    records = _records(_results_folders(options.folders))
+    update = update_expectations(layers, records)
+    judged = {record.cell.id for record in records if record.result.status.recordable}
+    refusals = update.refusals + [
+        f"{record.cell.id}: {headline(record)}"
+        for record in records
+        if record.result.status is Status.INFRA_ERROR and record.cell.id not in judged
+    ]
+    _show(*update.lines(), *(f"not recorded: {refusal}" for refusal in refusals))
+    return 1 if refusals else 0
+
+
+def _bisect(options: argparse.Namespace) -> int:
+    parts = options.cell.split("::")
+    if len(parts) != 3:
+        raise InputError(f"{options.cell!r} is not of the form <suite>::<model>::<configuration>")
+    Configuration.parse(parts[2])
+    with tempfile.TemporaryDirectory() as folder:
+        # Kernels are cached by their source, which a change to torch's headers leaves as it is.
+        ours = ["--inductor-cold", f"--inductor-results-dir={folder}", "-p", "no:cacheprovider"]
+        command = [sys.executable, "-B", "-m", "pytest", "-q", options.cell]
+        subprocess.run([*command, *options.pytest_options, *ours], check=False)
+        records = list(read_records(Path(folder)).values())
+    seen = records[0].result.statuses_seen if len(records) == 1 else []
+    if any(status.blames_compiler for status in seen):
+        code, verdict = _BAD, "bad"
+    else:
+        code, verdict = (_GOOD, "good") if seen == [Status.PASS] else (_SKIP, "cannot be judged")
+    _show(f"{verdict}: {'|'.join(seen) or 'the cell gave no verdict'}")
+    return code
+
+
+def _results_folders(given: Sequence[Path]) -> list[Path]:
+    folders = []
+    for path in given:
+        if not (found := find_folders(path)):
+            raise InputError(f"there is no results.jsonl in or under {path}")
+        folders += found
+    return list(dict.fromkeys(folders))
+
+
+def _records(folders: Sequence[Path]) -> list[Record]:
+    return [record for folder in folders for record in read_records(folder).values()]
+
+
+def _show(*lines: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="inductor-accuracy")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    report = commands.add_parser(
+        "report", help="merge results into report.md and report.html; exit 1 if a cell is lost"
+    )
+    update = commands.add_parser("update", help="record saved results as expectations")
+    for command in (report, update):
+        command.add_argument(
+            "folders", nargs="+", type=Path, metavar="DIR", help="results, or a folder of them"
+        )
+    report.add_argument(
+        "--baseline", type=Path, metavar="DIR", help="earlier results, or upstream's result CSVs"
+    )
+    report.add_argument(
+        "--output", type=Path, metavar="DIR", help="default: the one DIR, or with several, here"
+    )
+    update.add_argument(
+        "--expected-dir",
+        action="append",
+        type=Path,
+        metavar="DIR",
+        help="may be repeated, and the last is written (default: expected)",
+    )
+    bisect = commands.add_parser(
+        "bisect", help="for `git bisect run`: exit 0 for good, 1 for bad, 125 for neither"
+    )
+    bisect.add_argument("cell", metavar="CELL_ID")
+    bisect.add_argument("pytest_options", nargs=argparse.REMAINDER, help="passed on to pytest")
+    report.set_defaults(command=_report)
+    update.set_defaults(command=_update)
+    bisect.set_defaults(command=_bisect)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""The folder that keeps compiled code and shared runs from one pytest run to the next."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+from pytest_inductor_accuracy.execution.environment import CACHE_VARIABLE
+from pytest_inductor_accuracy.execution.tenancy import Tenancy
+from pytest_inductor_accuracy.files import evict_oldest, read_json, write_json
+
+COMPILED_LIMIT = 10 << 30
+
+_NAME = "pytest-inductor-accuracy"
+# Longer than a linker takes to write a library.
+_WRITING_SECONDS = 10
+
+
+def cache_folder() -> Path:
+    """Our own: a bisection left unfinished in a shared cache silently changes the backend."""
+    chosen = Path(os.environ.get(CACHE_VARIABLE, ""))
+    # Importing torch in a conftest sets the variable to torch's default.
+    default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchind")
+    if chosen.name and not default:
+        return chosen.resolve() / _NAME
+    return platformdirs.user_cache_path(_NAME, appauthor=False)
+
+
+class Caches:
+    """Inductor trusts any file that it finds, so only those known to be whole are left for it."""
+
+    def __init__(self, folder: Path, limit: int = COMPILED_LIMIT) -> None:
+        self.compiled = folder / "inductor"
+        self.runs = folder / "runs"
+        self._limit = limit
+        self._inventory = folder / "inventory.json"
+        self._kills = folder / "kills"
+        for part in (self.compiled, self.runs, self._kills):
+            part.mkdir(parents=True, exist_ok=True)
+        self._tenancy = Tenancy(folder, self._drop_unlisted)
+
+    def note_kill(self) -> None:
+        """A cell was ended from outside, perhaps while it wrote."""
+        with contextlib.suppress(OSError):
+            (self._kills / uuid.uuid4().hex).touch()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._tenancy.leave(self._take_inventory)
+
+    def _drop_unlisted(self) -> None:
+        try:
+            sizes = dict(read_json(self._inventory) or {})
+        except (TypeError, ValueError):
+            sizes = {}
+        for path, status in self._files().items():
+            if sizes.get(self._name(path)) != status.st_size:
+                path.unlink(missing_ok=True)
+
+    def _take_inventory(self) -> None:
+        kills = {path: path.stat().st_mtime for path in self._kills.iterdir()}
+        files = self._files()
+        for path, status in list(files.items()):
+            if any(0 <= kill - status.st_mtime < _WRITING_SECONDS for kill in kills.values()):
+                path.unlink(missing_ok=True)
+                del files[path]
+        kept = evict_oldest(files, self._limit)
+        write_json(self._inventory, {self._name(path): files[path].st_size for path in kept})
+        for leftover in (*kills, *self.runs.glob("*.lock"), *self.runs.glob("*.tmp")):
+            leftover.unlink(missing_ok=True)
+
+    def _files(self) -> dict[Path, os.stat_result]:
+        paths = (Path(root, name) for root, _, names in os.walk(self.compiled) for name in names)
+        return {path: path.lstat() for path in paths}
+
+    def _name(self, path: Path) -> str:
+        return str(path)[len(str(self.compiled)) + 1 :]
