@@ -18,6 +18,7 @@ from pathlib import Path
 
 from benchmarks import faults
 from benchmarks.faults import Fault, injector
+from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy.check.run import prepare
 from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.job import Job
@@ -112,8 +113,7 @@ def report_faults(options: argparse.Namespace) -> None:
                     missed = f"{trial.fault.kind} in {trial.fault.layer}"
                     print(f"  missed {missed}, at {trial.margin:.0%} of the limit", file=sys.stderr)
     columns = [(dtype, protocol) for dtype in options.dtype for protocol in options.protocol]
-    print_row("fault", *(f"{dtype}, {protocol}" for dtype, protocol in columns))
-    print_row(*["---"] * (1 + len(columns)))
+    print_header("fault", *(f"{dtype}, {protocol}" for dtype, protocol in columns))
     for kind in (*dict.fromkeys(trial.fault.kind for trial in trials), *options.mode, "all"):
         print_row(kind, *(score(trials, kind, *column) for column in columns))
 
@@ -130,8 +130,7 @@ def score(trials: Sequence[Trial], kind: str, dtype: str, protocol: str) -> str:
 
 def report_false_alarms(options: argparse.Namespace) -> None:
     records = [record for seed in options.seed for record in run_inductor(options, seed)]
-    print_row("dtype", "mode", "runs", "false alarms", "other failures", "closest to the limit")
-    print_row(*["---"] * 6)
+    print_header("dtype", "mode", "runs", "false alarms", "other failures", "closest to the limit")
     for dtype in options.dtype:
         for mode in options.mode:
             group = [
@@ -160,10 +159,6 @@ def run_inductor(options: argparse.Namespace, seed: int) -> list[Record]:
         command += [f"--batch-size={options.batch_size}"] if options.batch_size else []
         subprocess.run(command, stdout=sys.stderr, check=False)
         return list(read_records(Path(folder)).values())
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |")
 
 
 def main() -> None:

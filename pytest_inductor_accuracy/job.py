@@ -19,12 +19,12 @@ class Job:
     # Where a user's own model is defined, and the name that pytest imported that file by.
     file: str | None = None
     module: str | None = None
-    # Reuse no run and no graph that another process made.
-    fresh: bool = False
+    # Whether it may reuse runs and graphs that another process made.
+    reuse: bool = False
     # Set by the machine that runs the job.
     threads: int = 1
     card: int = 0
-    # The folder of runs that cells share. Without it, the cell reuses no graph either.
+    # The folder of runs that cells share.
     shared_runs: str | None = None
 
     def to_dict(self) -> dict[str, Any]:

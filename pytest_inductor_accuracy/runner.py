@@ -102,7 +102,7 @@ class Runner:
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
             while len(result.reruns) < settings.confirm:
                 again, _ = self.machine.run(
-                    dataclasses.replace(job, fresh=True), settings.cell_timeout
+                    dataclasses.replace(job, reuse=False), settings.cell_timeout
                 )
                 result.reruns.append(again.status)
             if settings.diagnose_timeout and result.status in DIAGNOSED and not result.diagnosis:
@@ -128,7 +128,9 @@ class Runner:
         settings = self.settings
         torchbench = str(settings.torchbench_dir) if settings.torchbench_dir else None
         file, module = (str(source[0]), source[1]) if source else (None, None)
-        return Job(cell, settings.seed, settings.inductor_config, torchbench, file, module)
+        return Job(
+            cell, settings.seed, settings.inductor_config, torchbench, file, module, reuse=True
+        )
 
     def _repro_command(self, cell: Cell, file: Path | None) -> str:
         """With `=`, since pytest would take a bare path for a place to collect from."""

@@ -172,3 +172,9 @@ def test_torchbench_says_what_is_missing(torchbench, setup, status, named):
     result = torchbench("moco", setup)
     assert result.status is status
     assert named in result.reason
+
+
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+def test_an_encoder_decoder_keeps_no_cache_between_runs(protocol):
+    result = check_cell(job("huggingface", "T5Small", scale="small", protocol=protocol))
+    assert result.status is Status.PASS

@@ -1,6 +1,7 @@
 """Compiles a model in the way that a cell's id says."""
 
 import contextlib
+import dataclasses
 import pkgutil
 import tempfile
 import uuid
@@ -82,9 +83,11 @@ class Compiler:
     def _cache_tag(self) -> str:
         """No cell reuses another's graphs. Nor its own, if foreign code may patch the compiler."""
         cell = self._job.cell
-        if self._job.shared_runs and cell.built_in and ":" not in cell.config.backend:
-            return f"{cell.id} {self._job.threads}"
-        return uuid.uuid4().hex
+        if not (self._job.reuse and cell.built_in) or ":" in cell.config.backend:
+            return uuid.uuid4().hex
+        # A dynamic cell that marks nothing makes the very call that its static twin makes.
+        config = cell.config if self._dynamic else dataclasses.replace(cell.config, shape="static")
+        return f"{cell.suite} {cell.model} {config.name} {self._job.threads}"
 
     def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
         package = next((known for known in self._packages if known.accepts(inputs)), None)

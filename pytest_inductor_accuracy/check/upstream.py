@@ -49,17 +49,7 @@ class UpstreamCheck:
         self.reference = "eager" if self._fp64 is None else "fp64"
 
     def compiler(self) -> Compiler:
-        inputs = self.subject.calls[0]
-        batch = batch_size(inputs) or 1
-        dimensions = {}
-        if self.subject.config.shape == "dynamic" and batch > 1 and self._rules.mark_batch:
-            dimensions = {
-                path: [tensor.shape.index(batch)]
-                for path, tensor in tensors_in(inputs)
-                if batch in tensor.shape
-            }
-        options = {"emulate_precision_casts": True} if self._rules.emulate_precision_casts else {}
-        return Compiler(self.subject.job, dimensions, options)
+        return upstream_compiler(self.subject, self._rules)
 
     def run_compiled(self, compiler: Compiler) -> Any:
         instance = self._instance()
@@ -184,6 +174,20 @@ class UpstreamCheck:
         optimizer = torch.optim.SGD(weights, _LEARNING_RATE, foreach=True)
         optimizer.step = torch.compiler.disable(optimizer.step)  # type: ignore[method-assign]
         return optimizer
+
+
+def upstream_compiler(subject: Subject, rules: UpstreamRules) -> Compiler:
+    inputs = subject.calls[0]
+    batch = batch_size(inputs) or 1
+    dimensions = {}
+    if subject.config.shape == "dynamic" and batch > 1 and rules.mark_batch:
+        dimensions = {
+            path: [tensor.shape.index(batch)]
+            for path, tensor in tensors_in(inputs)
+            if batch in tensor.shape
+        }
+    options = {"emulate_precision_casts": True} if rules.emulate_precision_casts else {}
+    return Compiler(subject.job, dimensions, options)
 
 
 def _largest_relative_errors(eager: Any, run: Any, fp64: Any) -> tuple[float | None, float | None]:

@@ -1,4 +1,4 @@
-"""The host memory and the time that a cell needs, from sizes measured by benchmarks/model_sizes.py."""
+"""The host memory and time that a cell needs, from the sizes of benchmarks/model_sizes.py."""
 
 import csv
 import functools

@@ -150,7 +150,7 @@ class Machine:
             # The count decides the order of sums, so it must not depend on how many workers run.
             threads=job.cell.config.threads or max(2, self._cores),
             card=ticket.card,
-            shared_runs=None if job.fresh else str(self._caches.runs),
+            shared_runs=str(self._caches.runs) if job.reuse else None,
         )
         arguments = {"job": job.to_dict(), **arguments}
         with self._start(task, arguments, ticket.device, _preloads(job.cell)) as child:

@@ -54,7 +54,7 @@ def try_compiled(check: StrictCheck, **changes: Any) -> Trial:
 def reconfigured(job: Job, **changes: Any) -> Job:
     """It shares no run and no graph, since its id would no longer say what it is."""
     cell = dataclasses.replace(job.cell, config=dataclasses.replace(job.cell.config, **changes))
-    return dataclasses.replace(job, cell=cell, shared_runs=None)
+    return dataclasses.replace(job, cell=cell, reuse=False, shared_runs=None)
 
 
 def check_of(whole: Subject, model: torch.nn.Module, calls: Calls, loss: Any = None) -> StrictCheck:

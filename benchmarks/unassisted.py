@@ -1,0 +1,51 @@
+"""Runs cells without the plugin's sharing, as the yardsticks of benchmarks/cost.py."""
+
+import argparse
+import multiprocessing
+import os
+from pathlib import Path
+
+import torch
+
+from pytest_inductor_accuracy.check import internals
+from pytest_inductor_accuracy.check.run import build_subject, check_cell
+from pytest_inductor_accuracy.check.subject import invoke
+from pytest_inductor_accuracy.check.upstream import ITERATIONS, upstream_compiler
+from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.suites.catalog import upstream_rules
+
+
+def compile_and_run(job: Job) -> str:
+    """What no checker can spare: no eager run, no reference and no comparison."""
+    subject = build_subject(job, lambda phase: None)
+    compiler = upstream_compiler(subject, upstream_rules(job.cell))
+    with compiler.active(), torch.no_grad(), subject.device.autocast(subject.precision.autocast):
+        compiled = compiler.compile(subject.model, subject.calls)
+        for _ in range(ITERATIONS):
+            invoke(compiled, subject.calls[0])
+    return "ran"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="+", type=Cell.from_id)
+    parser.add_argument("--bare", action="store_true", help="only compile and run")
+    options = parser.parse_args()
+    cores = usable_cores()
+    jobs = [Job(cell, threads=max(2, cores), reuse=True) for cell in options.cells]
+    if options.bare:
+        internals.warm_up()
+        import timm  # noqa: F401
+        import transformers.models.bert.modeling_bert  # noqa: F401
+
+        with multiprocessing.get_context("fork").Pool(cores, maxtasksperchild=1) as pool:
+            found = pool.map(compile_and_run, jobs, chunksize=1)
+    else:
+        found = [check_cell(job).status for job in jobs]
+    Path(f"{os.getpid()}.csv").write_text("\n".join(["accuracy", *found]))
+
+
+if __name__ == "__main__":
+    main()

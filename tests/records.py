@@ -1,0 +1,29 @@
+"""Made-up results, for what reads them."""
+
+import json
+
+from pytest_inductor_accuracy.matrix import Cell, Configuration
+from pytest_inductor_accuracy.record import Record
+from pytest_inductor_accuracy.reports.plan import Plan
+from pytest_inductor_accuracy.result import Result, Status
+
+PLATFORM = {"torch": "2.14.1", "torch_commit": "5c48869", "hardware": "some CPU"}
+OUTCOMES = {"pass": "passed", "skipped": "skipped"}
+
+
+def record(model, status="pass", reason="", suite="timm", config=None, platform=None, **facts):
+    cell = Cell(suite, model, Configuration(**config or {}))
+    return Record(
+        cell,
+        Result(Status(status), reason, **facts),
+        OUTCOMES.get(status, "failed"),
+        platform=platform or PLATFORM,
+        repro=f"pytest {cell.id}",
+    )
+
+
+def save(folder, *records, planned=(), shard=(1, 1)):
+    folder.mkdir(parents=True)
+    (folder / "results.jsonl").write_text("".join(json.dumps(r.to_dict()) + "\n" for r in records))
+    Plan([*(r.cell.id for r in records), *planned], *shard).write(folder)
+    return folder

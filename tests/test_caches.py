@@ -1,0 +1,123 @@
+"""What cells share, and that sharing never changes a verdict."""
+
+import dataclasses
+import os
+
+import pytest
+import torch
+
+from pytest_inductor_accuracy import Workload
+from pytest_inductor_accuracy.check import sharing
+from pytest_inductor_accuracy.check.run import check_cell
+from pytest_inductor_accuracy.execution.caches import Caches
+from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.matrix import Cell, Configuration
+from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.suites.loaded import Loaded
+from tests.checking import Stateful, compiling, randn
+
+
+@pytest.fixture
+def run(tmp_path):
+    def check(model=None, recipe=True, job=None, inputs=None, **config):
+        def load(job):
+            workload = Workload(model or torch.nn.Linear(3, 2), (inputs or (randn(4, 3),)))
+            return Loaded(workload, "test", read_only_weights=recipe)
+
+        cell = Cell("test_it.py", "model", Configuration(**{"backend": "eager", **config}))
+        shared = Job(cell, shared_runs=str(tmp_path))
+        return check_cell(dataclasses.replace(shared, **job or {}), loader=load)
+
+    return check
+
+
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+def test_cells_share_what_they_would_compute_alike(run, protocol):
+    first = run(protocol=protocol)
+    second = run(protocol=protocol, backend="aot_eager")
+    assert (first.reused, second.reused) == ([], ["eager", "reference"])
+    assert (second.status, second.error, second.noise) == (Status.PASS, first.error, first.noise)
+
+
+def test_float32_and_amp_share_the_reference_alone(run):
+    run()
+    assert "eager" not in run(dtype="amp_bf16").reused
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"job": {"seed": 1}},
+        {"job": {"threads": 2}},
+        {"inputs": (randn(4, 3, seed=1),)},
+        {"dtype": "bfloat16"},
+        {"mode": "training"},
+    ],
+)
+def test_nothing_is_shared_across_a_change_that_matters(run, change):
+    run()
+    assert run(**change).reused == []
+
+
+def test_a_setting_or_an_unseen_global_is_not_taken_for_the_same_model(run):
+    run(torch.nn.LeakyReLU(0.1))
+    assert run(torch.nn.LeakyReLU(0.2)).reused == []
+    factor = [2]
+    model = Stateful(lambda self, x: x * factor[0])
+    run(model, recipe=False)
+    factor[0] = 3
+    again = run(model, recipe=False)
+    assert (again.status, again.reused) == (Status.PASS, [])
+
+
+def test_the_compiled_model_always_runs(run):
+    faulty = []
+    model = Stateful(lambda self, x: x + (len(faulty) if compiling() else 0))
+    assert run(model).status is Status.PASS
+    faulty.append(1)
+    again = run(model)
+    assert (again.status, again.reused) == (Status.FAIL_ACCURACY, ["eager", "reference"])
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:100], lambda data: data[::-1]])
+def test_a_torn_entry_is_made_again(run, tmp_path, spoil):
+    run()
+    for entry in tmp_path.glob("*.pt"):
+        entry.write_bytes(spoil(entry.read_bytes()))
+    again = run()
+    assert (again.status, again.reused) == (Status.PASS, [])
+    assert run().reused == ["eager", "reference"]
+
+
+def test_shared_runs_stay_within_their_limit(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "RUNS_LIMIT", 1)
+    for seed in range(3):
+        run(job={"seed": seed})
+    assert len(list(tmp_path.glob("*.pt"))) == 1
+
+
+def test_compiled_code_is_bounded_and_only_whole_files_are_kept(tmp_path):
+    caches = Caches(tmp_path, limit=25)
+    for age, name in enumerate(("whole", "torn", "old")):
+        (caches.compiled / name).write_bytes(bytes(10))
+        os.utime(caches.compiled / name, (1000 - age, 1000 - age))
+    caches.close()
+    (caches.compiled / "torn").write_bytes(bytes(5))
+    (caches.compiled / "from_a_killed_run").touch()
+    assert [path.name for path in Caches(tmp_path).compiled.iterdir()] == ["whole"]
+
+
+def test_what_a_killed_cell_was_writing_is_dropped(tmp_path):
+    caches = Caches(tmp_path)
+    (caches.compiled / "kernel.so").touch()
+    caches.note_kill()
+    caches.close()
+    assert not list(caches.compiled.iterdir())
+
+
+def test_workers_share_runs_and_cold_starts_empty(project):
+    cells = ("--model=ElectraForQuestionAnswering", "--scale=small", "--protocol=upstream")
+    cells += ("--backend=eager", "--cold", "-n2")
+    for _ in range(2):
+        reused = [name for record in project.run(*cells).records for name in record["reused"]]
+        assert sorted(reused) == ["eager", "reference"]

@@ -1,0 +1,100 @@
+"""The inductor-accuracy command."""
+
+import subprocess
+import sys
+
+import pytest
+
+from pytest_inductor_accuracy.cli import main
+from pytest_inductor_accuracy.result import Status
+from tests.records import record, save
+
+COMMAND = (sys.executable, "-m", "pytest_inductor_accuracy.cli")
+
+
+def run(*arguments):
+    return main(list(map(str, arguments)))
+
+
+def test_report_merges_shards_and_imports_no_torch(tmp_path):
+    save(tmp_path / "all/1", record("first"), shard=(1, 2))
+    save(tmp_path / "all/2", record("second", "crash", "died"), shard=(2, 2))
+    save(tmp_path / "old", record("first"), record("second"))
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "report", "all", "--baseline=old"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0
+    assert "1 newly failing, 0 fixed" in ran.stdout
+    imported = [line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()]
+    assert "pytest_inductor_accuracy.record" in imported and "torch" not in imported
+    assert "2 cells: 1 failed, 1 passed" in (tmp_path / "all/report.md").read_text()
+
+
+def test_report_fails_for_a_lost_shard(tmp_path, capsys):
+    assert run("report", save(tmp_path / "1", record("first"), shard=(1, 2))) == 1
+    assert "all of shard 2/2" in capsys.readouterr().out
+
+
+def test_a_file_cut_off_mid_line_loads_and_its_cell_is_lost(tmp_path, capsys):
+    results = save(tmp_path / "out", record("whole"), record("torn")) / "results.jsonl"
+    results.write_bytes(results.read_bytes()[:-40])
+    assert run("report", results.parent) == 1
+    printed = capsys.readouterr().out
+    assert "timm: 1 pass" in printed
+    assert "planned, but without a result:\n  timm::torn::" in printed
+
+
+@pytest.mark.parametrize("command", ["report", "update"])
+def test_a_folder_without_results_is_a_usage_error(tmp_path, capsys, command):
+    assert run(command, tmp_path) == 2
+    assert f"no results.jsonl in or under {tmp_path}" in capsys.readouterr().err
+
+
+def test_update_records_flaky_sets_and_no_fault_of_the_environment(tmp_path):
+    folder = save(
+        tmp_path / "out",
+        record("flaky", "fail_accuracy", reruns=[Status.PASS, Status.INFRA_ERROR]),
+        record("offline", "infra_error"),
+    )
+    assert run("update", folder, "--expected-dir", tmp_path / "expected") == 1
+    rows = next(tmp_path.glob("expected/timm/*.csv")).read_text().split()
+    assert rows[1:] == ["flaky,pass|fail_accuracy,"]
+
+
+def test_a_mistyped_bisect_ends_the_bisection():
+    assert run("bisect", "timm::dla102") == 128
+    assert run("bisect") == 128
+
+
+def test_git_bisect_ends_at_the_bad_commit_past_a_broken_one(project):
+    file = project.models("@accuracy_model\ndef net(): return simple()")
+    cell = f"{file}::net::inference-float32-static-default-cpu-backend_vendor_backend"
+    good = "def backend(graph, inputs): return graph"
+    bad = "def backend(graph, inputs): return lambda *args: [2 * graph(*args)[0]]"
+
+    def git(*arguments):
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        return subprocess.check_output(
+            ["git", *identity, *arguments], cwd=project.folder, env=project.environment, text=True
+        )
+
+    git("init", "-q")
+    history = {"start": good, "broken": good, "sound": good, "culprit": bad, "end": bad}
+    for message, source in history.items():
+        project.write("vendor.py", source)
+        if message == "broken":
+            project.write("torch.py", "raise ImportError('half built')")
+        else:
+            (project.folder / "torch.py").unlink(missing_ok=True)
+        git("add", "-A")
+        git("commit", "-qm", message, "--allow-empty")
+    git("bisect", "start", "HEAD", "HEAD~4")
+    git("checkout", "-q", "HEAD~1")
+    assert git("log", "-1", "--format=%s") == "broken\n"
+    printed = git("bisect", "run", *COMMAND, "bisect", cell, "--backend=vendor:backend")
+    assert "cannot be judged" in printed
+    assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "culprit\n"
+    assert "is the first bad commit" in printed

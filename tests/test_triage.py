@@ -1,0 +1,105 @@
+"""Causes, --confirm and --diagnose, in whole runs."""
+
+import json
+import re
+import subprocess
+import sys
+
+from tests.conftest import CHECKOUT, QUICK
+
+RECTIFIERS = "".join(
+    f"""
+    @accuracy_model(shape="static", wrapper="default")
+    def net_{n}(): return rectifier({n + 2})
+"""
+    for n in range(10)
+)
+RECTIFIER = """
+    def rectifier(width):
+        import torch
+        from torch import nn
+        layers = nn.Linear(3, width), nn.Sequential(nn.Identity(), nn.ReLU()), nn.Linear(width, 2)
+        return Workload(nn.Sequential(*layers), (torch.randn(4, 3),))
+"""
+RELU_BUG = "--inductor-config=cpp.inject_relu_bug_TESTING_ONLY="
+
+
+def test_one_compiler_error_in_ten_models_and_two_others_are_three_causes(project):
+    others = """
+    @accuracy_model(shape="static", wrapper="default")
+    def unbuilt(): raise ValueError("no such size")
+
+    @accuracy_model(shape="static", wrapper="default")
+    def dies(): os.abort()
+    """
+    file = project.models(RECTIFIER + RECTIFIERS + others)
+    run = project.run(file, RELU_BUG + "compile_error", "--results-dir=out", "-n2", "--tb=no")
+    assert "\n3 causes:\n" in run.output
+    assert "10 cells of net_0, " in run.output
+    assert len(re.findall(r"^### \d\. ", (project.folder / "out/report.md").read_text(), re.M)) == 3
+    page = (project.folder / "out/report.html").read_text()
+    data = json.loads(re.search(r'application/json">(.*)</script>', page)[1])
+    assert [cause["cells"] for cause in data["causes"]["causes"]] == [10, 1, 1]
+
+
+def test_confirm_tells_flaky_from_steady_and_an_update_records_the_set(project):
+    file = project.models("""
+    @accuracy_model
+    def flaky():
+        if not os.path.exists("tried"):
+            open("tried", "w").close()
+            os.abort()
+        return simple()
+
+    @accuracy_model
+    def steady(): raise ValueError("no")
+
+    @accuracy_model
+    def fine(): return simple()
+    """)
+    run = project.run(file, *QUICK, "--confirm=2", "--update-expected")
+    assert "flaky: crash in 1 of 3 runs, pass in 2 of 3 runs" in run.output
+    assert "steady: model_fail_to_load in 3 of 3 runs" in run.output
+    assert run.by_model["fine"]["reruns"] == []
+    assert "\nflaky,pass|crash," in next(project.folder.glob("expected/*/*.csv")).read_text()
+
+
+def test_diagnose_names_the_lowering_and_the_submodule_and_its_script_stands_alone(project):
+    file = project.models(RECTIFIER + RECTIFIERS)
+    run = project.run(file, "-k", "net_3", RELU_BUG + "accuracy", "--diagnose", "--results-dir=out")
+    found = run.records[0]["diagnosis"]
+    assert found["stage"] == "Inductor: a lowering: relu"
+    assert (found["layer"], found["submodule"], found["script_fails"]) == ("1.1", "1.1", True)
+
+    script = project.folder / "out" / found["script"]
+    assert "pytest" not in script.read_text().partition("_DATA =")[0].replace(str(CHECKOUT), "")
+    script.write_text(script.read_text().replace("'accuracy'", "None"))
+    mended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (mended.returncode, mended.stdout.splitlines()[-1]) == (0, "compiled agrees with eager")
+
+
+def test_diagnose_finds_the_faulty_layer_of_a_real_model(project):
+    layer = "electra.encoder.layer.1.intermediate.dense"
+    project.write(
+        "vendor.py",
+        f"""
+        from benchmarks.faults import LAYER_OFF, Fault, backend, injector
+        injector.fault = Fault(LAYER_OFF, {layer!r}, 0.01)
+        """,
+    )
+    run = project.run(
+        *("--model=ElectraForQuestionAnswering", "--scale=small", "--shape=static"),
+        *("--backend=vendor:backend", "--diagnose"),
+        PYTHONPATH=str(CHECKOUT),
+    )
+    found = run.records[0]["diagnosis"]
+    assert (found["layer"], found["stage"]) == (layer, "the backend vendor:backend")
+    assert found["script_fails"]
+
+
+def test_a_diagnosis_that_runs_out_of_time_keeps_the_verdict(project):
+    project.write("vendor.py", "def backend(graph, inputs): raise RuntimeError('no kernel')")
+    file = project.models("@accuracy_model(shape='static')\ndef net(): return simple()")
+    run = project.run(file, "--backend=vendor:backend", "--diagnose", "--diagnose-timeout=0.01")
+    assert run.records[0]["status"] == "fail_to_run"
+    assert "--diagnose-timeout ran out" in run.output
