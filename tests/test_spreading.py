@@ -34,7 +34,8 @@ def test_no_cell_is_lost_or_repeated_whatever_the_order(cells, count):
 def test_shards_cost_alike_and_long_cells_go_first():
     costs = [sum(map(estimate_seconds, schedule.shard(CELLS, n + 1, 8))) for n in range(8)]
     assert max(costs) < 1.05 * min(costs)
-    assert schedule.order_for_workers(CELLS, 2)[0] == max(CELLS, key=estimate_seconds)
+    first = schedule.order_for_workers(CELLS, 2)[0]
+    assert estimate_seconds(first) == max(map(estimate_seconds, CELLS))
 
 
 def test_a_run_of_hours_is_announced():
