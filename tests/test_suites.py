@@ -14,6 +14,7 @@ from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
 from pytest_inductor_accuracy.result import Status
 from pytest_inductor_accuracy.suites import catalog
 from pytest_inductor_accuracy.suites.loaded import load
+from pytest_inductor_accuracy.suites.pruning import prune_repeats
 
 
 def job(suite, model, folder=None, **config):
@@ -178,3 +179,10 @@ def test_torchbench_says_what_is_missing(torchbench, setup, status, named):
 def test_an_encoder_decoder_keeps_no_cache_between_runs(protocol):
     result = check_cell(job("huggingface", "T5Small", scale="small", protocol=protocol))
     assert result.status is Status.PASS
+
+
+def test_numbered_layers_are_repeats_too():
+    config = transformers.BertConfig(hidden_size=24, intermediate_size=8, num_hidden_layers=4)
+    model = transformers.BertModel(config)
+    prune_repeats(model, (torch.ones(1, 5, dtype=torch.long),))
+    assert len(model.encoder.layer) == 1

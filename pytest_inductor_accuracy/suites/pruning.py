@@ -69,7 +69,10 @@ def _kind(block: nn.Module | None) -> str:
     if block is None:
         return ""
     settings = [
-        (type(module), [v for v in vars(module).values() if isinstance(v, int | tuple | str)])
+        (type(module), value)
         for module in block.modules()
+        for name, value in vars(module).items()
+        # transformers numbers its layers, which makes them no different in kind.
+        if isinstance(value, int | tuple | str) and name != "layer_idx"
     ]
     return repr((settings, [weight.shape for weight in block.parameters()]))
