@@ -136,7 +136,7 @@ def torchbench(tmp_path, monkeypatch):
         (tmp_path / "torchbenchmark" / package).mkdir()
         (tmp_path / "torchbenchmark" / package / "__init__.py").touch()
 
-    def check_model(name, setup):
+    def check_model(name, setup, **config):
         source = f"""
             import torch, torchvision
             class Model:
@@ -147,7 +147,7 @@ def torchbench(tmp_path, monkeypatch):
                     return self.model, self.inputs
         """
         (tmp_path / f"torchbenchmark/models/{name}.py").write_text(textwrap.dedent(source))
-        return check_cell(job("torchbench", name, str(tmp_path)))
+        return check_cell(job("torchbench", name, str(tmp_path), **config))
 
     yield check_model
     for module in [name for name in sys.modules if name.startswith("torchbenchmark")]:
@@ -158,6 +158,14 @@ def test_real_torchbench_serves_first_and_downloads_no_weights(torchbench):
     setup = "self.model = torchvision.models.squeezenet1_1(weights='DEFAULT')"
     result = torchbench("squeezenet1_1", setup)
     assert (result.status, result.source, result.batch_size) == (Status.PASS, "torchbenchmark", 4)
+
+
+def test_a_small_config_still_fits_torchbenchs_own_inputs(torchbench):
+    setup = (
+        "import transformers; config = transformers.AutoConfig.from_pretrained('any'); "
+        "raise ValueError((config.encoder_layers, config.max_source_positions))"
+    )
+    assert "(2, 1500)" in torchbench("hf_distil_whisper", setup, scale="small").reason
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Loads a model through a real TorchBench, github.com/pytorch/benchmark."""
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
 import logging
@@ -100,8 +101,10 @@ def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
         "transformers.PreTrainedModel.from_pretrained": classmethod(from_config),
     }
     if recipe.library == "transformers":
+        # The recipe's own small settings suit its own inputs, and here TorchBench makes those.
+        plain = dataclasses.replace(recipe, small={})
         replacements["transformers.AutoConfig.from_pretrained"] = lambda *args, **kwargs: (
-            huggingface.make_config(recipe, small)
+            huggingface.make_config(plain, small)
         )
     with contextlib.ExitStack() as patches:
         for target, replacement in replacements.items():

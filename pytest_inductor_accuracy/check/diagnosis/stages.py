@@ -1,5 +1,6 @@
 """Finds the stage of the compiler that is at fault."""
 
+import re
 from collections.abc import Callable
 
 from pytest_inductor_accuracy.check import internals
@@ -26,6 +27,8 @@ _SUBSYSTEMS = {
     "inductor_comprehensive_padding": "gone with comprehensive_padding=False",
 }
 _WRAPPERS = {"cpp": "Inductor's C++ wrapper", "aoti": "AOTInductor"}
+_OVERLOAD = re.compile(r"<OpOverload\(op='(.*?)', overload='(.*?)'\)>")
+_CACHE = "the graph cache: gone under the bisector, which bypasses it"
 
 Note = Callable[[str], None]
 
@@ -55,8 +58,11 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
     culprit = internals.bisect_compiler(is_good)
     if culprit is not None:
         backend, subsystem, detail = culprit
+        detail = _OVERLOAD.sub(r"\1.\2", detail or "")
         parts = [_STAGES.get(backend, backend), _SUBSYSTEMS.get(subsystem or "", subsystem)]
         found(": ".join(filter(None, [*parts, detail if detail != subsystem else None]))[:300])
+    elif try_compiled(check, wrapper="default").repeats(failure):
+        found(_CACHE)
     elif config.wrapper in _WRAPPERS:
         suspect(_WRAPPERS[config.wrapper])
         if try_compiled(check).repeats(failure):
