@@ -365,3 +365,14 @@ def test_an_exception_is_blamed_on_its_phase_or_on_the_machine(failing_call, err
     result = check(lambda x: (x.sin(), maybe_raise()), randn(3))
     assert result.status is status
     assert type(error).__name__ in result.reason
+
+
+@pytest.mark.parametrize(("fault", "status"), [(0, Status.PASS), (1e-3, Status.FAIL_ACCURACY)])
+def test_a_warm_cache_that_is_filled_again_has_a_reference(fault, status):
+    def forward(self, x):
+        self.cache[0] = x + fault if compiling() else x + 1000 - 1000
+        return x + 1
+
+    model = Stateful(forward, cache=torch.zeros(4, 64))
+    model(randn(64, seed=1))
+    assert check(model, randn(64, seed=1)).status is status

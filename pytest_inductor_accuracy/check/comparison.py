@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from pytest_inductor_accuracy.check.bounds import (
+    FLOORS,
     LARGE_HALF_OUTPUT_MULTIPLIER,
     LARGE_TENSOR,
     MULTIPLIER,
@@ -36,6 +37,7 @@ JITTERED_RUNS = 8
 GRADIENT_JITTER_STEPS = 32
 
 _FEW_ELEMENTS = 16
+_ROUNDING_FLOORS = 10
 
 
 @dataclass
@@ -64,10 +66,7 @@ class Baseline:
         self._leaves = dict(_keyed(eager))
         self._references: dict[Key, torch.Tensor] = {}
         self._yardsticks: dict[Key, list[Yardstick]] = {}
-        # x.float() is x itself in float32 but a copy in fp64, so writing to it mutates only one.
-        strayed = {
-            n for a, b in zip(eager, reference or [], strict=False) for n in a.mutated ^ b.mutated
-        }
+        strayed = _strayed(eager, reference or [], compute)
         precise = {key: leaf for key, leaf in _keyed(reference or []) if key[1] not in strayed}
         for key, leaf in self._leaves.items():
             if leaf.numbers is not None:
@@ -254,6 +253,26 @@ def _keyed(observation: Observation) -> Iterator[tuple[Key, Leaf]]:
     for index, call in enumerate(observation):
         for name, leaf in call.leaves.items():
             yield (index, name), leaf
+
+
+def _strayed(eager: Observation, reference: Observation, compute: torch.dtype) -> set[str]:
+    """What only one of the two changed, so that the reference says nothing of it.
+
+    x.float() is x itself in float32 but a copy in fp64, so writing to it mutates only one. A warm
+    cache that is filled again also changes in fp64 alone, but by no more than rounding.
+    """
+    strayed = set()
+    for plain, precise in zip(eager, reference, strict=False):
+        for name in (plain.mutated ^ precise.mutated) & plain.leaves.keys():
+            leaf = plain.leaves[name]
+            twin = _numbers_like(leaf, precise.leaves.get(name))
+            if name in precise.mutated and twin is not None and twin.is_floating_point():
+                assert leaf.numbers is not None
+                stick = Yardstick.for_tensor(twin, leaf.numbers)[0]
+                if stick.relative(stick.eager_error) <= _ROUNDING_FLOORS * FLOORS[compute]:
+                    continue
+            strayed.add(name)
+    return strayed
 
 
 def _numbers_like(leaf: Leaf, other: Leaf | None) -> torch.Tensor | None:
