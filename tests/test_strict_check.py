@@ -376,3 +376,12 @@ def test_a_warm_cache_that_is_filled_again_has_a_reference(fault, status):
     model = Stateful(forward, cache=torch.zeros(4, 64))
     model(randn(64, seed=1))
     assert check(model, randn(64, seed=1)).status is status
+
+
+def test_an_error_at_the_second_size_says_that_the_first_ran():
+    def baked(x):
+        return x.view(4, 3) if compiling() else x
+
+    result = check(lambda x: baked(x) + 1, randn(4, 3), more=[(randn(5, 3),)])
+    assert result.status is Status.FAIL_TO_RUN
+    assert result.notes == ["the first call ran; it was call 2 that raised"]

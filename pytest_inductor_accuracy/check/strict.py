@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -80,7 +81,19 @@ class StrictCheck:
 
     def run_compiled(self, compiler: Compiler) -> Observation:
         instance = self.subject.instance()
-        return observe(self.subject, instance, compiler.compile(instance.model, instance.calls))
+        compiled, started = compiler.compile(instance.model, instance.calls), 0
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            nonlocal started
+            started += 1
+            return compiled(*args, **kwargs)
+
+        try:
+            return observe(self.subject, instance, counted)
+        except Exception:
+            if started > 1:
+                self.subject.notes.append(f"the first call ran; it was call {started} that raised")
+            raise
 
     def judge(self, run: Observation) -> Verdict:
         # An AOTInductor package keeps its buffers to itself; they show in later calls' outputs.
