@@ -57,10 +57,15 @@ def normalised_error(result: Result) -> str:
     text = result.reason
     if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
         text = _TENSOR.sub(_tensor_kind, re.sub(r",? on call \d+", "", text))
-    for pattern, replacement in _PARTICULARS:
-        text = pattern.sub(replacement, text)
+    text = _without_particulars(text)
     if _BARE_ERROR.fullmatch(text) and (frames := _FRAME.findall(result.detail)):
         text += " (raised in {1} of {0})".format(*frames[-1])
+    return text
+
+
+def _without_particulars(text: str) -> str:
+    for pattern, replacement in _PARTICULARS:
+        text = pattern.sub(replacement, text)
     return text
 
 
@@ -68,7 +73,10 @@ def _error_of(record: Record) -> str:
     if record.result.status is Status.PASS:  # It departs from its row.
         counts = re.findall(r"(\w+) went from", record.surprise)
         return f"{' and '.join(counts)} changed" if counts else "improved on its expected status"
-    error = normalised_error(record.result)
+    error, diagnosis = normalised_error(record.result), record.result.diagnosis
+    # Wrong values all read alike, so only a diagnosis tells their causes apart.
+    if record.result.status is Status.FAIL_ACCURACY and diagnosis and diagnosis.stage:
+        error += f" ({_without_particulars(diagnosis.stage)})"
     name = re.escape(record.cell.model)
     # A user's function may be named by an ordinary word.
     return re.sub(rf"(?<!\w){name}(?!\w)", "<model>", error) if record.cell.built_in else error

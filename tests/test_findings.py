@@ -7,6 +7,7 @@ from pytest_inductor_accuracy.errors import InputError
 from pytest_inductor_accuracy.reports.baseline import read_baseline
 from pytest_inductor_accuracy.reports.findings import Findings
 from pytest_inductor_accuracy.reports.terminal import summary
+from pytest_inductor_accuracy.result import Diagnosis
 from tests.records import PLATFORM, record, save
 
 UPSTREAM_HEADER = "dev,name,batch_size,accuracy\n"
@@ -51,6 +52,14 @@ def test_wrong_values_group_by_the_kind_of_tensor():
     outputs = said("output['logits']", 0.1, 1), said("output", 2e-3, 2)
     assert count_causes(*outputs, status="fail_accuracy") == 1
     assert count_causes(*outputs, said("model.fc.bias.grad", 1, 1), status="fail_accuracy") == 2
+
+
+def test_diagnosed_wrong_values_group_by_stage():
+    failures = [
+        record(name, "fail_accuracy", "output is off", diagnosis=Diagnosis(f"a lowering: {node}"))
+        for name, node in (("x", "relu_3"), ("y", "relu"), ("z", "atan2"))
+    ]
+    assert [cause.models for cause in group_by_cause(failures)] == [["x", "y"], ["z"]]
 
 
 def test_a_bare_assertion_is_told_by_where_it_was_raised():
