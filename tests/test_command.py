@@ -47,6 +47,22 @@ def test_a_file_cut_off_mid_line_loads_and_its_cell_is_lost(tmp_path, capsys):
     assert "planned, but without a result:\n  timm::torn::" in printed
 
 
+@pytest.mark.parametrize(
+    ("resave", "code"),
+    [
+        (lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), 0),
+        (lambda text: text.replace("\n", "\r"), 0),
+        (lambda text: text.replace("\n", ",\n"), 2),
+        (lambda text: f"[\n{text}]", 2),
+    ],
+)
+def test_resaved_results_are_read_whole_or_refused(tmp_path, capsys, resave, code):
+    results = save(tmp_path / "out", record("first"), record("second")) / "results.jsonl"
+    results.write_bytes(resave(results.read_text()).encode())
+    assert run("report", results.parent) == code
+    assert ("results.jsonl:1: " if code else "timm: 2 pass") in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("command", ["report", "update"])
 def test_a_folder_without_results_is_a_usage_error(tmp_path, capsys, command):
     assert run(command, tmp_path) == 2

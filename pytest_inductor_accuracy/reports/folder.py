@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -106,13 +107,11 @@ def latest_folder(working_dir: Path) -> Path | None:
 def read_records(folder: Path) -> dict[str, Record]:
     """The last record of each cell. A line that was cut off is passed over."""
     path, records = folder / _RESULTS, {}
-    lines = decode(path.read_bytes())[2].split("\n") if path.is_file() else []
-    for number, line in enumerate(lines, 1):
+    text = decode(path.read_bytes())[2] if path.is_file() else ""
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
-            fields = json.loads(line)
-        except ValueError:
-            continue
-        try:
+            if (fields := _parse_unless_torn(line)) is None:
+                continue
             if fields["format_version"] > FORMAT_VERSION:
                 raise InputError("written by a newer pytest-inductor-accuracy")
             record = Record.from_dict(fields)
@@ -120,6 +119,16 @@ def read_records(folder: Path) -> dict[str, Record]:
             raise InputError(f"{path}:{number}: not a result that can be read: {error}") from None
         records[record.cell.id] = record
     return records
+
+
+def _parse_unless_torn(line: str) -> Any:
+    line = line.strip("\0 \t")  # A power cut can leave zeros where the text should be.
+    try:
+        return json.loads(line) if line else None
+    except json.JSONDecodeError as error:
+        if line.startswith("{") and error.msg != "Extra data":
+            return None
+        raise
 
 
 def _new_folder(parent: Path) -> Path:

@@ -34,7 +34,7 @@ def read_plan(folder: Path) -> Plan:
         return Plan(
             list(map(str, plan.cells)), int(plan.shard), int(plan.shards), str(plan.selection)
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{folder / PLAN}: not a plan that can be read: {error}") from None
 
 

@@ -88,6 +88,8 @@ def read_upstream_csvs(path: Path) -> list[UpstreamRow]:
         place = file.name if file == path else file.relative_to(path).as_posix()
         for line in table.rows:
             model, device = table.get(line, "name"), table.get(line, "dev").lower()
+            if not model:
+                raise table.error(line.number, "the row lacks a name")
             try:
                 statuses = parse_statuses(table.get(line, "accuracy"))
             except InputError as error:
