@@ -41,13 +41,17 @@ WAYS = ("baseline", "bare", *OURS)
 RERUN_WARM = ("baseline", "upstream")
 
 _SAMPLE_SECONDS = 0.5
-# Runs one of the harness's scripts, with random weights for timm.
+# Runs one of the harness's scripts, offline: timm's weights stay random, and no other model's
+# config is fetched.
 _HARNESS = """
 import os, runpy, sys
 del sys.argv[0]
 if "timm" in os.path.basename(sys.argv[0]):
     import timm.models._builder
     timm.models._builder.load_pretrained = lambda *args, **kwargs: None
+else:
+    import transformers
+    transformers.AutoConfig.from_pretrained = lambda *args, **kwargs: None
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
