@@ -68,14 +68,19 @@ class Cost:
     memory: int
 
 
-def commands(way: str, cells: Sequence[Cell], options: argparse.Namespace) -> Iterator[Command]:
-    """Each leaves its statuses in CSV files under the working directory."""
+def commands(
+    way: str, cells: Sequence[Cell], options: argparse.Namespace, folder: Path
+) -> Iterator[Command]:
+    """Each leaves its statuses in CSV files under `folder`, where it runs."""
     alone = [sys.executable, "-m", "benchmarks.unassisted"]
     if way == "bare":
         yield [*alone, "--bare", *(cell.id for cell in cells)], _SHARING_CORES
     elif way == "baseline":
         for cell in cells:
-            yield harness(options.harness, cell) if options.harness else ([*alone, cell.id], {})
+            if options.harness:
+                yield harness(options.harness, cell, folder / "result.csv")
+            else:
+                yield [*alone, cell.id], {}
     else:
         workers = {"one-core": 0, "n8": 8}.get(way, options.cores if options.cores > 1 else 0)
         command = [sys.executable, "-m", "pytest", "-q", f"-n{workers}", *OURS[way]]
@@ -84,14 +89,14 @@ def commands(way: str, cells: Sequence[Cell], options: argparse.Namespace) -> It
         yield [*command, "--suite=huggingface,timm"], {}
 
 
-def harness(folder: Path, cell: Cell) -> Command:
+def harness(folder: Path, cell: Cell, output: Path) -> Command:
     config = cell.config
     script = folder.resolve() / ("timm_models.py" if cell.suite == "timm" else "huggingface.py")
     flags = ["--accuracy", "--inference", "--inductor", "--device=cpu", f"--only={cell.model}"]
     flags += ["--amp" if config.dtype == "amp_bf16" else "--float32"]
     flags += ["--dynamic-shapes", "--dynamic-batch-only"] * (config.shape == "dynamic")
     variables = {"TORCHINDUCTOR_CPP_WRAPPER": str(int(config.wrapper == "cpp"))}
-    return [sys.executable, "-c", _HARNESS, str(script), *flags, "--output=result.csv"], variables
+    return [sys.executable, "-c", _HARNESS, str(script), *flags, f"--output={output}"], variables
 
 
 def measure(run: Sequence[Command], folder: Path, caches: Path, cores: list[int]) -> Cost:
@@ -150,7 +155,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as caches:
             for state in ("cold", "warm") if way in RERUN_WARM and options.warm else ("cold",):
                 with tempfile.TemporaryDirectory() as folder:
-                    run = list(commands(way, cells, options))
+                    run = list(commands(way, cells, options, Path(folder)))
                     own = cores[:1] if way == "one-core" else cores
                     cost = measure(run, Path(folder), Path(caches), own)
                     figures = f"{cost.wall:.0f}", f"{cost.cpu:.0f}", f"{cost.memory / 2**30:.1f}"
