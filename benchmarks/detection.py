@@ -5,8 +5,10 @@ python -m benchmarks.detection --only faults --dtype float32 --model resnet50
 """
 
 import argparse
+import math
 import multiprocessing
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -130,7 +132,10 @@ def score(trials: Sequence[Trial], kind: str, dtype: str, protocol: str) -> str:
 
 def report_false_alarms(options: argparse.Namespace) -> None:
     records = [record for seed in options.seed for record in run_inductor(options, seed)]
-    print_header("dtype", "mode", "runs", "false alarms", "other failures", "closest to the limit")
+    print_header(
+        *("dtype", "mode", "runs", "false alarms", "other failures"),
+        *("closest to the limit", "median resolution", "worst"),
+    )
     for dtype in options.dtype:
         for mode in options.mode:
             group = [
@@ -142,7 +147,9 @@ def report_false_alarms(options: argparse.Namespace) -> None:
             alarms = counts[Status.FAIL_ACCURACY]
             others = len(group) - alarms - counts[Status.PASS]
             closest = max(result.margin or 0 for result in group)
-            print_row(dtype, mode, len(group), alarms, others, f"{closest:.0%}")
+            blurs = [result.resolution for result in group if result.resolution] or [math.nan]
+            figures = f"{closest:.0%}", f"{statistics.median(blurs):.2g}", f"{max(blurs):.2g}"
+            print_row(dtype, mode, len(group), alarms, others, *figures)
     for record in records:
         if record.result.status is not Status.PASS:
             print(f"{record.result.status}: {record.result.reason}\n    {record.repro}")

@@ -66,13 +66,11 @@ def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
     if diagnosis is None:
         return []
     verdict = {True: "fails by itself", False: "does NOT fail", None: "not run"}
+    part = diagnosis.submodule
     facts = [
         ("stage at fault", diagnosis.stage),
-        ("first wrong layer", diagnosis.layer),
-        (
-            "smallest part that fails",
-            "the whole model" if diagnosis.submodule == "" else diagnosis.submodule,
-        ),
+        ("first wrong layer", diagnosis.layer and f"model.{diagnosis.layer}"),
+        ("smallest part that fails", "the whole model" if part == "" else part and f"model.{part}"),
         ("script", diagnosis.script and f"{diagnosis.script} ({verdict[diagnosis.script_fails]})"),
         *(("diagnosis", note) for note in diagnosis.notes),
     ]

@@ -20,7 +20,11 @@ function make(tag, text = "", className = "") {
 }
 
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const percent = (share) => (Number.isFinite(share) ? `${Math.round(share * 100)}%` : "∞");
+
+function percent(share) {
+  if (!Number.isFinite(share)) return "∞";
+  return share < 10 ? `${Math.round(share * 100)}%` : `${Math.round(share)} times`;
+}
 
 // Filters
 
