@@ -41,7 +41,7 @@ def test_cells_share_what_they_would_compute_alike(run, protocol):
 
 def test_float32_and_amp_share_the_reference_alone(run):
     run()
-    assert "eager" not in run(dtype="amp_bf16").reused
+    assert run(dtype="amp_bf16").reused == ["reference"]
 
 
 @pytest.mark.parametrize(
