@@ -29,9 +29,11 @@ def test_freezing():
     assert "_frozen_param" in generated_code(convolution(), randn(2, 3, 8, 8), freezing=True)
 
 
-def test_max_autotune():
-    check(nn.Linear(32, 32), randn(16, 32), backend="inductor", max_autotune=True, freezing=True)
-    assert counters["inductor"]["select_algorithm_autotune"] > 0
+def test_max_autotune_times_its_kernels_whatever_ran_before():
+    for _ in range(2):
+        layer = nn.Linear(32, 32)
+        check(layer, randn(16, 32), backend="inductor", max_autotune=True, freezing=True)
+        assert counters["inductor"]["select_algorithm_autotune"] > 0
 
 
 def test_channels_last():

@@ -3,9 +3,11 @@
 import contextlib
 import importlib
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -87,8 +89,20 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
         torch._dynamo.config.patch(dynamo),
         torch._inductor.config.patch(dict(options)),
         torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
+        _own_autotune_timings(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _own_autotune_timings() -> Iterator[None]:
+    """Timings left by another cell would spare this one its tuning, and the faults in it."""
+    from torch._inductor.codecache import CacheBase
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = staticmethod(lambda: Path(folder, "timings.json"))
+        with mock.patch.object(CacheBase, "get_local_cache_path", path):
+            yield
 
 
 def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, str | None] | None:
