@@ -121,3 +121,17 @@ def test_workers_share_runs_and_cold_starts_empty(project):
     for _ in range(2):
         reused = [name for record in project.run(*cells).records for name in record["reused"]]
         assert sorted(reused) == ["eager", "reference"]
+
+
+@pytest.mark.parametrize(("drift", "status"), [(0, Status.PASS), (1, Status.EAGER_TWO_RUNS_DIFFER)])
+def test_a_recipes_second_eager_run_is_cut_short_only_if_it_repeats(run, drift, status):
+    eager_calls = []
+
+    def forward(self, x):
+        if not compiling() and x.dtype == torch.float32:
+            eager_calls.append(x)
+            return x + drift * len(eager_calls)
+        return x + 0
+
+    assert run(Stateful(forward)).status is status
+    assert len(eager_calls) == (5 if drift else 3)

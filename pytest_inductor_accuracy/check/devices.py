@@ -1,8 +1,10 @@
 """All that differs between cpu, cuda and xpu."""
 
 import contextlib
+import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -73,8 +75,12 @@ class Device:
             self._module.synchronize(self.card)
 
     def release_memory(self) -> None:
+        """Give back what the allocators keep from earlier runs."""
         if not self.is_cpu:
             self._module.empty_cache()
+        if sys.platform == "linux":
+            with contextlib.suppress(AttributeError):  # Only glibc has it.
+                ctypes.CDLL(None).malloc_trim(0)
 
     def random_state(self) -> bytes:
         states = [torch.get_rng_state()]

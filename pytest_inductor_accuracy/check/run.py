@@ -71,6 +71,7 @@ def compile_and_compare(check: Check, announce: Announce) -> Result:
         return dataclasses.replace(
             facts, status=failure.status, reason=failure.reason, detail=failure.detail
         )
+    subject.device.release_memory()
     facts.counters = compiler.counters()
     if not facts.counters["unique_graphs"]:
         reason = "torch.compile captured no graph, so the compiler was not tested"

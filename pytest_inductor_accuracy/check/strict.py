@@ -16,14 +16,16 @@ from pytest_inductor_accuracy.check.copying import Copier
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
 from pytest_inductor_accuracy.check.jitter import jitterable_weights, jittered
 from pytest_inductor_accuracy.check.observation import (
+    Call,
     Kind,
     Observation,
     observe,
+    same_leaf,
     share_equal_leaves,
 )
 from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
 from pytest_inductor_accuracy.check.sharing import SharedRuns
-from pytest_inductor_accuracy.check.subject import Calls, Subject, seed_everything
+from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject, seed_everything
 from pytest_inductor_accuracy.check.verdict import Verdict
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.result import Result, Status
@@ -105,12 +107,23 @@ class StrictCheck:
         with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
             first = self._plan_calls_and_run(notes)
         random_dtypes = RandomDtypes()
-        recording = random_dtypes if self._drew_random_numbers() else contextlib.nullcontext()
+        drew = self._drew_random_numbers()
         with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), _uncompiled():
-            instance = subject.instance()
-            with recording:
-                second = share_equal_leaves(first, observe(subject, instance))
+            if subject.loaded.read_only_weights and not drew and self._repeats_exactly(first[0]):
+                second = first
+            else:
+                instance = subject.instance()
+                with random_dtypes if drew else contextlib.nullcontext():
+                    second = share_equal_leaves(first, observe(subject, instance))
         return _EagerRuns(subject.calls, first, second, random_dtypes.dtypes, notes)
+
+    def _repeats_exactly(self, first: Call) -> bool:
+        """A recipe that gives its first call's bits again is spared the other calls."""
+        instance = self.subject.instance()
+        (again,) = observe(self.subject, Instance(instance.model, instance.calls[:1]))
+        return first.leaves.keys() == again.leaves.keys() and all(
+            same_leaf(leaf, again.leaves[name]) for name, leaf in first.leaves.items()
+        )
 
     def _plan_calls_and_run(self, notes: list[str]) -> Observation:
         """There are at least two calls, and for a dynamic cell two sizes if the model allows."""
