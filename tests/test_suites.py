@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.execution.estimates import SIZES_FILE
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
 from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.suites import catalog, huggingface
 from pytest_inductor_accuracy.suites.loaded import load
 from pytest_inductor_accuracy.suites.pruning import prune_repeats
 
@@ -94,6 +94,18 @@ def test_a_fault_in_a_hidden_layer_reaches_the_output(suite, model, layer):
     wrong = invoke(module, workload.inputs)
     right, wrong = (getattr(output, "logits", output) for output in (right, wrong))
     assert (wrong - right).norm() / right.norm() > 1e-4
+
+
+@torch.no_grad()
+def test_a_block_that_is_applied_many_times_does_not_drown_in_rounding():
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    recipe = catalog.Recipe(architecture="AlbertForQuestionAnswering", config=shape)
+    torch.manual_seed(0)
+    workload = huggingface.build(recipe, Configuration())
+    precise = invoke(workload.model.eval(), workload.inputs).start_logits
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = invoke(workload.model, workload.inputs).start_logits
+    assert (rounded - precise).norm() / precise.norm() < 0.05
 
 
 def test_small_keeps_one_block_of_each_kind():

@@ -6,6 +6,7 @@ that fit no data. Whole blocks of such a model could be miscompiled with no effe
 
 import contextlib
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -45,7 +46,9 @@ def give_signal(model: nn.Module, calibration: Inputs) -> None:
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and weight.numel() and _is_constant(weight):
             weight.copy_(_varied(name.rpartition(".")[2], weight))
-    _calibrate(model, calibration)
+    calls = _calibrate(model, calibration, Counter())
+    if any(isinstance(layer, nn.Linear) and count > 1 for layer, count in calls.items()):
+        _calibrate(model, calibration, calls)
 
 
 def _is_constant(weight: torch.Tensor) -> bool:
@@ -62,17 +65,17 @@ def _varied(name: str, weight: torch.Tensor) -> torch.Tensor:
     return (value if abs(value) >= _SMALLEST_REAL_GAIN else 1.0) * (1 + _SPREAD * noise)
 
 
-def _calibrate(model: nn.Module, inputs: Inputs) -> None:
-    """One pass that fits each layer to what really reaches it, on that layer's first use."""
+def _calibrate(model: nn.Module, inputs: Inputs, repeats: Counter[nn.Module]) -> Counter[nn.Module]:
+    """One pass that fits each layer to what reaches it first. Returns how often each was called."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    fitted: set[nn.Module] = set()
+    calls: Counter[nn.Module] = Counter()
 
     def once(fit: Callable[..., Any]) -> Callable[..., Any]:
         def hook(module: nn.Module, args: tuple[Any, ...], *output: Any) -> Any:
-            if module in fitted or len(args) != 1:
+            if len(args) != 1:
                 return None
-            fitted.add(module)
-            return fit(module, args[0], *output)
+            calls[module] += 1
+            return fit(module, args[0], *output) if calls[module] == 1 else None
 
         return hook
 
@@ -83,12 +86,13 @@ def _calibrate(model: nn.Module, inputs: Inputs) -> None:
             if isinstance(variance, torch.Tensor) and bool((variance == 1).all()):
                 hooks.enter_context(module.register_forward_pre_hook(once(_fit_batch_norm)))
             elif isinstance(module, nn.Linear | nn.Conv2d) and uses[id(module.weight)] == 1:
-                fit = once(functools.partial(_fit_layer, name))
+                fit = once(functools.partial(_fit_layer, name, repeats[module] or 1))
                 hooks.enter_context(module.register_forward_hook(fit))
         model.eval()
         invoke(model, inputs)
     for module, training in modes.items():
         module.training = training
+    return calls
 
 
 def _fit_batch_norm(norm: Any, features: torch.Tensor) -> None:
@@ -101,7 +105,7 @@ def _fit_batch_norm(norm: Any, features: torch.Tensor) -> None:
         norm.bias.add_(norm.weight.abs() * _BATCH_NORM_SHIFT)
 
 
-def _fit_layer(name: str, layer: Any, features: torch.Tensor, output: Any) -> Any:
+def _fit_layer(name: str, repeats: int, layer: Any, features: torch.Tensor, output: Any) -> Any:
     """Bring a layer's output to a size at which it matters."""
     if not isinstance(output, torch.Tensor):
         return None
@@ -111,7 +115,7 @@ def _fit_layer(name: str, layer: Any, features: torch.Tensor, output: Any) -> An
         # What all tokens share grows with depth, until attention has nothing to choose between.
         common = (output - layer.bias).flatten(0, -2).mean(0)
         output = output - layer.bias - common
-    size, wanted = _rms(output), _token_layer_size(name, layer) if on_tokens else 1.0
+    size, wanted = _rms(output), _token_layer_size(name, layer, repeats) if on_tokens else 1.0
     if size <= _DELIBERATELY_WEAK * _rms(features) or (size > wanted and not on_tokens):
         return None
     factor = min(wanted / size, _LARGEST_BOOST)
@@ -121,10 +125,13 @@ def _fit_layer(name: str, layer: Any, features: torch.Tensor, output: Any) -> An
     return layer.forward(features)
 
 
-def _token_layer_size(name: str, layer: nn.Linear) -> float:
+def _token_layer_size(name: str, layer: nn.Linear, repeats: int) -> float:
     if _QUERY_OR_KEY.fullmatch(name.rpartition(".")[2]):
         return _QUERY_AND_KEY_SIZE
-    return _HIDDEN_SIZE if layer.out_features > layer.in_features else _BRANCH_SIZE
+    if layer.out_features > layer.in_features:
+        return _HIDDEN_SIZE
+    # A block that is applied again and again, as in ALBERT, drives all tokens to one point.
+    return _BRANCH_SIZE / math.sqrt(repeats)
 
 
 def _rms(tensor: torch.Tensor) -> float:
