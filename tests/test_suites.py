@@ -98,7 +98,7 @@ def test_a_fault_in_a_hidden_layer_reaches_the_output(suite, model, layer):
 
 @torch.no_grad()
 def test_a_block_that_is_applied_many_times_does_not_drown_in_rounding():
-    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
     recipe = catalog.Recipe(architecture="AlbertForQuestionAnswering", config=shape)
     torch.manual_seed(0)
     workload = huggingface.build(recipe, Configuration())
