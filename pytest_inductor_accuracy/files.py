@@ -1,5 +1,6 @@
-"""Handling files that another process may read at any moment."""
+"""Files that another process may read at any moment, or that an editor has saved again."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -7,6 +8,12 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -31,6 +38,17 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
         return None
+
+
+def decode(content: bytes) -> tuple[bytes, str, str]:
+    """(byte-order mark, encoding, text)."""
+    mark = next((mark for mark in _MARKS if content.startswith(mark)), b"")
+    for encoding in (_MARKS.get(mark, "utf-8"), "cp1252"):
+        try:
+            return mark, encoding, content[len(mark) :].decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return mark, "utf-8", content[len(mark) :].decode("utf-8", "surrogateescape")
 
 
 def evict_oldest(files: Mapping[Path, os.stat_result], limit: int) -> list[Path]:

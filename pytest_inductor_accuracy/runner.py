@@ -1,10 +1,8 @@
 """Turns one cell into a judged record, in whichever pytest process was given it."""
 
-import ast
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +15,11 @@ from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation
 from pytest_inductor_accuracy.expectations.judge import judge
-from pytest_inductor_accuracy.job import DEFAULT_SEED, Job
+from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.folder import diagnosis_path, log_path
-from pytest_inductor_accuracy.reports.terminal import shell_command
+from pytest_inductor_accuracy.rerun import rerun_command
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.settings import Settings
 
@@ -89,7 +87,7 @@ class Runner:
             expected.origin if expected else None,
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
-            repro=self._repro_command(cell, source[0] if source else None),
+            repro=rerun_command(cell, source[0] if source else None, settings, self._working_dir),
             **_conditions(job, platform),
         )
         return record, attachments
@@ -132,33 +130,6 @@ class Runner:
             cell, settings.seed, settings.inductor_config, torchbench, file, module, reuse=True
         )
 
-    def _repro_command(self, cell: Cell, file: Path | None) -> str:
-        """With `=`, since pytest would take a bare path for a place to collect from."""
-        settings = self.settings
-        suite = self._relative(file) if file else cell.suite
-        words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
-        if not cell.config.backend.isidentifier():
-            words.append(f"--inductor-backend={cell.config.backend}")
-        if settings.seed != DEFAULT_SEED:
-            words.append(f"--inductor-seed={settings.seed}")
-        for key, value in settings.inductor_config.items():
-            words.append(f"--inductor-config={key}={_literal(value)}")
-        if "cell-timeout" in settings.typed:
-            words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
-        if "expected-dir" in settings.typed:
-            words += [
-                f"--inductor-expected-dir={self._relative(d)}" for d in settings.expected_dirs
-            ]
-        if settings.torchbench_dir and cell.suite == "torchbench":
-            words.append(f"--inductor-torchbench-dir={self._relative(settings.torchbench_dir)}")
-        return shell_command(words, inherited_variables().items())
-
-    def _relative(self, path: Path) -> str:
-        with contextlib.suppress(ValueError):  # On another drive.
-            relative = Path(os.path.relpath(path, self._working_dir)).as_posix()
-            return min(relative, str(path), key=len)
-        return str(path)
-
 
 def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
     return {
@@ -168,13 +139,3 @@ def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
         "environment": inherited_variables(),
         "platform": platform,
     }
-
-
-def _literal(value: object) -> str:
-    """Text goes bare, unless it would then be read back as something else."""
-    if isinstance(value, str) and value.lower() not in ("true", "false"):
-        try:
-            ast.literal_eval(value.capitalize())
-        except (ValueError, SyntaxError):
-            return value
-    return repr(value)

@@ -60,6 +60,10 @@ def build_identity() -> list[Any]:
     return [str(torch.__version__), torch.version.git_version, torch_key(), built]
 
 
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
 def cxx_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pytest_inductor_accuracy.check.faults import headline, out_of_memory
-from pytest_inductor_accuracy.check.internals import TorchDispatchMode, tree_map_only
+from pytest_inductor_accuracy.check.internals import TorchDispatchMode, schema, tree_map_only
 from pytest_inductor_accuracy.check.observation import Observation, observe
 from pytest_inductor_accuracy.check.subject import Subject
 
@@ -85,7 +85,7 @@ class Float64(TorchDispatchMode):
         try:
             result = func(*wide_args, **wide_kwargs)
         except RuntimeError as error:
-            if func._schema.is_mutable or not _NO_FP64_KERNEL.search(str(error)):
+            if schema(func).is_mutable or not _NO_FP64_KERNEL.search(str(error)):
                 raise
             self.narrow_operators.add(func.overloadpacket.__name__)
             args, kwargs = tree_map_only(torch.Tensor, _to_float32, (args, kwargs))
@@ -184,6 +184,6 @@ def _draw_as_eager_did(func: Any, args: Any, kwargs: dict[str, Any], dtype: torc
         _, mask = func(*narrow, **kwargs)
         kept = 1 if args[2] is False else 1 - args[1]
         return _widen(args[0]) * mask / (kept or 1), mask
-    if any(argument.name == "dtype" for argument in func._schema.arguments):
+    if any(argument.name == "dtype" for argument in schema(func).arguments):
         kwargs["dtype"] = dtype
     return _widen(func(*narrow, **kwargs))

@@ -1,6 +1,5 @@
 """A CSV file as people save it, edited so that untouched lines keep their bytes."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,15 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.files import decode
 
 SIZE_LIMIT = 10 << 20
 
 _DELIMITERS = ",;\t"
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _TRAILING_COMMENT = re.compile(r"\s+#.*", re.DOTALL)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -168,14 +163,3 @@ def _column_name(field: str) -> str:
 
 def _is_comment(text: str) -> bool:
     return text.lstrip(' \t"').startswith("#")
-
-
-def decode(content: bytes) -> tuple[bytes, str, str]:
-    """(byte-order mark, encoding, text)."""
-    mark = next((mark for mark in _MARKS if content.startswith(mark)), b"")
-    for encoding in (_MARKS.get(mark, "utf-8"), "cp1252"):
-        try:
-            return mark, encoding, content[len(mark) :].decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return mark, "utf-8", content[len(mark) :].decode("utf-8", "surrogateescape")

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.expectations.table import decode
+from pytest_inductor_accuracy.files import decode
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import FORMAT_VERSION, Record
 from pytest_inductor_accuracy.reports.plan import PLAN

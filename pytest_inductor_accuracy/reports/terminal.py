@@ -1,8 +1,5 @@
 """The text of a failure, and the summary that ends a run."""
 
-import os
-import shlex
-import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,13 +11,6 @@ from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnos
 from pytest_inductor_accuracy.result import Status
 
 _LISTED = 10
-
-
-def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = ()) -> str:
-    if os.name == "nt":
-        settings = "".join(f'set "{name}={value}" && ' for name, value in variables)
-        return settings + subprocess.list2cmdline(words)
-    return "".join(f"{name}={shlex.quote(value)} " for name, value in variables) + shlex.join(words)
 
 
 def headline(record: Record) -> str:
