@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.result import Result, Status
 
@@ -63,6 +64,12 @@ def normalised_error(result: Result) -> str:
     return text
 
 
+def without_model_name(text: str, cell: Cell) -> str:
+    if not cell.built_in:  # A user's function may be named by an ordinary word.
+        return text
+    return re.sub(rf"(?<!\w){re.escape(cell.model)}(?!\w)", "<model>", text)
+
+
 def _without_particulars(text: str) -> str:
     for pattern, replacement in _PARTICULARS:
         text = pattern.sub(replacement, text)
@@ -77,9 +84,7 @@ def _error_of(record: Record) -> str:
     # Wrong values all read alike, so only a diagnosis tells their causes apart.
     if record.result.status is Status.FAIL_ACCURACY and diagnosis and diagnosis.stage:
         error += f" ({_without_particulars(diagnosis.stage)})"
-    name = re.escape(record.cell.model)
-    # A user's function may be named by an ordinary word.
-    return re.sub(rf"(?<!\w){name}(?!\w)", "<model>", error) if record.cell.built_in else error
+    return without_model_name(error, record.cell)
 
 
 def _tensor_kind(name: re.Match[str]) -> str:

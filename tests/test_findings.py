@@ -143,3 +143,12 @@ def test_a_bad_baseline_is_named(tmp_path):
     (tmp_path / "old.csv").write_text(UPSTREAM_HEADER + "cpu,net,8,passs\n")
     with pytest.raises(InputError, match=r"old\.csv:2: 'passs'"):
         read_baseline(tmp_path)
+
+
+def test_skips_that_differ_only_by_model_share_a_line():
+    skips = [record(name, "skipped", f"{name} needs TorchBench") for name in ("drq", "moco")]
+    lines = list(summary(Findings([*skips, record("gone", "skipped", "timm has no gone")])))
+    assert lines[lines.index("skipped:") + 1 :] == [
+        "  <model> needs TorchBench [2 cells of drq, moco]",
+        "  timm has no gone [timm::gone::inference-float32-static-default-cpu]",
+    ]

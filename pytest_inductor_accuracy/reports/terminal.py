@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.causes import Cause
+from pytest_inductor_accuracy.causes import Cause, without_model_name
 from pytest_inductor_accuracy.expectations.folders import shipped_folder
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis, plural
@@ -102,10 +102,15 @@ def _rows_used(records: Sequence[Record]) -> Iterator[str]:
 
 
 def _grouped(title: str, entries: Iterable[tuple[str, Record]]) -> Iterator[str]:
-    groups: dict[str, list[Record]] = defaultdict(list)
+    """Texts that differ only in their model's name share a line."""
+    groups: dict[str, list[tuple[str, Record]]] = defaultdict(list)
     for text, record in entries:
-        groups[text].append(record)
-    yield from _section(title, [f"{text} [{_who(members)}]" for text, members in groups.items()])
+        groups[without_model_name(text, record.cell)].append((text, record))
+    lines = []
+    for common, members in groups.items():
+        texts, records = zip(*members, strict=True)
+        lines.append(f"{texts[0] if len(set(texts)) == 1 else common} [{_who(records)}]")
+    yield from _section(title, lines)
 
 
 def _who(records: Sequence[Record], named: int = 3) -> str:
