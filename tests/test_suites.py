@@ -82,12 +82,14 @@ def test_a_dynamic_cell_is_symbolic_and_sharp(suite, model, mode):
         ("timm", "resnet10t", "layer2.0.conv1"),  # Its last gains start at zero.
         ("timm", "convnext_atto", "stages.2.blocks.0.mlp.fc1"),  # Layer scales of 1e-6.
         ("timm", "tf_efficientnet_b0", "blocks.1.0.conv_dw"),  # Statistics that fit no data.
+        ("timm", "beit_base_patch16_224", "blocks.0.mlp.fc2"),  # A head scaled by 1e-3.
+        ("timm", "gmlp_ti16_224", "blocks.0.mlp_channels.gate.norm"),  # Gates of 1e-6.
         ("huggingface", "ElectraForCausalLM", "electra.encoder.layer.11.attention.self.key"),
     ],
 )
 @torch.no_grad()
 def test_a_fault_in_a_hidden_layer_reaches_the_output(suite, model, layer):
-    workload = build(suite, model, batch_size=1)
+    workload = build(suite, model, batch_size=1, scale="small" if "beit" in model else "full")
     module = workload.model.eval()
     right = invoke(module, workload.inputs)
     module.get_submodule(layer).register_forward_hook(lambda module, args, output: output * 1.01)

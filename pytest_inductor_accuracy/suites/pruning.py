@@ -33,7 +33,7 @@ def prune_repeats(model: nn.Module, inputs: Inputs) -> None:
     try:
         invoke(model, inputs)
     except Exception:
-        log.warning("the model counts on its depth, so it keeps every block", exc_info=True)
+        log.warning("the model counts on its depth, so it keeps every block")
         for chain, blocks in originals.items():
             chain._modules = blocks
 

@@ -31,8 +31,9 @@ _QUERY_AND_KEY_SIZE = 1.6
 # Residual branches as strong as their trunk make a deep model chaotic.
 _BRANCH_SIZE = 0.35
 _HIDDEN_SIZE = 0.6
-# Below this gain a layer is small on purpose: T5 folds attention's scale into its queries.
-_DELIBERATELY_WEAK = 0.14
+# Calibration leaves weaker layers alone: T5 folds attention's scale into its queries.
+_WEAK_GAIN = 0.14
+_SAMPLED_ROWS = 64
 
 
 def silence_dropout(model: nn.Module) -> None:
@@ -46,6 +47,9 @@ def give_signal(model: nn.Module, calibration: Inputs) -> None:
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and weight.numel() and _is_constant(weight):
             weight.copy_(_varied(name.rpartition(".")[2], weight))
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and not _is_query_or_key(name):
+            _strengthen_if_faint(layer)
     calls = _calibrate(model, calibration, Counter())
     if any(isinstance(layer, nn.Linear) and count > 1 for layer, count in calls.items()):
         _calibrate(model, calibration, calls)
@@ -63,6 +67,13 @@ def _varied(name: str, weight: torch.Tensor) -> torch.Tensor:
     if value == 0 and weight.squeeze().ndim > 1:
         return noise * (weight[0].numel() ** -0.5 if name == "weight" else _SPREAD)
     return (value if abs(value) >= _SMALLEST_REAL_GAIN else 1.0) * (1 + _SPREAD * noise)
+
+
+def _strengthen_if_faint(layer: nn.Linear) -> None:
+    """BEiT's head and gMLP's gates start so small that they give out their bias alone."""
+    gain = _rms(layer.weight[:_SAMPLED_ROWS]) * math.sqrt(layer.in_features)
+    if 0 < gain < _WEAK_GAIN:
+        layer.weight.div_(gain)
 
 
 def _calibrate(model: nn.Module, inputs: Inputs, repeats: Counter[nn.Module]) -> Counter[nn.Module]:
@@ -116,7 +127,7 @@ def _fit_layer(name: str, repeats: int, layer: Any, features: torch.Tensor, outp
         common = (output - layer.bias).flatten(0, -2).mean(0)
         output = output - layer.bias - common
     size, wanted = _rms(output), _token_layer_size(name, layer, repeats) if on_tokens else 1.0
-    if size <= _DELIBERATELY_WEAK * _rms(features) or (size > wanted and not on_tokens):
+    if size <= _WEAK_GAIN * _rms(features) or (size > wanted and not on_tokens):
         return None
     factor = min(wanted / size, _LARGEST_BOOST)
     layer.weight.mul_(factor)
@@ -126,12 +137,16 @@ def _fit_layer(name: str, repeats: int, layer: Any, features: torch.Tensor, outp
 
 
 def _token_layer_size(name: str, layer: nn.Linear, repeats: int) -> float:
-    if _QUERY_OR_KEY.fullmatch(name.rpartition(".")[2]):
+    if _is_query_or_key(name):
         return _QUERY_AND_KEY_SIZE
     if layer.out_features > layer.in_features:
         return _HIDDEN_SIZE
     # A block that is applied again and again, as in ALBERT, drives all tokens to one point.
     return _BRANCH_SIZE / math.sqrt(repeats)
+
+
+def _is_query_or_key(name: str) -> bool:
+    return bool(_QUERY_OR_KEY.fullmatch(name.rpartition(".")[2]))
 
 
 def _rms(tensor: torch.Tensor) -> float:
