@@ -20,6 +20,12 @@ FATAL_MODELS = """
         ctypes.string_at(0)
 
     @accuracy_model
+    def wild_output():
+        import ctypes, torch
+        unmapped = torch.frombuffer((ctypes.c_float * 64).from_address(64), dtype=torch.float32)
+        return Workload(lambda x: unmapped, (torch.ones(2),))
+
+    @accuracy_model
     def abort(): os.abort()
 
     @accuracy_model
@@ -94,6 +100,7 @@ def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(projec
     records = run.by_model
     assert {model: record["status"] for model, record in records.items()} == {
         "segfault": "crash",
+        "wild_output": "crash",
         "abort": "crash",
         "silent_exit": "crash",
         "polite_exit": "model_fail_to_load",
@@ -106,14 +113,16 @@ def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(projec
     }
     assert "SIGSEGV in its 'building the model' phase" in records["segfault"]["reason"]
     assert "last words" in records["segfault"]["detail"]
+    assert "wrote out of bounds" in records["wild_output"]["detail"]
+    assert "wrote out of bounds" not in records["segfault"]["detail"]
     assert "in hang" in records["hang"]["detail"]
     assert "no_such_package" in records["missing_package"]["reason"]
     assert run.code == 1
-    assert "2 failed, 1 passed, 1 skipped, 6 xfailed" in run.output
+    assert "2 failed, 1 passed, 1 skipped, 7 xfailed" in run.output
     rows = next(project.folder.glob("expected/test_models/*.csv")).read_text()
     assert "hang,timeout" in rows
     assert "package" not in rows and "killed" not in rows
-    assert "of 10 cells done" in run.output
+    assert "of 11 cells done" in run.output
     assert "hang::inference-float32-static-default-cpu-backend_eager: building" in run.output
 
 

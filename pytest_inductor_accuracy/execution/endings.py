@@ -1,9 +1,20 @@
 """Turns the way a child ended into a result."""
 
+import re
 import signal
 
 from pytest_inductor_accuracy.execution.launcher import Child
 from pytest_inductor_accuracy.result import Result, Status
+
+_DIED_READING_RESULTS = re.compile(
+    r'^Current thread .*\n +File ".*pytest_inductor_accuracy[/\\]check[/\\]'
+    r'(observation|comparison|bounds|aliasing)\.py"',
+    re.MULTILINE,
+)
+_EARLIER_DAMAGE = (
+    "It died while the check read the run's tensors, so the stack does not show the culprit. "
+    "Most likely an earlier kernel wrote out of bounds."
+)
 
 
 def read_result(child: Child, phase: str) -> Result:
@@ -13,6 +24,13 @@ def read_result(child: Child, phase: str) -> Result:
     if "value" in answer:
         return Result.from_dict(answer["value"])
     return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
+
+
+def explain_stack(log_tail: str) -> str:
+    """A damaged heap seldom kills the code that damaged it."""
+    if _DIED_READING_RESULTS.search(log_tail):
+        return f"{_EARLIER_DAMAGE}\n\n{log_tail}"
+    return log_tail
 
 
 def death(code: int | None, phase: str) -> Result:

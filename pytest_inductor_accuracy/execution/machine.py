@@ -16,7 +16,7 @@ from pytest_inductor_accuracy.errors import BrokenEnvironment
 from pytest_inductor_accuracy.execution import diagnosis, resources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
-from pytest_inductor_accuracy.execution.endings import death, read_result
+from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
 from pytest_inductor_accuracy.execution.environment import child_environment
 from pytest_inductor_accuracy.execution.estimates import estimate_memory
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher
@@ -172,6 +172,8 @@ class Machine:
             result = result or read_result(child, ticket.phase())
             if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
                 result.detail = result.detail or self._tail(child)
+            if result.status is Status.CRASH:
+                result.detail = explain_stack(result.detail)
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
             return result, child.log(), crowded_out or child.exit_code is None
 
