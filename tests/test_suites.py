@@ -13,8 +13,10 @@ from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
 from pytest_inductor_accuracy.result import Status
 from pytest_inductor_accuracy.suites import catalog, huggingface
+from pytest_inductor_accuracy.suites.images import varied_images
 from pytest_inductor_accuracy.suites.loaded import load
 from pytest_inductor_accuracy.suites.pruning import prune_repeats
+from pytest_inductor_accuracy.suites.weights import give_signal
 
 
 def job(suite, model, folder=None, **config):
@@ -108,6 +110,16 @@ def test_a_block_that_is_applied_many_times_does_not_drown_in_rounding():
     with torch.autocast("cpu", torch.bfloat16):
         rounded = invoke(workload.model, workload.inputs).start_logits
     assert (rounded - precise).norm() / precise.norm() < 0.05
+
+
+@torch.no_grad()
+def test_a_deep_model_that_normalises_after_its_activations_does_not_drown_in_rounding():
+    torch.manual_seed(0)
+    model = timm.models.ConvMixer(96, 32, 7, 7, act_layer=torch.nn.ReLU).eval()
+    give_signal(model, (varied_images(4, (3, 112, 112)),))
+    images = varied_images(2, (3, 112, 112))
+    rounded, precise = model(images), model.double()(images.double())
+    assert (rounded - precise).norm() / precise.norm() < 1e-5
 
 
 def test_small_keeps_one_block_of_each_kind():

@@ -9,7 +9,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ NEGLIGIBLE_DROPOUT = 1e-30
 _SPREAD = 0.1
 _SMALLEST_REAL_GAIN = 0.1
 _BATCH_NORM_SHIFT = 1.0
+_KINKED = (nn.ReLU, nn.GELU)
 _LARGEST_BOOST = 8.0
 # Attention that is nearly uniform would hide faults in its queries and keys.
 _QUERY_OR_KEY = re.compile(r"(q|k|qkv|query|key)(_proj|_lin)?")
@@ -91,11 +92,14 @@ def _calibrate(model: nn.Module, inputs: Inputs, repeats: Counter[nn.Module]) ->
         return hook
 
     modes = {module: module.training for module in model.modules()}
+    activated_first = set(_activated_before_their_norm(model))
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             variance = getattr(module, "running_var", None)
             if isinstance(variance, torch.Tensor) and bool((variance == 1).all()):
                 hooks.enter_context(module.register_forward_pre_hook(once(_fit_batch_norm)))
+            elif module in activated_first:
+                hooks.enter_context(module.register_forward_hook(once(_shift_off_the_kink)))
             elif isinstance(module, nn.Linear | nn.Conv2d) and uses[id(module.weight)] == 1:
                 fit = once(functools.partial(_fit_layer, name, repeats[module] or 1))
                 hooks.enter_context(module.register_forward_hook(fit))
@@ -114,6 +118,22 @@ def _fit_batch_norm(norm: Any, features: torch.Tensor) -> None:
     # Centred on a ReLU's kink, each layer amplifies rounding errors, until they drown any fault.
     if norm.bias is not None:
         norm.bias.add_(norm.weight.abs() * _BATCH_NORM_SHIFT)
+
+
+def _activated_before_their_norm(model: nn.Module) -> Iterator[nn.Module]:
+    """Convolutions such as ConvMixer's, whose BatchNorm comes too late to shift them."""
+    for chain in model.modules():
+        steps = list(chain) if isinstance(chain, nn.Sequential) else []
+        for layer, activation, norm in zip(steps, steps[1:], steps[2:], strict=False):
+            biased = isinstance(layer, nn.Conv2d) and layer.bias is not None
+            if biased and isinstance(activation, _KINKED) and isinstance(norm, nn.BatchNorm2d):
+                yield layer
+
+
+def _shift_off_the_kink(layer: Any, features: torch.Tensor, output: torch.Tensor) -> Any:
+    deviation, mean = torch.std_mean(output.transpose(0, 1).flatten(1), 1, correction=0)
+    layer.bias.add_(_BATCH_NORM_SHIFT * deviation - mean)
+    return layer.forward(features)
 
 
 def _fit_layer(name: str, repeats: int, layer: Any, features: torch.Tensor, output: Any) -> Any:
