@@ -268,6 +268,19 @@ def test_randomness_does_not_turn_the_reference_into_noise(dtype):
     assert result.resolution < (2e-5 if dtype == "float32" else 0.02)
 
 
+def test_a_model_that_asks_for_fresh_seeds_gets_the_same_ones_in_every_run():
+    seeds = []
+
+    def forward(x):
+        seeds.append(torch.seed())
+        return x.sin() + torch.rand(64)
+
+    result = check(forward, randn(64))
+    assert result.status is Status.PASS
+    assert result.resolution < 2e-5
+    assert seeds[0] != seeds[1]
+
+
 def test_a_gradient_that_is_truly_zero_raises_no_false_alarm():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
     result = check(model, randn(4, 3, 9, 9), mode="training", backend="aot_eager_decomp_partition")

@@ -20,7 +20,8 @@ from pytest_inductor_accuracy.check.leaves import (
     tensors_in,
     walk,
 )
-from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke, seed_everything
+from pytest_inductor_accuracy.check.seeding import seed_everything
+from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke
 from pytest_inductor_accuracy.workload import Inputs
 
 

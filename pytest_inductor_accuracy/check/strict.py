@@ -24,8 +24,9 @@ from pytest_inductor_accuracy.check.observation import (
     share_equal_leaves,
 )
 from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
+from pytest_inductor_accuracy.check.seeding import seed_everything
 from pytest_inductor_accuracy.check.sharing import SharedRuns
-from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject, seed_everything
+from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject
 from pytest_inductor_accuracy.check.verdict import Verdict
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.result import Result, Status

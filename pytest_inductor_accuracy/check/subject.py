@@ -1,29 +1,22 @@
 """A workload made ready for one cell, from which every run takes a fresh copy."""
 
 import inspect
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from pytest_inductor_accuracy.check.copying import Copier
 from pytest_inductor_accuracy.check.devices import Device
 from pytest_inductor_accuracy.check.leaves import attribute_state, tensors_in
 from pytest_inductor_accuracy.check.precision import ORDINARY_FLOATS, PRECISIONS
+from pytest_inductor_accuracy.check.seeding import seed_everything
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.suites.loaded import Loaded
 from pytest_inductor_accuracy.workload import Inputs
 
 Calls = list[Inputs]
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def split_inputs(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:

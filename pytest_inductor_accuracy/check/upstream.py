@@ -13,9 +13,10 @@ from pytest_inductor_accuracy.check.copying import has_plain_storage
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
 from pytest_inductor_accuracy.check.leaves import tensors_in
 from pytest_inductor_accuracy.check.reference import Float64, in_float64
+from pytest_inductor_accuracy.check.seeding import seed_everything
 from pytest_inductor_accuracy.check.sharing import SharedRuns
 from pytest_inductor_accuracy.check.sizes import batch_size
-from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke, seed_everything
+from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke
 from pytest_inductor_accuracy.check.verdict import Mismatch, Verdict, rmse_line
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.suites.catalog import UpstreamRules
