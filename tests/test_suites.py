@@ -122,6 +122,16 @@ def test_a_deep_model_that_normalises_after_its_activations_does_not_drown_in_ro
     assert (rounded - precise).norm() / precise.norm() < 1e-5
 
 
+@torch.no_grad()
+def test_padding_leaves_each_chunk_of_local_attention_a_real_token():
+    workload = build("torchbench", "hf_Reformer", shape="dynamic", scale="small")
+    model, last_row = workload.model.eval(), {k: v[-1:] for k, v in workload.inputs.items()}
+    del model.reformer.encoder.layers[1:]  # The hashing layer draws other numbers in fp64.
+    rounded, precise = model(**last_row).logits, model.double()(**last_row).logits
+    assert not last_row["attention_mask"].all()
+    assert (rounded - precise).norm() / precise.norm() < 1e-5
+
+
 def test_small_keeps_one_block_of_each_kind():
     swin = build("timm", "swin_tiny_patch4_window7_224", scale="small", protocol="upstream").model
     assert [block.shift_size for block in swin.layers[2].blocks] == [(0, 0), (3, 3)]

@@ -25,7 +25,7 @@ def make_inputs(
     inputs = _main_input(model, batch, length)
     if padded and "input_ids" in inputs and "attention_mask" in accepted:
         mask = inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        mask[-1, ..., length - length // 4 :] = 0
+        mask[-1, ..., length - _padding(text, length) :] = 0
     if (
         config.is_encoder_decoder
         and "decoder_input_ids" in accepted
@@ -51,6 +51,12 @@ def make_inputs(
     elif task.endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
         inputs["labels"] = torch.randint(config.num_labels, (batch,))
     return inputs
+
+
+def _padding(config: Any, length: int) -> int:
+    """Where a whole chunk is masked, Reformer's float32 and fp64 results have little in common."""
+    chunk: int = getattr(config, "local_attn_chunk_length", length)
+    return min(length // 4, chunk // 2)
 
 
 def _main_input(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
