@@ -1,6 +1,6 @@
 """Rewrites suites/sizes.csv, from which cells' memory and time are estimated.
 
-Run it after adding a model. Each runs once on the meta device: no memory, and about two minutes.
+Run it after adding a model. Each runs once on the meta device: no memory, and a few minutes.
 """
 
 import csv
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from pytest_inductor_accuracy import Workload
 from pytest_inductor_accuracy.check.internals import TorchDispatchMode, tree_map_only
 from pytest_inductor_accuracy.check.leaves import tensors_in
 from pytest_inductor_accuracy.check.subject import invoke
@@ -52,12 +53,20 @@ def mebibytes(sizes: Iterable[int]) -> int:
     return math.ceil(sum(sizes) / (1 << 20))
 
 
+def weight_sizes(workload: Workload) -> list[int]:
+    assert isinstance(workload.model, torch.nn.Module)
+    return [weight.nbytes for weight in workload.model.parameters()]
+
+
 def measure(suite: str, name: str) -> dict[str, Any]:
     with torch.device("meta"):
-        workload = load(Job(Cell(suite, name, Configuration(protocol="upstream")))).workload
+        workload, small = (
+            load(Job(Cell(suite, name, Configuration(protocol="upstream", scale=scale)))).workload
+            for scale in ("full", "small")
+        )
         model = workload.model
         assert isinstance(model, torch.nn.Module)
-        weights = [weight.nbytes for weight in model.parameters()]
+        weights, small_weights = weight_sizes(workload), weight_sizes(small)
         saved: list[int] = []
 
         def note_saved(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,6 +92,8 @@ def measure(suite: str, name: str) -> dict[str, Any]:
         "operators": len(activations.operators),
         "distinct_operators": len(set(activations.operators)),
         "gigaflops": math.ceil(activations.flops / 1e9),
+        "small_weights": mebibytes(small_weights),
+        "small_largest_weight": mebibytes([max(small_weights)]),
     }
 
 

@@ -77,6 +77,13 @@ def test_estimates_follow_the_model_and_the_mode():
     assert gibibytes("BlenderbotForCausalLM", scale="small") < 3
 
 
+def test_a_model_that_stays_large_at_small_scale_gets_its_memory():
+    config = Configuration(mode="training", shape="dynamic", scale="small")
+    # This cell peaks at 7.5 GiB: its classifier has no repeats to drop.
+    assert 7 < estimate_memory(Cell("torchbench", "vgg16", config)) / GIB < 9
+    assert estimate_memory(Cell("torchbench", "resnet18", config)) / GIB < 3
+
+
 def test_a_containers_limits_count(tmp_path, monkeypatch):
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "own").write_text("0::/job/step\n")

@@ -4,7 +4,7 @@ import csv
 import functools
 from pathlib import Path
 
-from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.matrix import Cell, Configuration
 from pytest_inductor_accuracy.suites import catalog
 
 SIZES_FILE = Path(catalog.__file__).with_name("sizes.csv")
@@ -21,21 +21,35 @@ _SECONDS_PER_GIGAFLOP = 0.15
 def estimate_memory(cell: Cell) -> int:
     config = cell.config
     sizes = _sizes().get((cell.suite, cell.model))
-    if sizes is None or (config.scale == "small" and not config.pretrained):
-        return (_TORCH_AND_COMPILERS + _UNKNOWN_MODEL * (2 if config.training else 1)) * _MIB
-    # Multiples of float32 sizes. Two calls are kept of eager and of the twice as wide reference.
-    if config.training:
-        copies, activations = 11.0, 2 * sizes["saved_for_backward"]
-    else:
-        copies, activations = 1.0, 8 * sizes["largest_activation"]
-        copies += 2 * (config.protocol == "upstream" and sizes["weights"] <= 1024)
+    needed: float = _UNKNOWN_MODEL * (2 if config.training else 1)
+    if sizes and config.scale == "small" and not config.pretrained:
+        # Small inputs cost little, but a block that is not repeated keeps all its weights.
+        needed = max(
+            needed, _for_weights(config, sizes["small_weights"], sizes["small_largest_weight"])
+        )
+    elif sizes:
+        needed = _for_weights(config, sizes["weights"], sizes["largest_weight"])
+        needed += _batches(cell) * _for_a_batch(config, sizes)
+    return int((_TORCH_AND_COMPILERS + needed) * _MIB)
+
+
+def _for_weights(config: Configuration, weights: int, largest: int) -> float:
+    copies = 11.0
+    if not config.training:
+        copies = 1 + 2 * (config.protocol == "upstream" and weights <= 1024)
         copies += config.dtype.startswith("amp") / 2
         copies += config.freezing + 2 * (config.wrapper == "aoti")
+    return copies * weights + 2 * largest
+
+
+def _for_a_batch(config: Configuration, sizes: dict[str, int]) -> int:
+    # Multiples of float32 sizes. Two calls are kept of eager and of the twice as wide reference.
+    outputs = 8 * sizes["outputs"]
     if config.device != "cpu":
-        activations = 0
-    needed = copies * sizes["weights"] + 2 * sizes["largest_weight"]
-    needed += _batches(cell) * (activations + 8 * sizes["outputs"])
-    return int((_TORCH_AND_COMPILERS + needed) * _MIB)
+        return outputs
+    if config.training:
+        return outputs + 2 * sizes["saved_for_backward"]
+    return outputs + 8 * sizes["largest_activation"]
 
 
 def estimate_seconds(cell: Cell) -> int:
