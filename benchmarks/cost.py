@@ -33,7 +33,7 @@ MODELS = (
 OURS = {
     "upstream": ["--protocol=upstream"],
     "strict": [],
-    "small": ["--scale=small"],
+    "small": ["--protocol=upstream", "--scale=small"],
     "one-core": ["--protocol=upstream"],
     "n8": ["--protocol=upstream"],
 }
