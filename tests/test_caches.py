@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import sys
 
+import psutil
 import pytest
 import torch
 
 from pytest_inductor_accuracy import Workload
 from pytest_inductor_accuracy.check import sharing
-from pytest_inductor_accuracy.check.run import check_cell
+from pytest_inductor_accuracy.check.run import check_cell, prepare
 from pytest_inductor_accuracy.execution.caches import Caches
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import Cell, Configuration
@@ -89,6 +91,16 @@ def test_a_torn_entry_is_made_again(run, tmp_path, spoil):
     assert run().reused == ["eager", "reference"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="lists the mapped files")
+def test_the_cell_that_made_the_runs_holds_them_on_disk(tmp_path):
+    loaded = Loaded(Workload(torch.nn.Linear(3, 2), (randn(4, 3),)), "test", read_only_weights=True)
+    job = Job(Cell("test_it.py", "model", Configuration()), shared_runs=str(tmp_path))
+    check = prepare(job, lambda phase: None, lambda job: loaded)
+    mapped = {region.path for region in psutil.Process().memory_maps()}
+    assert not check.shared.reused
+    assert [str(path) in mapped for path in tmp_path.glob("*.pt")] == [True, True]
+
+
 def test_shared_runs_stay_within_their_limit(run, tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "RUNS_LIMIT", 1)
     for seed in range(3):
@@ -121,6 +133,29 @@ def test_workers_share_runs_and_cold_starts_empty(project):
     for _ in range(2):
         reused = [name for record in project.run(*cells).records for name in record["reused"]]
         assert sorted(reused) == ["eager", "reference"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
+def test_a_header_is_looked_up_once_in_each_run(project):
+    calls = project.folder / "calls"
+    compiler = project.write("logging-g++", f'#!/bin/sh\necho "$@" >> {calls}\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    file = project.models("""
+        def waves():
+            import torch
+            return Workload(torch.sin, (torch.randn(64),))
+
+        @accuracy_model
+        def first(): return waves()
+
+        @accuracy_model
+        def second(): return waves()
+    """)
+    for runs in (1, 2):
+        run = project.run(file, "--shape=static", "--wrapper=default", CXX=str(compiler))
+        assert [record["status"] for record in run.records] == ["pass", "pass"]
+        lookups = [call for call in calls.read_text().splitlines() if "header.hpp" in call]
+        assert len(lookups) == runs
 
 
 @pytest.mark.parametrize(("drift", "status"), [(0, Status.PASS), (1, Status.EAGER_TWO_RUNS_DIFFER)])

@@ -1,7 +1,10 @@
 """The one place that uses torch's private API."""
 
 import contextlib
+import functools
+import hashlib
 import importlib
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +20,8 @@ import torch._inductor
 import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pytest_inductor_accuracy.files import read_json, write_json
 
 __all__ = ["TorchDispatchMode", "tree_map_only"]
 
@@ -49,6 +54,30 @@ def warm_up() -> None:
         torch._inductor.codecache.torch_key()
         torch._inductor.codecache.CacheBase.get_system()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+def share_header_lookups(folder: Path) -> None:
+    """Each process would preprocess a header again, only to learn where its precompiled form is.
+
+    That is how Inductor notices a changed header, so `folder` must not outlive the run.
+    """
+    from torch._inductor import codecache
+
+    look_up = getattr(codecache, "_precompile_header", None)
+    if look_up is None:
+        return
+
+    @functools.wraps(look_up)
+    def look_up_once(header: str, command: str, **options: Any) -> str:
+        key = repr([header, command, sorted(os.environ.items())])
+        note = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.header"
+        found: str | None = read_json(note)
+        if found is None or not Path(found).exists():
+            found = look_up(header, command, **options)
+            write_json(note, found)
+        return found
+
+    codecache._precompile_header = look_up_once  # type: ignore[assignment]
 
 
 def build_identity() -> list[Any]:

@@ -70,6 +70,9 @@ class SharedRuns:
             made = run()
             if stem and keep(made):
                 _store(stem, made)
+                # Mapped from its file, it takes no memory until the comparison.
+                if subject.device.is_cpu and (found := self._load(stem)):
+                    made = found[0]
             return made
 
     def _load(self, stem: Path) -> list[Any]:

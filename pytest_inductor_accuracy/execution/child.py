@@ -44,12 +44,14 @@ def main(folder: Path) -> NoReturn:
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    from pytest_inductor_accuracy.check.internals import share_header_lookups
     from pytest_inductor_accuracy.check.run import check_cell
 
     def announce(phase: str) -> None:
         with contextlib.suppress(PermissionError):
             write_json(folder / "phase", phase)
 
+    share_header_lookups(folder.parent)
     return check_cell(Job.from_dict(job), announce).to_dict()
 
 
