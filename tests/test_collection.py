@@ -35,7 +35,21 @@ def test_the_whole_matrix_is_collected_quickly_and_without_torch(project):
     run = project.collect("-q", *(f"--{axis}=all" for axis in axes))
     assert f"torchbench: {106 * 150}" in run.output
     assert "heavy=[]" in run.output
-    assert float(re.search(r"seconds=([\d.]+)", run.output)[1]) < 4  # Slack for a busy machine.
+
+    # Machines differ in speed, so the yardstick is pytest collecting as many empty tests.
+    count = sum(map(int, re.findall(r"^\w+: (\d+)$", run.output, re.MULTILINE)))
+    project.write(
+        "test_plain.py",
+        f"""
+        import pytest
+        @pytest.mark.parametrize("number", range({count}))
+        def test_nothing(number): pass
+        """,
+    )
+    plain = project.collect("-q", "test_plain.py")
+    assert f"test_plain.py: {count}" in plain.output
+    ours, pytests = (float(re.search(r"seconds=([\d.]+)", r.output)[1]) for r in (run, plain))
+    assert ours < 2 * pytests
 
 
 def test_any_option_switches_the_suites_on_and_the_projects_tests_off(project):
