@@ -68,40 +68,43 @@ class SharedRuns:
                 self.reused.append(name)
                 return found[0]  # type: ignore[no-any-return]
             made = run()
-            if stem and keep(made):
-                _store(stem, made)
-                # Mapped from its file, it takes no memory until the comparison.
-                if subject.device.is_cpu and (found := self._load(stem)):
-                    made = found[0]
+            path = _store(stem, made) if stem and keep(made) else None
+            # Mapped from its file, it takes no memory until the comparison.
+            if path and subject.device.is_cpu and (found := self._read(path)):
+                made = found[0]
             return made
 
     def _load(self, stem: Path) -> list[Any]:
-        device = self._subject.device
-        cards = {f"{device.kind}:{card}": str(device.target) for card in range(device.count())}
         for path in stem.parent.glob(f"{stem.name}-*.pt"):
-            try:
-                if path.stem.endswith(_checksum(path)):
-                    found = torch.load(path, cards, weights_only=False, mmap=True)
-                    path.touch()
-                    return [found]
-            except Exception:
-                log.info("cannot read %s", path, exc_info=True)
             with contextlib.suppress(OSError):
+                if path.stem.endswith(_checksum(path)) and (found := self._read(path)):
+                    path.touch()
+                    return found
                 path.unlink()
         return []
 
+    def _read(self, path: Path) -> list[Any]:
+        device = self._subject.device
+        cards = {f"{device.kind}:{card}": str(device.target) for card in range(device.count())}
+        try:
+            return [torch.load(path, cards, weights_only=False, mmap=True)]
+        except Exception:
+            log.info("cannot read %s", path, exc_info=True)
+            return []
 
-def _store(stem: Path, value: Any) -> None:
+
+def _store(stem: Path, value: Any) -> Path | None:
     temporary = stem.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
         size = sum({id(tensor): tensor.nbytes for _, tensor in tensors_in(value)}.values())
         if size > min(_ENTRY_LIMIT, shutil.disk_usage(stem.parent).free - _DISK_RESERVE):
-            return
+            return None
         evict_oldest({path: path.stat() for path in stem.parent.glob("*.pt")}, RUNS_LIMIT - size)
         torch.save(value, temporary)
-        temporary.replace(f"{stem}-{_checksum(temporary)}.pt")
+        return temporary.replace(f"{stem}-{_checksum(temporary)}.pt")
     except Exception:
         log.info("cannot keep a run in %s", stem.parent, exc_info=True)
+        return None
     finally:
         temporary.unlink(missing_ok=True)
 
