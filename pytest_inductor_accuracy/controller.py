@@ -18,6 +18,7 @@ from pytest_inductor_accuracy.reports.progress import Progress, long_run_warning
 from pytest_inductor_accuracy.reports.terminal import summary
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.runner import Attachments, Runner
+from pytest_inductor_accuracy.suites import catalog
 
 # The attribute of a test report that carries a record from a worker.
 PAYLOAD = "inductor_accuracy"
@@ -51,11 +52,14 @@ class Controller:
         self._findings = Findings([])
         for cell in cells:
             runner.expectation(cell, {})  # A malformed file is said ahead of the slower questions.
+        to_run = [cell for cell in cells if not _has_verdict(runner.earlier.get(cell.id))]
         if local_workers:
             self._check_machine(cells)
-            self._warn_if_long(min(local_workers, usable_cores()))
+            to_run = [cell for cell in to_run if not self._will_be_skipped(cell)]
+            self._warn_if_long(to_run, min(local_workers, usable_cores()))
         self._results = open_results()
-        self._progress = Progress(runner.machine.queue.tickets if local_workers else list, cells)
+        tickets = runner.machine.queue.tickets if local_workers else list
+        self._progress = Progress(tickets, cells, to_run)
 
     @property
     def _records(self) -> list[Record]:
@@ -86,13 +90,15 @@ class Controller:
             if config.backend == "inductor" and builds_cpp and device["compiler_problem"]:
                 raise InputError(device["compiler_problem"])
 
-    def _warn_if_long(self, at_once: int) -> None:
-        machine, earlier = self._runner.machine, self._runner.earlier
-        to_run = [
-            cell
-            for cell in self._cells.values()
-            if cell.id not in earlier and "absent" not in machine.describe(cell.config.device)
-        ]
+    def _will_be_skipped(self, cell: Cell) -> bool:
+        if self._runner.machine.reason_to_skip(cell):
+            return True
+        needs_torchbench = cell.built_in and not catalog.recipe(cell.suite, cell.model).library
+        return needs_torchbench and not (
+            self._settings.torchbench_dir or catalog.torchbench_is_importable()
+        )
+
+    def _warn_if_long(self, to_run: Sequence[Cell], at_once: int) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal and (warning := long_run_warning(to_run, at_once)):
             terminal.write_line(warning, yellow=True)
@@ -176,3 +182,7 @@ class Controller:
             write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)
         for problem in self._problems:
             write(problem, red=True)
+
+
+def _has_verdict(earlier: Record | None) -> bool:
+    return earlier is not None and earlier.result.status.recordable

@@ -43,6 +43,19 @@ def test_a_run_of_hours_is_announced():
     assert long_run_warning(CELLS[:1], 2) is None
 
 
+def test_cells_that_will_be_skipped_are_not_announced(project):
+    """At this batch, either would take days if it ran."""
+    run = project.run("--model=vgg16,moco", *QUICK, "--batch-size=1000000")
+    assert "GiB of memory" in run.by_model["vgg16"]["reason"]
+    assert "needs TorchBench" in run.by_model["moco"]["reason"]
+    assert "take roughly" not in run.output
+
+
+def test_a_run_of_hours_is_announced_at_its_start(project):
+    project.write("stop.py", "import pytest\ndef pytest_runtest_setup(): pytest.exit('enough')")
+    assert "take roughly" in project.run("-pstop", "--suite=timm", "--mode=training").output
+
+
 def test_shards_of_a_run_add_up_even_if_one_is_empty(project):
     file = project.models("@accuracy_model\ndef net(): return simple()")
     for index, workers in ((1, "-n0"), (2, "-n2")):

@@ -50,6 +50,7 @@ class Machine:
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         self._parent = os.getppid() if in_worker else None
         self._cores = resources.usable_cores()
+        self._total_memory = resources.total_memory()
         self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
         self._tenancy = Tenancy(self._scratch)
         self._caches = self._open_caches(cold)
@@ -73,20 +74,25 @@ class Machine:
         )
         return described
 
+    def reason_to_skip(self, cell: Cell) -> str | None:
+        if absent := self.describe(cell.config.device).get("absent"):
+            return str(absent)
+        memory, total = estimate_memory(cell), self._total_memory
+        if memory > total:
+            reason = f"needs about {memory / _GIB:.0f} GiB of memory, and has {total / _GIB:.0f}"
+            return f"{reason}; --scale small fits"
+        return None
+
     def run(self, job: Job, timeout: float) -> tuple[Result, str]:
         """The cell's result, and its log."""
         cell = job.cell
-        device = self.describe(cell.config.device)
-        if "absent" in device:
-            return Result(Status.SKIPPED, device["absent"]), ""
-        memory, total = estimate_memory(cell), resources.total_memory()
-        if memory > total:
-            reason = f"needs about {memory / _GIB:.0f} GiB of memory, and has {total / _GIB:.0f}"
-            return Result(Status.SKIPPED, f"{reason}; --scale small fits"), ""
-        ticket = Ticket(cell.id, memory, cell.config.device, device["cards"])
+        if reason := self.reason_to_skip(cell):
+            return Result(Status.SKIPPED, reason), ""
+        cards = self.describe(cell.config.device)["cards"]
+        ticket = Ticket(cell.id, estimate_memory(cell), cell.config.device, cards)
         result, log, unlucky = self._attempt(job, ticket, timeout)
         if unlucky:
-            alone = Ticket(cell.id, total, cell.config.device, device["cards"])
+            alone = Ticket(cell.id, self._total_memory, cell.config.device, cards)
             result, log, _ = self._attempt(job, alone, timeout)
         return result, log
 

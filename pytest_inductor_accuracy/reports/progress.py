@@ -29,11 +29,15 @@ def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
 class Progress:
     """Create it while pytest is not capturing: it keeps a copy of the real stderr."""
 
-    def __init__(self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell]) -> None:
+    def __init__(
+        self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell], to_run: Sequence[Cell]
+    ) -> None:
+        """The cells that are not in `to_run` are expected to be skipped or resumed."""
         self._tickets = tickets
         self._total = len(cells)
         # By estimate: the longest cells go first, so a count would mislead.
-        self._costs_left = {cell.id: estimate_seconds(cell) for cell in cells}
+        self._costs_left = {cell.id: 0 for cell in cells}
+        self._costs_left |= {cell.id: estimate_seconds(cell) for cell in to_run}
         self._cost_done = 0
         self._started = time.monotonic()
         self._stopped = threading.Event()
@@ -64,7 +68,7 @@ class Progress:
             return []
         elapsed, done = time.monotonic() - self._started, self._total - len(costs)
         summary = f"[{_duration(elapsed)}] {done} of {self._total} cells done, {len(costs)} left"
-        if self._cost_done:
+        if self._cost_done and any(costs):
             summary += f" (about {_duration(sum(costs) * elapsed / self._cost_done)})"
         if waiting := len(tickets) - len(running):
             summary += f"; {waiting} waiting for a core or for memory"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_inductor_accuracy.matrix import Cell
+
+TORCHBENCH_PACKAGE = "torchbenchmark"
 
 # A user's own model is held to the rules of upstream's suite of miscellaneous models.
 _RULES_FOR_OWN_MODELS = "torchbench"
@@ -60,6 +63,12 @@ def recipe(suite: str, model: str) -> Recipe:
     return Recipe(
         **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
     )
+
+
+def torchbench_is_importable() -> bool:
+    spec = importlib.util.find_spec(TORCHBENCH_PACKAGE)
+    # PyPI has an unrelated package of the same name.
+    return bool(spec and spec.origin and Path(spec.origin).with_name("models").is_dir())
 
 
 def upstream_rules(cell: Cell) -> UpstreamRules:

@@ -7,7 +7,6 @@ import importlib.util
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,7 +16,11 @@ from pytest_inductor_accuracy.check.copying import Copier
 from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.suites import huggingface
-from pytest_inductor_accuracy.suites.catalog import Recipe
+from pytest_inductor_accuracy.suites.catalog import (
+    TORCHBENCH_PACKAGE,
+    Recipe,
+    torchbench_is_importable,
+)
 from pytest_inductor_accuracy.suites.loaded import Loaded
 from pytest_inductor_accuracy.suites.pruning import prune_repeats
 from pytest_inductor_accuracy.suites.weights import give_signal, silence_dropout
@@ -25,16 +28,13 @@ from pytest_inductor_accuracy.workload import Workload
 
 log = logging.getLogger(__name__)
 
-_PACKAGE = "torchbenchmark"
 _SMALL_BATCH = 2
 
 
 def is_here(folder: str | None) -> bool:
     if folder is not None and folder not in sys.path:
         sys.path.insert(0, folder)
-    spec = importlib.util.find_spec(_PACKAGE)
-    # PyPI has an unrelated package of the same name.
-    return bool(spec and spec.origin and Path(spec.origin).with_name("models").is_dir())
+    return torchbench_is_importable()
 
 
 def load(job: Job, recipe: Recipe) -> Loaded:
@@ -75,7 +75,7 @@ def load(job: Job, recipe: Recipe) -> Loaded:
 
 def _model_class(name: str) -> Any:
     for group in ("models", "canary_models"):
-        module = f"{_PACKAGE}.{group}.{name}"
+        module = f"{TORCHBENCH_PACKAGE}.{group}.{name}"
         if importlib.util.find_spec(module) is not None:
             cls = importlib.import_module(module).Model
             if not hasattr(cls, "name"):
