@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 from pytest_inductor_accuracy.result import Status
-from tests.checking import Stateful, check, randn
+from tests.checking import Stateful, check, compiling, randn
 
 
 def generated_code(model, *inputs, **config):
@@ -84,3 +84,36 @@ def test_dtypes(dtype, produced):
     assert check(nn.Sequential(layer, nn.Tanh()), randn(2, 3), dtype=dtype).status is Status.PASS
     wide = (torch.float64, torch.float64)
     assert seen == [produced] * 4 + [wide] * 2 + [produced] * 2
+
+
+class NumberedLayer(nn.Module):
+    """Dynamo compiles it once for each number."""
+
+    def __init__(self, number, wrong):
+        super().__init__()
+        self.number, self.wrong = number, wrong
+
+    def forward(self, x):
+        x = x + self.number
+        torch._dynamo.graph_break()
+        return x * (2 if self.wrong and compiling() else 1) + self.number
+
+
+def twelve_layers(wrong=None):
+    return nn.Sequential(*(NumberedLayer(number, number == wrong) for number in range(12)))
+
+
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+def test_layers_past_the_default_recompile_limit_are_compiled_and_checked(protocol):
+    right = check(twelve_layers(), randn(4, 3), protocol=protocol)
+    assert right.status is Status.PASS, right.detail
+    assert right.counters["unique_graphs"] >= 24  # Two a layer, and upstream's own wrapper.
+    wrong = check(twelve_layers(wrong=11), randn(4, 3), protocol=protocol)
+    assert wrong.status is Status.FAIL_ACCURACY
+
+
+def test_a_recompile_limit_of_the_users_own_is_kept_and_never_falls_back_to_eager():
+    with torch._dynamo.config.patch(recompile_limit=3):
+        result = check(twelve_layers(), randn(4, 3))
+    assert result.status is Status.FAIL_TO_RUN
+    assert "currently set to 3" in result.detail

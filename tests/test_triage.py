@@ -97,6 +97,36 @@ def test_diagnose_finds_the_faulty_layer_of_a_real_model(project):
     assert found["script_fails"]
 
 
+def test_the_script_compiles_layers_past_the_default_recompile_limit(project):
+    project.write(
+        "vendor.py",
+        """
+        import itertools
+        graphs = itertools.count(1)
+        def backend(graph, inputs):
+            if next(graphs) == 12:
+                raise RuntimeError("no kernel")
+            return graph
+        """,
+    )
+    file = project.models("""
+    @accuracy_model(shape="static")
+    def deep():
+        import torch
+        class Layer(torch.nn.Module):
+            def forward(self, x):
+                torch._dynamo.graph_break()
+                return x + self.number
+        layers = [Layer() for _ in range(12)]
+        for number, layer in enumerate(layers):
+            layer.number = number
+        return Workload(torch.nn.Sequential(*layers), (torch.randn(4, 3),))
+    """)
+    run = project.run(file, "--backend=vendor:backend", "--diagnose")
+    assert "no kernel" in run.records[0]["detail"]
+    assert run.records[0]["diagnosis"]["script_fails"]
+
+
 def test_a_diagnosis_that_runs_out_of_time_keeps_the_verdict(project):
     project.write("vendor.py", "def backend(graph, inputs): raise RuntimeError('no kernel')")
     file = project.models("@accuracy_model(shape='static')\ndef net(): return simple()")

@@ -31,6 +31,7 @@ mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dyn
 reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
 same: Callable[..., bool] = torch._dynamo.utils.same
 
+_DEFAULT_RECOMPILE_LIMIT = 8
 _IMPORTED_ON_FIRST_USE = (
     *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),
     *("torch._inductor.codegen.cpp", "torch._inductor.codegen.cpp_wrapper_cpu"),
@@ -111,13 +112,21 @@ def max_autotune_options() -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
 
 
+def recompile_options() -> dict[str, Any]:
+    """A graph break inside a block can cost a graph per layer, and every layer is to be checked."""
+    config = torch._dynamo.config
+    untouched = config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT
+    limit = config.accumulated_recompile_limit if untouched else config.recompile_limit
+    return {"recompile_limit": limit, "fail_on_recompile_limit_hit": True}
+
+
 @contextlib.contextmanager
 def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]:
     """A compiler with no history, that raises where it would otherwise fall back to eager."""
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch._dynamo.utils.clear_compilation_metrics()
-    dynamo = {"suppress_errors": False, "fail_on_recompile_limit_hit": True, "verbose": True}
+    dynamo = {"suppress_errors": False, "verbose": True} | recompile_options()
     with (
         torch._dynamo.config.patch(dynamo),
         torch._inductor.config.patch(dict(options)),

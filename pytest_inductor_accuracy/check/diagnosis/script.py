@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check import bounds, sizes
+from pytest_inductor_accuracy.check import bounds, internals, sizes
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.diagnosis import script_body
 from pytest_inductor_accuracy.check.diagnosis.excerpt import Excerpt, excerpt
@@ -109,6 +109,7 @@ def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
         "dtype": str(precision.storage).removeprefix("torch."),
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
         "backend": "aoti" if config.wrapper == "aoti" else config.backend,
+        "dynamo_config": internals.recompile_options(),
         "inductor_config": Compiler(part.job, dynamic).options(),
         "dynamic": {f"inputs{name}": dims for name, dims in dynamic.items()},
         "threads": part.job.threads,

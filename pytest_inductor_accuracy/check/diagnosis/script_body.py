@@ -60,7 +60,10 @@ class _Reproduction:
             reference = eager
         print("compiling", flush=True)
         try:
-            with torch._inductor.config.patch(self.settings["inductor_config"]):
+            with (
+                torch._dynamo.config.patch(self.settings["dynamo_config"]),
+                torch._inductor.config.patch(self.settings["inductor_config"]),
+            ):
                 compiled = self.observe("compiled")[0]
         except Exception as error:
             _traceback.print_exc()
