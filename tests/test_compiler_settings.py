@@ -112,8 +112,9 @@ def test_layers_past_the_default_recompile_limit_are_compiled_and_checked(protoc
     assert wrong.status is Status.FAIL_ACCURACY
 
 
-def test_a_recompile_limit_of_the_users_own_is_kept_and_never_falls_back_to_eager():
-    with torch._dynamo.config.patch(recompile_limit=3):
+@pytest.mark.parametrize("limit", ["recompile_limit", "accumulated_recompile_limit"])
+def test_a_recompile_limit_of_the_users_own_is_kept_and_never_falls_back_to_eager(limit):
+    with torch._dynamo.config.patch({limit: 3}):
         result = check(twelve_layers(), randn(4, 3))
     assert result.status is Status.FAIL_TO_RUN
-    assert "currently set to 3" in result.detail
+    assert f"more graphs than torch._dynamo.config.{limit} (3) allows" in result.reason

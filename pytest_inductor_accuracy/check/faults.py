@@ -29,6 +29,7 @@ _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
     r"|(CUDA|HIP|XPU)( error:)? out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
 )
+_RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
 _HINTS = re.compile(r"\s*Set TORCHDYNAMO_VERBOSE=1 .*")
 
 
@@ -59,7 +60,8 @@ def diagnose_exception(error: BaseException, blame: Status) -> Result:
         if _is_environmental(cause, blame):
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else headline(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
-    return Result(Status.OOM if out_of_memory(error) else blame, headline(error), detail)
+    reason = _recompile_limit_reached(error) or headline(error)
+    return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -79,6 +81,17 @@ def headline(error: BaseException) -> str:
     if complaint := re.search(r":\d+:\d+: (?:fatal )?(error: .*)", message):
         text += f": {complaint[1]}"
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:400]
+
+
+def _recompile_limit_reached(error: BaseException) -> str | None:
+    """Dynamo's own message names only the flag by which the plugin forbids a fallback to eager."""
+    for cause in _causes(error):
+        if limit := _RECOMPILE_LIMIT.search(str(cause)):
+            return (
+                f"a function needs more graphs than torch._dynamo.config.{limit[1]} ({limit[2]}) "
+                "allows; TORCH_LOGS=recompiles says why"
+            )
+    return None
 
 
 def _is_environmental(error: BaseException, blame: Status) -> bool:
