@@ -230,3 +230,22 @@ def test_numbered_layers_are_repeats_too():
     model = transformers.BertModel(config)
     prune_repeats(model, (torch.ones(1, 5, dtype=torch.long),))
     assert len(model.encoder.layer) == 1
+
+
+@pytest.mark.parametrize(
+    ("suite", "model"),
+    [
+        ("huggingface", "LayoutLMForSequenceClassification"),
+        ("huggingface", "GPT2ForSequenceClassification"),
+        ("torchbench", "hf_Whisper"),
+    ],
+)
+@torch.no_grad()
+def test_one_row_of_a_classifier_measures_noise_steadily(suite, model):
+    workload = build(suite, model, scale="small", batch_size=16)
+    precise = invoke(workload.model.eval(), workload.inputs).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = invoke(workload.model, workload.inputs).logits
+    noise = (rounded - precise).norm(dim=1) / precise.norm(dim=1)
+    assert noise.max() < 2.5 * noise.min()
+    assert build(suite, model, scale="small", protocol="upstream").model.config.num_labels == 2

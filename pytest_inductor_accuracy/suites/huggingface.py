@@ -21,6 +21,8 @@ _SMALL_DEPTH = 2
 _SMALL_VOCABULARY = 2053
 _CALIBRATION_BATCH = 4
 _CALIBRATION_LENGTH = 32
+# The default of two logits is too few: by chance, both may be near zero, or be rounded exactly.
+_FEWEST_CLASSES = 64
 _DEPTH_FIELDS = (
     *("num_hidden_layers", "num_layers", "num_decoder_layers"),
     *("encoder_layers", "decoder_layers", "n_layer", "n_layers"),
@@ -100,11 +102,11 @@ def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     # Upstream lowers these only once the model is built, when most have been read already.
     if cell.protocol == "strict":
         _silence_dropout_settings(config)
-    if (
-        recipe.architecture.endswith("Classification")
-        and getattr(config, "pad_token_id", 0) is None
-    ):
-        config.pad_token_id = 0  # Decoders classify at the last token ahead of the padding.
+    if recipe.architecture.endswith("Classification"):
+        if cell.protocol == "strict":
+            config.num_labels = max(config.num_labels, _FEWEST_CLASSES)
+        if getattr(config, "pad_token_id", 0) is None:
+            config.pad_token_id = 0  # Decoders classify at the last token ahead of the padding.
     model = model_class(recipe.architecture)(config)
     _silence_dropout_settings(model.config)
     return model
