@@ -68,6 +68,9 @@ class Controller:
     def _check_machine(self, cells: Sequence[Cell]) -> None:
         """What would fail every cell alike is said once."""
         runner = self._runner
+        outdated = [_why_library_is_too_old(cell) for cell in cells]
+        if all(outdated):
+            raise InputError(outdated[0])
         try:
             devices = {
                 kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}
@@ -167,7 +170,7 @@ class Controller:
             self._problems.append(f"the reports were not written: {error}")
         self._results.finish(list(everything.values()))
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         write, records = terminalreporter.write_line, self._records
         terminalreporter.ensure_newline()
         terminalreporter.section("accuracy of torch.compile")
@@ -182,6 +185,13 @@ class Controller:
             write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)
         for problem in self._problems:
             write(problem, red=True)
+
+
+def _why_library_is_too_old(cell: Cell) -> str | None:
+    # TorchBench's own models may run with a library that is too old for our recipes.
+    if not cell.built_in or cell.suite == "torchbench":
+        return None
+    return catalog.why_too_old(catalog.recipe(cell.suite, cell.model).library)
 
 
 def _has_verdict(earlier: Record | None) -> bool:

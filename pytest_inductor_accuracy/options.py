@@ -91,8 +91,16 @@ def add_typed_aliases(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
     for option in OPTIONS:
         flag = f"--{option.name}"
         if flag in typed and flag != option.long_flag:
-            try:
+            if _is_free(flag, parser, args):
                 option.declare(parser.getgroup(_GROUP), flag, argparse.SUPPRESS)
-            except (argparse.ArgumentError, ValueError):
+            else:
                 taken.append(flag)
     return taken
+
+
+def _is_free(flag: str, parser: pytest.Parser, args: Sequence[str]) -> bool:
+    """Before pytest 9, declaring a flag twice raises only later, so ask the parser first."""
+    try:
+        return flag in parser.parse_known_and_unknown_args([flag, *args])[1]
+    except pytest.UsageError:  # Its owner wanted a value.
+        return False

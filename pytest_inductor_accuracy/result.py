@@ -14,7 +14,7 @@ CLOSE_MARGIN = 0.8
 _FIGURES = ("resolution", "margin", "error", "noise")
 
 
-class Status(enum.StrEnum):
+class Status(str, enum.Enum):
     PASS = "pass"
     FAIL_ACCURACY = "fail_accuracy"
     FAIL_TO_RUN = "fail_to_run"
@@ -28,6 +28,9 @@ class Status(enum.StrEnum):
     OOM = "OOM"
     INFRA_ERROR = "infra_error"
     SKIPPED = "skipped"
+
+    def __str__(self) -> str:
+        return self.value
 
     @property
     def recordable(self) -> bool:

@@ -116,6 +116,9 @@ def _unknown_model(name: str, known: Mapping[str, list[str]], only_listed: bool)
     message = f"unknown model {name!r} in {', '.join(known)}."
     if elsewhere := [suite for suite in SUITES if name in catalog.model_names(suite)]:
         return f"{message} It is in --suite {elsewhere[0]}."
+    for suite in () if only_listed else known:
+        if problem := catalog.why_too_old(catalog.recipe(suite, name).library):
+            return f"{message} For names that are not listed, {problem}"
     listed = [model for suite in known for model in catalog.model_names(suite)]
     hint = suggest(name, listed) or suggest(name, (m for names in known.values() for m in names))
     if "/" in name:

@@ -207,8 +207,9 @@ class AccuracySession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         if not session.testsfailed or self._config.getoption("continue_on_collection_errors"):
+            items = getattr(session, "items", ())  # Under xdist, pytest 7 leaves it unset here.
             with usage_errors():
-                self.start([item.nodeid for item in session.items if isinstance(item, CellItem)])
+                self.start([item.nodeid for item in items if isinstance(item, CellItem)])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -227,7 +228,7 @@ class AccuracySession:
     def pytest_report_header(self) -> list[str]:
         return self._alias_warnings()
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for warning in self._alias_warnings():
             terminalreporter.write_line(warning, red=True, bold=True)
 

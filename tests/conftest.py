@@ -1,3 +1,5 @@
+"""Any pytest run in the checkout loads this file, so it imports nothing from the test extras."""
+
 import json
 import os
 import signal
@@ -8,10 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the runs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -57,6 +55,7 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        self.environment.pop("TOX_ENV_DIR", None)  # It would move pytest's cache.
         self.environment["COLUMNS"] = "200"
 
     def write(self, name, text):
@@ -84,6 +83,11 @@ class Project:
         output = process.communicate(timeout=900)[0]
         print(output)
         return Run(process.returncode, output, self.folder)
+
+    def report(self, *arguments):
+        command = [sys.executable, "-m", "pytest_inductor_accuracy.cli", "report", *arguments]
+        ran = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        return Run(ran.returncode, ran.stdout + ran.stderr, self.folder)
 
     def collect(self, *arguments):
         return self.run("--collect-only", "-q", *arguments)

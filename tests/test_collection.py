@@ -97,6 +97,7 @@ def test_last_failed_finds_cells_that_the_defaults_would_not_make(project, optio
         assert project.collect("--lf", *options).ids == failed
 
 
+@pytest.mark.skipif(pytest.version_tuple < (8, 3), reason="-m takes keywords from pytest 8.3")
 def test_markers_select_exactly(project):
     expression = "inductor_accuracy(dtype='float16', model='BertForMaskedLM', wrapper='cpp')"
     assert project.collect("--dtype=all", "--shape=static", "-m", expression).ids == [
@@ -150,6 +151,7 @@ def test_mistakes_are_usage_errors(project, arguments, message):
     assert message in run.output
 
 
+@pytest.mark.skipif(bool(catalog.why_too_old("transformers")), reason="needs a newer transformers")
 def test_unlisted_names_go_to_the_suite_whose_library_has_them(project):
     names = "--model=resnet10t,ViTForImageClassification"
     ids = project.collect("--suite=timm,huggingface", names, "--shape=static", "--wrapper=cpp").ids
@@ -180,32 +182,3 @@ def test_own_models_take_their_keywords_where_the_command_line_is_silent(project
     misspelt = project.collect(file, "--model=poled")
     assert misspelt.code == pytest.ExitCode.USAGE_ERROR
     assert "Did you mean pooled" in misspelt.output
-
-
-OWNS_DEVICE = "def pytest_addoption(parser): parser.addoption('--device')"
-
-
-@pytest.mark.parametrize("workers", ["0", "1"])
-def test_an_unrelated_project_is_left_alone(project, workers):
-    project.write("conftest.py", OWNS_DEVICE)
-    project.write(
-        "test_it.py",
-        """
-        import sys
-        def test_it(request):
-            assert request.config.getoption("--device") == "phone"
-            assert not {"torch", "pytest_inductor_accuracy.session"} & set(sys.modules)
-        """,
-    )
-    run = project.run(
-        "--device", "phone", "-n", workers, "-p", "no:cacheprovider", PYTHONDONTWRITEBYTECODE="1"
-    )
-    assert run.code == 0
-    assert "1 passed" in run.output
-    assert {path.name for path in project.folder.iterdir()} == {"conftest.py", "test_it.py"}
-
-
-def test_an_alias_that_another_plugin_owns_is_not_silently_ignored(project):
-    project.write("conftest.py", OWNS_DEVICE)
-    assert "use --inductor-device" in project.collect(BERT, "--device=cuda").output
-    assert project.collect(BERT, "--inductor-device=cuda").ids[0].endswith("-cuda")

@@ -1,10 +1,9 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pytest_inductor_accuracy import Workload, accuracy_model
 from pytest_inductor_accuracy.errors import InputError
 from pytest_inductor_accuracy.matrix import AXES, SWITCHES, Cell, Configuration, multiply
+from tests.seeded import given, st
 
 configurations = st.builds(
     Configuration,

@@ -5,8 +5,6 @@ import subprocess
 import sys
 
 import execnet.script.socketserver
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pytest_inductor_accuracy import schedule
 from pytest_inductor_accuracy.execution.estimates import estimate_seconds
@@ -14,6 +12,7 @@ from pytest_inductor_accuracy.matrix import AXIS_DEFAULTS, SUITES, Cell, Configu
 from pytest_inductor_accuracy.reports.progress import long_run_warning
 from pytest_inductor_accuracy.suites import catalog
 from tests.conftest import QUICK
+from tests.seeded import given, st
 
 CELLS = [
     Cell(suite, model, config)

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import event, given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.utils import same
 
@@ -10,6 +8,7 @@ from pytest_inductor_accuracy.matrix import Cell, Configuration
 from pytest_inductor_accuracy.result import Status
 from pytest_inductor_accuracy.suites.catalog import upstream_rules
 from tests.checking import Stateful, check, compiling, randn
+from tests.seeded import event, given, settings, st
 
 
 @st.composite

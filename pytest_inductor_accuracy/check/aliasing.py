@@ -33,7 +33,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     # Inductor may lay separate results out in one buffer, so one storage proves nothing.
     try:
         return bool(np.shares_memory(_footprint(first), _footprint(second), max_work=10_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
+    except RuntimeError:  # NumPy's TooHardError, which has moved between its versions.
         return True
 
 

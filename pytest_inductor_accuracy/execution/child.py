@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_inductor_accuracy.errors import CannotRunHere
+from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.files import read_json, write_json
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.result import Result
@@ -81,7 +81,7 @@ def _known_names(folder: Path, suite: str) -> list[str]:
         return list(
             importlib.import_module(f"pytest_inductor_accuracy.suites.{suite}").known_names()
         )
-    except CannotRunHere:
+    except (CannotRunHere, BrokenEnvironment):
         return []
 
 

@@ -18,10 +18,17 @@ import psutil
 from pytest_inductor_accuracy.execution import child
 from pytest_inductor_accuracy.files import write_json
 
+# Like `python -P -m`, which Python 3.10 lacks. It keeps a stray torch/ or timm.py in the working
+# directory from being imported.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
 
 def python_command(module: str, *arguments: object) -> list[str]:
-    """-P keeps a stray torch/ or timm.py in the working directory from being imported."""
-    return [sys.executable, "-P", "-u", "-m", f"{__package__}.{module}", *map(str, arguments)]
+    command = [sys.executable, "-u", "-c", _RUN_MODULE, f"{__package__}.{module}"]
+    return [*command, *map(str, arguments)]
 
 
 def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import importlib.util
-import tomllib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,14 @@ from typing import Any
 
 from pytest_inductor_accuracy.matrix import Cell
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 TORCHBENCH_PACKAGE = "torchbenchmark"
+
+_OLDEST_MAJOR_VERSIONS = {"transformers": 5, "timm": 1}
 
 # A user's own model is held to the rules of upstream's suite of miscellaneous models.
 _RULES_FOR_OWN_MODELS = "torchbench"
@@ -62,6 +70,24 @@ def recipe(suite: str, model: str) -> Recipe:
     listed = _read(suite)
     return Recipe(
         **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
+    )
+
+
+@functools.cache
+def why_too_old(library: str | None) -> str | None:
+    """None if the recipes can use the installed library, or if it is not installed."""
+    if library not in _OLDEST_MAJOR_VERSIONS:
+        return None
+    try:
+        version = importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    oldest = _OLDEST_MAJOR_VERSIONS[library]
+    if int(version.partition(".")[0]) >= oldest:
+        return None
+    return (
+        f"the built-in models need {library} {oldest} or later, and {version} is installed: "
+        f'pip install "{library}>={oldest}"'
     )
 
 

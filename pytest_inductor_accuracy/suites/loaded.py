@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 from dataclasses import dataclass, field
 
-from pytest_inductor_accuracy.errors import CannotRunHere
+from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.suites.catalog import why_too_old
 from pytest_inductor_accuracy.workload import Workload
 
 
@@ -29,3 +30,5 @@ def load(job: Job) -> Loaded:
 def require(library: str) -> None:
     if importlib.util.find_spec(library) is None:
         raise CannotRunHere(f"{library} is not installed: pip install {library}")
+    if problem := why_too_old(library):
+        raise BrokenEnvironment(problem)
