@@ -26,7 +26,7 @@ from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.job import Job
 from pytest_inductor_accuracy.matrix import AXES, SUITES, Cell, Configuration
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.folder import read_records
+from pytest_inductor_accuracy.reports.saved import read_records
 from pytest_inductor_accuracy.result import Status
 from pytest_inductor_accuracy.suites import catalog
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.text import one_line
 
 _PARTICULARS = [
     (re.compile(r"(?<![\w/:.])(?:[A-Za-z]:)?(?:[/\\][\w.@+-]+){2,}"), "<path>"),
@@ -21,6 +22,8 @@ _PARTICULARS = [
 _TENSOR = re.compile(r"^(output|inputs|model)\S*")
 _TENSOR_KINDS = {"output": "an output", "inputs": "an input", "model": "the model's state"}
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
+# Which of its bounds a wrong tensor breaks first depends on the machine and the seed.
+_WRONG_VALUES = re.compile(r" (is off by|has an element at|differs in|is out of bounds)\b.*")
 # It says too little to tell one fault from another.
 _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 
@@ -62,6 +65,18 @@ def normalised_error(result: Result) -> str:
     if _BARE_ERROR.fullmatch(text) and (frames := _FRAME.findall(result.detail)):
         text += " (raised in {1} of {0})".format(*frames[-1])
     return text
+
+
+def failure_cause(result: Result) -> str:
+    """What a row keeps of a failure, to know it again. Empty if there is nothing to keep."""
+    # Where time or memory runs out depends on the machine.
+    if result.status in (Status.PASS, Status.TIMEOUT, Status.OOM) or not result.reason:
+        return ""
+    error = normalised_error(result)
+    if result.status is Status.FAIL_ACCURACY:
+        error = _WRONG_VALUES.sub(" has wrong values", error)
+    # Two bars stand between the causes of one row.
+    return f"{result.status}: {re.sub(r'[|]{2,}', '|', one_line(error)).strip()}"
 
 
 def without_model_name(text: str, cell: Cell) -> str:

@@ -12,12 +12,13 @@ from pytest_inductor_accuracy.expectations.update import check_writable, update_
 from pytest_inductor_accuracy.matrix import Configuration
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.baseline import read_baseline
-from pytest_inductor_accuracy.reports.findings import Findings
-from pytest_inductor_accuracy.reports.folder import HTML_REPORT, find_folders, read_records
+from pytest_inductor_accuracy.reports.findings import LOST, Findings, absent_devices
+from pytest_inductor_accuracy.reports.folder import HTML_REPORT, find_folders
 from pytest_inductor_accuracy.reports.pages import write_reports
-from pytest_inductor_accuracy.reports.plan import find_lost, read_plan
+from pytest_inductor_accuracy.reports.saved import read_records, read_saved
 from pytest_inductor_accuracy.reports.terminal import headline, summary
 from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.text import for_terminal
 
 _USAGE_ERROR = 2
 # What `git bisect run` makes of an exit code. It would take a usage error's 2 for "bad".
@@ -33,23 +34,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SystemExit as ended:
         return failure if ended.code else 0
     except (InputError, OSError) as error:
-        print(f"inductor-accuracy: {error}", file=sys.stderr)
+        print(for_terminal(f"inductor-accuracy: {error}"), file=sys.stderr)
         return failure
 
 
 def _report(options: argparse.Namespace) -> int:
     baseline = read_baseline(options.baseline) if options.baseline else None
-    folders = _results_folders(options.folders)
-    records: dict[str, Record] = {}
-    for record in _records(folders):
-        if record.result.status.recordable or record.cell.id not in records:
-            records[record.cell.id] = record
-    findings = Findings(records.values(), find_lost(map(read_plan, folders), records), baseline)
+    saved = read_saved(_results_folders(options.folders))
+    findings = Findings(saved.records, saved.lost, baseline, conflicts=saved.conflicts)
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path())
     output.mkdir(parents=True, exist_ok=True)
     write_reports(output, findings)
-    _show(*summary(findings), f"report: {output / HTML_REPORT}")
-    return 1 if findings.lost else 0
+    unchecked = _unchecked(saved.records)
+    _show(*summary(findings), *unchecked, f"report: {output / HTML_REPORT}")
+    return 1 if saved.lost or findings.environment_faults or unchecked else 0
 
 
 def _update(options: argparse.Namespace) -> int:
@@ -58,16 +56,28 @@ def _update(options: argparse.Namespace) -> int:
         if not folder.is_dir():
             raise InputError(f"--expected-dir: there is no folder {folder}")
     check_writable(target)
-    records = _records(_results_folders(options.folders))
-    update = update_expectations(layers, records)
-    judged = {record.cell.id for record in records if record.result.status.recordable}
-    refusals = update.refusals + [
-        f"{record.cell.id}: {headline(record)}"
-        for record in records
-        if record.result.status is Status.INFRA_ERROR and record.cell.id not in judged
+    saved = read_saved(_results_folders(options.folders))
+    update = update_expectations(layers, saved.all_records)
+    refusals = [
+        *update.refusals,
+        *(
+            f"{r.cell.id}: {headline(r)}"
+            for r in saved.records
+            if r.result.status is Status.INFRA_ERROR
+        ),
+        *(f"{lost}: {LOST}" for lost in saved.lost),
+        *_unchecked(saved.records),
     ]
     _show(*update.lines(), *(f"not recorded: {refusal}" for refusal in refusals))
     return 1 if refusals else 0
+
+
+def _unchecked(records: Sequence[Record]) -> list[str]:
+    if absent := absent_devices(records):
+        return absent
+    if any(record.result.status.recordable for record in records):
+        return []
+    return ["nothing was checked: no cell has a verdict"]
 
 
 def _bisect(options: argparse.Namespace) -> int:
@@ -99,20 +109,17 @@ def _results_folders(given: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def _records(folders: Sequence[Path]) -> list[Record]:
-    return [record for folder in folders for record in read_records(folder).values()]
-
-
 def _show(*lines: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    print(for_terminal("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="inductor-accuracy")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     report = commands.add_parser(
-        "report", help="merge results into report.md and report.html; exit 1 if a cell is lost"
+        "report",
+        help="merge results into report.md and report.html; exit 1 if a verdict is missing",
     )
     update = commands.add_parser("update", help="record saved results as expectations")
     for command in (report, update):

@@ -14,6 +14,7 @@ from pytest_inductor_accuracy.reports.folder import log_path
 from pytest_inductor_accuracy.reports.terminal import failure_text, headline
 from pytest_inductor_accuracy.runner import Attachments, Runner
 from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.text import for_terminal
 
 MARKER = "inductor_accuracy"
 
@@ -46,13 +47,13 @@ class CellItem(pytest.Item):
         record = self.record
         self._add_properties(record)
         if log := self.attachments.get(log_path(self.cell)):
-            self.add_report_section("call", "log of the cell", log.decode()[-4000:])
+            self.add_report_section("call", "log of the cell", for_terminal(log.decode()[-4000:]))
         if record.outcome == "skipped":
-            pytest.skip(record.result.reason)
+            pytest.skip(for_terminal(record.result.reason))
         if record.outcome == "xfailed":
-            pytest.xfail(headline(record))  # Returns under --runxfail.
+            pytest.xfail(for_terminal(headline(record)))  # Returns under --runxfail.
         if record.outcome != "passed":
-            raise CellFailed(failure_text(record))
+            raise CellFailed(for_terminal(failure_text(record)))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, CellFailed):
@@ -70,6 +71,7 @@ class CellItem(pytest.Item):
             "expected": record.expected,
             "resolution": record.result.resolution,
             "graph_breaks": record.result.counters.get("graph_breaks"),
+            "resumed": record.resumed or None,
         }
         self.user_properties[:] = [
             *(entry for entry in self.user_properties if entry[0] not in properties),
@@ -120,10 +122,14 @@ def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runn
     ]
 
 
+def own_suite(module: pytest.Module) -> str:
+    return module.nodeid or module.path.name
+
+
 def own_model(
     module: pytest.Module, name: str, builder: Any, configs: Sequence[Configuration], runner: Runner
 ) -> Model:
-    suite = module.nodeid or module.path.name
+    suite = own_suite(module)
     cells = [Cell(suite, name, config) for config in dict.fromkeys(configs)]
     return Model.from_parent(
         module, name=name, nodeid=f"{suite}::{name}", cells=cells, runner=runner, builder=builder

@@ -1,17 +1,19 @@
 """The run as a whole, in the one pytest process that sees every result."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import pytest
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError
 from pytest_inductor_accuracy.execution.environment import ignored_variables
 from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.expectations.unmatched import unmatched_rows
 from pytest_inductor_accuracy.expectations.update import Update, update_expectations
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.baseline import Baseline
-from pytest_inductor_accuracy.reports.findings import Findings
+from pytest_inductor_accuracy.reports.findings import Findings, absent_devices, plural
 from pytest_inductor_accuracy.reports.folder import ResultsFolder
 from pytest_inductor_accuracy.reports.pages import write_reports
 from pytest_inductor_accuracy.reports.progress import Progress, long_run_warning
@@ -19,6 +21,7 @@ from pytest_inductor_accuracy.reports.terminal import summary
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.runner import Attachments, Runner
 from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.text import for_terminal
 
 # The attribute of a test report that carries a record from a worker.
 PAYLOAD = "inductor_accuracy"
@@ -35,8 +38,13 @@ class Controller:
         open_results: Callable[[], ResultsFolder],
         baseline: Baseline | None,
         local_workers: int | None,
+        own_models: Mapping[str, Collection[str]],
     ) -> None:
-        """`local_workers` is None if some are remote, and this machine may then lack torch."""
+        """`local_workers` is None if some are remote, and this machine may then lack torch.
+
+        `own_models` has the models of each collected file, once the workers have ended.
+        """
+        self._own_models = own_models
         self._baseline = baseline
         self._config = config
         self._runner = runner
@@ -48,6 +56,9 @@ class Controller:
         self._other_tests_ran = False
         self._failures = 0
         self._problems: list[str] = []
+        # The cells of the folder's plan that have no result.
+        self._lost: list[str] = []
+        self._write_errors: dict[str, OSError] = {}
         self._update: Update | None = None
         self._findings = Findings([])
         for cell in cells:
@@ -109,12 +120,13 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failures += report.failed
         if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
-            self._runner.machine.stop_admitting()
+            with contextlib.suppress(OSError):
+                self._runner.machine.stop_admitting()
         cell = self._cells.get(report.nodeid)
         if cell is None:
             self._other_tests_ran |= report.when == "call"
         elif payload := getattr(report, PAYLOAD, None):
-            self._add(Record.from_dict(payload["record"]), payload["attachments"])
+            self._add(Record.from_json(payload["record"]), payload["attachments"])
             delattr(report, PAYLOAD)
         elif report.skipped and report.when == "setup":
             self._marked_skips.add(cell.id)
@@ -123,35 +135,43 @@ class Controller:
                 Record(cell, Result(Status.SKIPPED, reason.removeprefix("Skipped: ")), "skipped")
             )
         elif report.failed and report.when != "teardown":
-            lost = Result(Status.INFRA_ERROR, "pytest lost the cell", report.longreprtext)
+            lost = Result(Status.INFRA_ERROR, "pytest lost the cell", report.longreprtext).clipped()
             self._add(Record(cell, lost, "failed"))
 
     def _add(self, record: Record, attachments: Attachments | None = None) -> None:
         self._attempts.append(record)
-        earlier = self._runner.earlier.get(record.cell.id)
-        resumed = earlier is not None and earlier.result.seconds == record.result.seconds
-        if record != earlier:
-            self._results.append(record, attachments or {})
-        self._progress.count(record.cell, really_ran=bool(record.result.seconds) and not resumed)
+        if record != self._runner.earlier.get(record.cell.id):
+            with self._writing("some results"):
+                self._results.append(record)
+            with self._writing("some logs or scripts"):
+                self._results.attach(attachments or {})
+        self._progress.count(record.cell, bool(record.result.seconds) and not record.resumed)
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """A full disk fails the run at its end. The verdicts and the update do not need it."""
+        try:
+            yield
+        except OSError as error:
+            self._write_errors.setdefault(what, error)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._progress.stop()
         records = self._records
-        self._write_reports()
         checkable = [record for record in records if record.cell.id not in self._marked_skips]
-        # Only an absent device leaves a skipped cell without a platform.
-        absent = [r for r in checkable if r.result.status is Status.SKIPPED and not r.platform]
-        reasons = {record.cell.config.device: record.result.reason for record in absent}
-        self._problems += (f"nothing was checked on {kind}: {why}" for kind, why in reasons.items())
+        self._problems += absent_devices(records)
         all_skipped = records and all(r.result.status is Status.SKIPPED for r in records)
         if all_skipped and not self._problems and (checkable or not self._other_tests_ran):
             self._problems.append("nothing was checked: every cell was skipped")
         if self._settings.update_expected:
-            folders = self._settings.expected_dirs
             # Shipped rows change with each release, so one's own must be complete without them.
-            layered = folders[-1:] if self._settings.default_expected_dirs else folders
-            self._update = update_expectations(layered, self._attempts)
+            self._update = update_expectations(self._settings.own_expected_dirs, self._attempts)
             self._problems += (f"not recorded: {refusal}" for refusal in self._update.refusals)
+        self._write_reports()
+        self._problems += (
+            f"{what} were not written to {self._results.path}: {error}"
+            for what, error in self._write_errors.items()
+        )
         if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -159,30 +179,53 @@ class Controller:
         """The folder's reports cover all that it holds; the terminal, this run's cells."""
         finished = {record.cell.id: record for record in self._records}
         only = self._cells if self._settings.shard else None
-        self._findings = Findings(finished.values(), (), self._baseline, only)
+        unmatched = self._unmatched_rows()
+        self._findings = Findings(finished.values(), (), self._baseline, only, (), unmatched)
         everything = {**self._runner.earlier, **finished}
-        lost = [cell_id for cell_id in self._cells if cell_id not in everything]
-        try:
-            write_reports(
-                self._results.path, Findings(everything.values(), lost, self._baseline, only)
-            )
-        except OSError as error:
-            self._problems.append(f"the reports were not written: {error}")
-        self._results.finish(list(everything.values()))
+        self._lost = [cell_id for cell_id in self._results.plan.cells if cell_id not in everything]
+        with self._writing("the reports"):
+            whole = Findings(everything.values(), self._lost, self._baseline, only, (), unmatched)
+            write_reports(self._results.path, whole)
+        with self._writing("the files in upstream's format"):
+            self._results.finish(list(everything.values()))
+
+    def _unmatched_rows(self) -> list[str]:
+        def library_names(suite: str) -> list[str]:
+            try:
+                return self._runner.library_names(suite)
+            except (BrokenEnvironment, OSError):  # With remote workers, torch need not be here.
+                return []
+
+        folders = self._settings.own_expected_dirs
+        return unmatched_rows(folders, self._records, self._own_models, library_names)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        write, records = terminalreporter.write_line, self._records
+        def write(line: str, **colour: bool) -> None:
+            terminalreporter.write_line(for_terminal(line), **colour)
+
         terminalreporter.ensure_newline()
         terminalreporter.section("accuracy of torch.compile")
         for line in summary(self._findings):
             write(line)
+        earlier = self._runner.earlier
+        if stale := sum(
+            _has_verdict(earlier.get(r.cell.id)) and not r.resumed for r in self._records
+        ):
+            write(
+                f"{plural(stale, 'earlier verdict')} not reused: files or conditions have changed"
+            )
         if ignored := ignored_variables():
             write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
         for line in self._update.lines() if self._update else ():
             write(line)
         write(f"results: {self._results.path}")
-        if missing := len(self._cells) - len(records):
+        if missing := len(self._cells) - len(self._records):
             write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)
+        if left_out := len(set(self._lost) - self._cells.keys()):
+            write(
+                f"still without a result: {plural(left_out, 'cell')} of the earlier run",
+                yellow=True,
+            )
         for problem in self._problems:
             write(problem, red=True)
 

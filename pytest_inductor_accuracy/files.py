@@ -1,31 +1,48 @@
-"""Files that another process may read at any moment, or that an editor has saved again."""
+"""Files that another process may read at any moment."""
 
-import codecs
 import contextlib
+import errno
 import json
 import os
-import shutil
+import stat
+import sys
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_WRITABLE_BY_ANYONE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """A file that is there keeps its owner and mode, and is not replaced if it is read-only."""
     path = path.resolve()  # Through a link, not over it.
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    before = path.stat() if path.exists() else None
+    # Root may write to anything, so the mode is asked too.
+    if before and not (before.st_mode & _WRITABLE_BY_ANYONE and os.access(path, os.W_OK)):
+        raise PermissionError(errno.EACCES, "the file is read-only", str(path))
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         temporary.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
+        if before is None or _take_over_permissions(temporary, before):
+            temporary.replace(path)
+        else:
+            # Only root can give a file away, so another user's file is overwritten where it is.
+            path.write_bytes(content)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _take_over_permissions(path: Path, original: os.stat_result) -> bool:
+    status = path.stat()
+    owner = (original.st_uid, original.st_gid)
+    if sys.platform != "win32" and (status.st_uid, status.st_gid) != owner:
+        try:
+            os.chown(path, *owner)
+        except PermissionError:
+            return False
+    path.chmod(stat.S_IMODE(original.st_mode))
+    return True
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -38,17 +55,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
         return None
-
-
-def decode(content: bytes) -> tuple[bytes, str, str]:
-    """(byte-order mark, encoding, text)."""
-    mark = next((mark for mark in _MARKS if content.startswith(mark)), b"")
-    for encoding in (_MARKS.get(mark, "utf-8"), "cp1252"):
-        try:
-            return mark, encoding, content[len(mark) :].decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return mark, "utf-8", content[len(mark) :].decode("utf-8", "surrogateescape")
 
 
 def evict_oldest(files: Mapping[Path, os.stat_result], limit: int) -> list[Path]:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from pytest_inductor_accuracy.errors import InputError, suggest
 
 SUITES = ("huggingface", "timm", "torchbench")
@@ -121,7 +123,11 @@ class Cell:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Cell":
-        return cls(fields["suite"], fields["model"], Configuration(**fields["config"]))
+        cell = msgspec.convert(fields, cls)
+        # Without a variant that a later release knows, two cells would have one id.
+        if unknown := fields["config"].keys() - vars(cell.config).keys():
+            raise ValueError(f"unknown variant {min(unknown)!r}")
+        return cell
 
     @classmethod
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_inductor_accuracy.execution.environment import inherited_variables
-from pytest_inductor_accuracy.job import DEFAULT_SEED
 from pytest_inductor_accuracy.matrix import Cell
 from pytest_inductor_accuracy.settings import Settings
 
@@ -20,21 +19,26 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
     words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
     if not cell.config.backend.isidentifier():
         words.append(f"--inductor-backend={cell.config.backend}")
-    if settings.seed != DEFAULT_SEED:
+    if settings.chosen_ini:
+        words.append(f"-c{_shortest(settings.chosen_ini, working_dir)}")
+    # Even a default value is repeated if it was given: it may have overridden the ini file.
+    if "seed" in settings.given:
         words.append(f"--inductor-seed={settings.seed}")
     for key, value in settings.inductor_config.items():
         words.append(f"--inductor-config={key}={_literal(value)}")
-    if "cell-timeout" in settings.typed:
+    if "cell-timeout" in settings.given:
         words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
-    if "expected-dir" in settings.typed:
+    if "graph-breaks" in settings.given:
+        words.append(f"--inductor-graph-breaks={settings.graph_breaks}")
+    if "expected-dir" in settings.given:
         for folder in settings.expected_dirs:
             words.append(f"--inductor-expected-dir={_shortest(folder, working_dir)}")
     if settings.torchbench_dir and cell.suite == "torchbench":
         words.append(f"--inductor-torchbench-dir={_shortest(settings.torchbench_dir, working_dir)}")
-    return _shell_command(words, inherited_variables().items())
+    return shell_command(words, inherited_variables().items())
 
 
-def _shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]]) -> str:
+def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = ()) -> str:
     if os.name == "nt":
         settings = "".join(f'set "{name}={value}" && ' for name, value in variables)
         return settings + subprocess.list2cmdline(words)

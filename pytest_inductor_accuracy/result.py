@@ -8,10 +8,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from pytest_inductor_accuracy.text import clip
+
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
 
 _FIGURES = ("resolution", "margin", "error", "noise")
+# A model's error may hold a whole tensor or data file. These limits are in characters.
+LINE_LIMIT = 1000
+DETAIL_LIMIT = 64_000
+_MOST_NOTES = 200
 
 
 class Status(str, enum.Enum):
@@ -79,6 +87,7 @@ class Result:
     peak_memory: int = 0
     reruns: list[Status] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
+    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def statuses_seen(self) -> list[Status]:
@@ -96,6 +105,13 @@ class Result:
         )
         return f"{'flaky' if len(self.statuses_seen) > 1 else 'steady'}: {seen}"
 
+    def clipped(self) -> "Result":
+        notes = [clip(note, LINE_LIMIT) for note in self.notes[:_MOST_NOTES]]
+        if len(self.notes) > _MOST_NOTES:
+            notes.append(f"and {len(self.notes) - _MOST_NOTES} more notes")
+        reason, detail = clip(self.reason, LINE_LIMIT), clip(self.detail, DETAIL_LIMIT)
+        return dataclasses.replace(self, reason=reason, detail=detail, notes=notes)
+
     def to_dict(self) -> dict[str, Any]:
         """Built-in types only, for JSON and for xdist's channel."""
         fields = dataclasses.asdict(self)
@@ -108,20 +124,8 @@ class Result:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Result":
-        known = _known_fields(cls, fields)
-        known["status"] = Status(known["status"])
-        known["reruns"] = [Status(status) for status in known.get("reruns", ())]
-        if known.get("diagnosis") is not None:
-            known["diagnosis"] = Diagnosis(**_known_fields(Diagnosis, known["diagnosis"]))
-        for name in _FIGURES:
-            if known.get(name) is not None:
-                known[name] = float(known[name])
-        return cls(**known)
-
-
-def _known_fields(cls: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A later release may have stored more."""
-    return {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        """Unknown fields are passed over, as a later release may have stored more."""
+        return msgspec.convert(fields, cls, strict=False)  # Not strict, to read "inf".
 
 
 def is_poor_resolution(resolution: float, dtype: str) -> bool:

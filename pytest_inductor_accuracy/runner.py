@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
+from pytest_inductor_accuracy.execution import sources
 from pytest_inductor_accuracy.execution.diagnosis import DIAGNOSED, SCRIPT
 from pytest_inductor_accuracy.execution.environment import inherited_variables
 from pytest_inductor_accuracy.execution.machine import Machine, RunStopped
@@ -41,6 +42,7 @@ class Runner:
         self.earlier = earlier
         self._make_machine = make_machine
         self._working_dir = working_dir
+        self._library_names: dict[str, list[str]] = {}
         paths = settings.expected_dirs
         self._folders = [Folder(path) for path in paths]
         if mirrored is not None:
@@ -55,6 +57,12 @@ class Runner:
         if "machine" in vars(self):
             self.machine.close()
 
+    def library_names(self, suite: str) -> list[str]:
+        """Every name that a suite's library can build."""
+        if suite not in self._library_names:
+            self._library_names[suite] = self.machine.ask("known_names", suite=suite)
+        return self._library_names[suite]
+
     def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
         folders = self._folders
         if not cell.built_in and self.settings.default_expected_dirs:
@@ -66,10 +74,11 @@ class Runner:
         """`source` is the file and module of a user's model."""
         settings, platform = self.settings, {}
         attachments: Attachments = {}
-        job = self._job(cell, source)
+        job, resumed = self._job(cell, source), False
         try:
             platform = self.machine.describe(cell.config.device).get("platform", {})
             result = self._earlier_result(job, platform)
+            resumed = result is not None
             if result is None:
                 result, log = self.machine.run(job, settings.cell_timeout)
                 attachments = {log_path(cell): log.encode()} if log.strip() else {}
@@ -88,6 +97,7 @@ class Runner:
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
             repro=rerun_command(cell, source[0] if source else None, settings, self._working_dir),
+            resumed=resumed,
             **_conditions(job, platform),
         )
         return record, attachments
@@ -112,11 +122,13 @@ class Runner:
         return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
-        """A verdict to resume with, if it was reached under the same conditions."""
+        """A verdict to resume with, if it was reached from the same files and conditions."""
         earlier = self.earlier.get(job.cell.id)
         if earlier is None or not earlier.result.status.recordable:
             return None
         if any(getattr(earlier, name) != now for name, now in _conditions(job, platform).items()):
+            return None
+        if not sources.unchanged(earlier.result.sources, job):
             return None
         timeout = earlier.result.status is Status.TIMEOUT
         more_time = timeout and self.settings.cell_timeout > earlier.result.seconds

@@ -15,6 +15,7 @@ from pytest_inductor_accuracy.collection import (
     CellItem,
     built_in_suites,
     own_model,
+    own_suite,
     pasted_names,
 )
 from pytest_inductor_accuracy.controller import PAYLOAD, Controller
@@ -22,10 +23,13 @@ from pytest_inductor_accuracy.errors import BrokenEnvironment, InputError, sugge
 from pytest_inductor_accuracy.execution.machine import Machine
 from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.own_files import left_out_notice
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.baseline import read_baseline
-from pytest_inductor_accuracy.reports.folder import ResultsFolder, latest_folder, read_records
+from pytest_inductor_accuracy.reports.folder import ResultsFolder, latest_folder
 from pytest_inductor_accuracy.reports.plan import Plan
+from pytest_inductor_accuracy.reports.saved import read_records
+from pytest_inductor_accuracy.result import Status
 from pytest_inductor_accuracy.runner import Runner
 from pytest_inductor_accuracy.selection import (
     Selector,
@@ -34,6 +38,7 @@ from pytest_inductor_accuracy.selection import (
     pasted_configuration,
 )
 from pytest_inductor_accuracy.settings import read_settings, share_expected
+from pytest_inductor_accuracy.text import for_terminal
 from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 
 
@@ -41,8 +46,8 @@ from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE
 def usage_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, BrokenEnvironment) as error:
-        raise pytest.UsageError(str(error)) from None
+    except (InputError, BrokenEnvironment, OSError) as error:
+        raise pytest.UsageError(for_terminal(str(error))) from None
 
 
 class AccuracySession:
@@ -51,7 +56,9 @@ class AccuracySession:
         self._taken_aliases = taken_aliases
         self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
         self._cells: list[Cell] = []
-        self._own_names: list[str] = []
+        # Every model of each collected file, whether or not it is selected.
+        self._own_models: dict[str, list[str]] = {}
+        self._notice: str | None = None
         self._left_out: list[str] = []
         self._rerun: Sequence[str] = ()
         self._controller: Controller | None = None
@@ -62,7 +69,7 @@ class AccuracySession:
         earlier: dict[str, Record] = {}
         if self._worker is not None:
             self._cells = [Cell.from_dict(cell) for cell in shared.get("cells", ())]
-            earlier = {line["id"]: Record.from_dict(line) for line in shared.get("earlier", ())}
+            earlier = {r.cell.id: r for r in map(Record.from_json, shared.get("earlier", ()))}
         elif settings.resume:
             self._results_dir = self._results_dir or latest_folder(config.invocation_params.dir)
             earlier = read_records(self._results_dir) if self._results_dir else {}
@@ -93,8 +100,9 @@ class AccuracySession:
         if explicit or not paths:
             config.args[:] = paths
         if self._worker is None:
-            names = functools.cache(lambda s: self._runner.machine.ask("known_names", suite=s))
-            self._cells = built_in_cells(self._settings, selectors, names)
+            self._cells = built_in_cells(self._settings, selectors, self._runner.library_names)
+            if not ids and not {"suite", "model"} & self._settings.typed:
+                self._notice = left_out_notice(config)
 
     def share_with_worker(self, node: Any) -> dict[str, Any]:
         spec, folders = node.gateway.spec, self._settings.expected_dirs
@@ -106,12 +114,12 @@ class AccuracySession:
             "expected": share_expected(self._settings),
             "mirrored": None if spec.popen and not spec.chdir else list(map(mirror.pack, folders)),
             "cells": [cell.to_dict() for cell in self._cells],
-            "earlier": [record.to_dict() for record in self._runner.earlier.values()],
+            "earlier": [record.to_json() for record in self._runner.earlier.values()],
         }
 
     def collect_own_model(self, module: pytest.Module, name: str, builder: Any) -> list[Any]:
         settings = self._settings
-        self._own_names.append(name)
+        self._own_models.setdefault(own_suite(module), []).append(name)
         if "model" in settings.typed and settings.models and name not in settings.models:
             return []
         try:
@@ -141,18 +149,18 @@ class AccuracySession:
                 open_results=lambda: self._open_results(cells),
                 baseline=self._baseline,
                 local_workers=None if self._remote else max(1, self._workers),
+                own_models=self._own_models,
             )
             self._config.pluginmanager.register(self._controller, "inductor-accuracy-controller")
 
     def _open_results(self, cells: Sequence[Cell]) -> ResultsFolder:
         config, settings = self._config, self._settings
-        results = ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume)
         files = [PurePath(argument).name for argument in config.args if not self._cells]
         chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
         chosen += [settings.models, dict(settings.axes), settings.variants.name]
         selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:12]
-        Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection).write(results.path)
-        return results
+        plan = Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
+        return ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume, plan)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -177,14 +185,24 @@ class AccuracySession:
             items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in own]
             self._in_other_shards = len(others)
         if self._worker:
-            self._config.workeroutput[PAYLOAD] = self._in_other_shards  # type: ignore[attr-defined]
+            collected = {"in_other_shards": self._in_other_shards, "own_models": self._own_models}
+            self._config.workeroutput[PAYLOAD] = collected  # type: ignore[attr-defined]
             ordered = schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers)
             rest = [i for i in items if not (isinstance(i, CellItem) and i.cell.built_in)]
             items[:] = [*(by_cell[cell] for cell in ordered), *rest]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._in_other_shards += getattr(node, "workeroutput", {}).get(PAYLOAD, 0)
+        if collected := getattr(node, "workeroutput", {}).get(PAYLOAD):
+            self._in_other_shards += collected["in_other_shards"]
+            self._own_models.update(collected["own_models"])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None, None, None]:
+        yield  # Not as a line of the header, which -q would hide.
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and self._notice:
+            terminal.write_line(for_terminal(self._notice), yellow=True, bold=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """With more shards than cells, an empty one has done its part."""
@@ -197,9 +215,10 @@ class AccuracySession:
     def _check_own_models(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         if self._worker or self._cells or session.testsfailed:
             return
+        own_names = [name for names in self._own_models.values() for name in names]
         for name in self._settings.models if "model" in self._settings.typed else ():
-            if name not in self._own_names:
-                hint = suggest(name, self._own_names)
+            if name not in own_names:
+                hint = suggest(name, own_names)
                 raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
         if self._left_out and not any(isinstance(item, CellItem) for item in items):
             raise pytest.UsageError(*self._left_out)
@@ -211,15 +230,21 @@ class AccuracySession:
             with usage_errors():
                 self.start([item.nodeid for item in items if isinstance(item, CellItem)])
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CellItem) and call.when == "call" and item.record is not None:
-            setattr(
-                report, PAYLOAD, {"record": item.record.to_dict(), "attachments": item.attachments}
-            )
+        if not isinstance(item, CellItem) or call.when != "call":
+            return report
+        record = item.record
+        # An xfail mark excuses a verdict, and a cell that could not be checked has none.
+        no_verdict = record is None or record.result.status is Status.INFRA_ERROR
+        if no_verdict and hasattr(report, "wasxfail"):
+            del report.wasxfail
+            report.outcome = "failed"
+        if record is not None:
+            setattr(report, PAYLOAD, {"record": record.to_json(), "attachments": item.attachments})
             item.record, item.attachments = None, {}
             if isinstance(report.longrepr, tuple):  # A skip: point at the model, not at us.
                 report.longrepr = (item.cell.suite, 0, report.longrepr[2])

@@ -25,6 +25,7 @@ from pytest_inductor_accuracy.matrix import (
     split_list,
 )
 from pytest_inductor_accuracy.options import OPTIONS
+from pytest_inductor_accuracy.reports.plan import MOST_SHARDS
 
 T = TypeVar("T")
 
@@ -44,6 +45,10 @@ _SETTINGS_IN_THE_ID = {
 class Settings:
     # The names of the options on the command line, as opposed to in the ini file.
     typed: frozenset[str]
+    # Those, and the options that the ini file or -o gives.
+    given: frozenset[str]
+    # The argument of pytest's -c.
+    chosen_ini: Path | None
     suites: tuple[str, ...]
     models: tuple[str, ...]
     axes: Mapping[str, tuple[str, ...]]
@@ -67,14 +72,19 @@ class Settings:
     # None without --diagnose.
     diagnose_timeout: float | None
 
+    @property
+    def own_expected_dirs(self) -> tuple[Path, ...]:
+        """Without the shipped rows."""
+        return self.expected_dirs[-1:] if self.default_expected_dirs else self.expected_dirs
+
 
 def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = None) -> Settings:
     """A worker is told what the controller made of `expected`: it may not have those folders."""
     given = _Given(config)
-    updating = given.switch("update-expected")
+    updating = given.is_set("update-expected")
     expected = expected or _find_expected(config, given, updating)
     variants = Configuration(
-        **{switch: given.switch(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
+        **{switch: given.is_set(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
         threads=given.last("threads", _threads, None),
         batch_size=given.last("batch-size", lambda text: _whole(text, 1, 1 << 24), None),
         backend=given.last("backend", str.strip, "inductor"),
@@ -84,6 +94,8 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
     diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(
         typed=given.typed,
+        given=frozenset(option.name for option in OPTIONS if given.is_set(option.name)),
+        chosen_ini=config.inipath if config.getoption("inifilename") else None,
         suites=given.choices("suite", SUITES, SUITES),
         models=tuple(given.parse("model", _names, [])),
         axes={axis: given.choices(axis, AXES[axis], AXIS_DEFAULTS[axis]) for axis in AXES},
@@ -95,14 +107,14 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         update_expected=updating,
         graph_breaks=given.choice("graph-breaks", ("strict", "warn", "ignore"), "strict"),
         results_dir=next(reversed(given.paths("results-dir")), None),
-        resume=given.switch("resume"),
+        resume=given.is_set("resume"),
         cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
-        cold=given.switch("cold"),
+        cold=given.is_set("cold"),
         torchbench_dir=_torchbench_dir(given.paths("torchbench-dir")),
         shard=given.last("shard", _shard, None),
         baseline=next(reversed(given.paths("baseline", files_too=True)), None),
         confirm=given.last("confirm", lambda text: _whole(text, 0, 1000), 0),
-        diagnose_timeout=diagnose_timeout if given.switch("diagnose") else None,
+        diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
     )
 
 
@@ -139,7 +151,7 @@ class _Given:
         self._keys = {option.name: option.key for option in OPTIONS}
         self.typed = frozenset(name for name, key in self._keys.items() if config.getoption(key))
 
-    def switch(self, name: str) -> bool:
+    def is_set(self, name: str) -> bool:
         return name in self.typed or bool(self._ini(name))
 
     def parse(self, name: str, parse: Callable[[list[str]], T], default: T) -> T:
@@ -210,7 +222,7 @@ def _shard(text: str) -> tuple[int, int]:
     index, slash, count = text.partition("/")
     if not slash:
         raise InputError(f"{text!r} is not of the form I/N, such as 1/4")
-    shards = _whole(count, 1, 10_000)
+    shards = _whole(count, 1, MOST_SHARDS)
     return _whole(index, 1, shards), shards
 
 

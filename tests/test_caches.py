@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import subprocess
 import sys
 
 import psutil
@@ -125,6 +126,59 @@ def test_what_a_killed_cell_was_writing_is_dropped(tmp_path):
     caches.note_kill()
     caches.close()
     assert not list(caches.compiled.iterdir())
+
+
+def test_what_a_killed_run_wrote_is_not_listed_by_the_run_that_outlives_it(tmp_path):
+    earlier = Caches(tmp_path)
+    for name in ("whole.so", "zeroed.so"):
+        (earlier.compiled / name).write_bytes(b"code")
+        os.utime(earlier.compiled / name, (1000, 1000))
+    earlier.close()
+    (earlier.compiled / "zeroed.so").write_bytes(bytes(4))
+    survivor = Caches(tmp_path)
+    dies = f"""
+import os, pathlib
+from {Caches.__module__} import Caches
+(Caches(pathlib.Path({str(tmp_path)!r})).compiled / "empty.so").touch()
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", dies], check=True)
+    survivor.close()
+    assert [path.name for path in Caches(tmp_path).compiled.iterdir()] == ["whole.so"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
+def test_a_linker_that_is_killed_spoils_no_later_cell(project):
+    # The first time that it links a kernel, it leaves zeros and dies with the cell.
+    compiler = project.write(
+        "dying-g++",
+        f"""\
+        #!/bin/sh
+        for word; do
+            case "$word" in *.main.so)
+                if mkdir {project.folder}/died 2>/dev/null; then
+                    head -c 20000 /dev/zero > "$word"
+                    kill -9 0
+                fi
+            esac
+        done
+        exec g++ "$@"
+        """,
+    )
+    compiler.chmod(0o755)
+    file = project.models("""
+        def waves():
+            import torch
+            return Workload(torch.cos, (torch.randn(64),))
+
+        @accuracy_model
+        def first(): return waves()
+
+        @accuracy_model
+        def second(): return waves()
+    """)
+    run = project.run(file, "--shape=static", "--wrapper=default", "--cold", CXX=str(compiler))
+    assert [record["status"] for record in run.records] == ["infra_error", "pass"]
 
 
 def test_workers_share_runs_and_cold_starts_empty(project):

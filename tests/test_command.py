@@ -1,12 +1,14 @@
 """The inductor-accuracy command."""
 
+import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from pytest_inductor_accuracy.cli import main
-from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.result import Diagnosis, Status
 from tests.records import record, save
 
 COMMAND = (sys.executable, "-m", "pytest_inductor_accuracy.cli")
@@ -114,3 +116,81 @@ def test_git_bisect_ends_at_the_bad_commit_past_a_broken_one(project):
     assert "cannot be judged" in printed
     assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "culprit\n"
     assert "is the first bad commit" in printed
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_of_conflicting_results_the_failure_counts(tmp_path, capsys, order):
+    save(tmp_path / "a", record("net", "fail_accuracy"), record("retried", "infra_error"))
+    save(tmp_path / "b", record("net"), record("retried"))
+    assert run("report", *(tmp_path / name for name in order), "--output", tmp_path) == 0
+    printed = capsys.readouterr().out
+    assert "conflicting results" in printed
+    assert f"fail_accuracy (failed) in {tmp_path / 'a'}" in printed
+    assert f"pass (passed) in {tmp_path / 'b'}" in printed
+    page = (tmp_path / "report.md").read_text()
+    assert "2 cells: 1 failed, 1 passed" in page and "Conflicting results" in page
+
+
+@pytest.mark.parametrize("command", ["report", "update"])
+@pytest.mark.parametrize(
+    ("records", "plan", "message"),
+    [
+        ([record("net"), record("lost", "infra_error", "pytest lost the cell")], {}, "lost the"),
+        ([], {}, "nothing was checked"),
+        ([record("net", "skipped")], {}, "nothing was checked"),
+        (
+            [record("net"), replace(record("gpu", "skipped"), platform={})],
+            {},
+            "nothing was checked on",
+        ),
+        ([record("net")], {"planned": [record("missing").cell.id]}, "timm::missing::"),
+        ([record("net")], {"shard": (1, 2)}, "all of shard 2/2"),
+    ],
+)
+def test_a_missing_verdict_fails(tmp_path, monkeypatch, capsys, command, records, plan, message):
+    monkeypatch.chdir(tmp_path)
+    assert run(command, save(tmp_path / "out", *records, **plan)) == 1
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda line: line.replace('"pass"', "pass"),
+        lambda line: line.replace(', "reason"', ' "reason"'),
+        lambda line: line[:-1] + ",}",
+        lambda line: "{broken",
+    ],
+)
+def test_a_whole_but_malformed_line_is_refused(tmp_path, capsys, spoil):
+    results = save(tmp_path / "out", record("net")) / "results.jsonl"
+    results.write_text(results.read_text() + spoil(results.read_text().strip()) + "\n")
+    assert run("report", results.parent) == 2
+    assert "results.jsonl:2: not a result" in capsys.readouterr().err
+
+
+def test_a_line_cut_anywhere_is_lost_and_never_stands_for_the_earlier_pass(tmp_path):
+    results = save(tmp_path / "out", record("net")) / "results.jsonl"
+    whole = results.read_text()
+    later = json.dumps(record("net", "crash", 'é "\\', margin=-1e-9, symbolic=True).to_dict())
+    for length in range(1, len(later)):
+        results.write_text(whole + later[:length])
+        assert run("update", results.parent, "--expected-dir", tmp_path) == 1, later[:length]
+
+
+@pytest.mark.parametrize("wrong", [None, 1.5, "text", [None], {"a": None}])
+def test_a_field_of_another_type_is_read_or_named_with_its_line(tmp_path, capsys, wrong):
+    failed = record("net", "crash", "died", diagnosis=Diagnosis("Dynamo"))
+    results = save(tmp_path / "out", failed) / "results.jsonl"
+    line = failed.to_dict()
+    spoilt = [line | {name: wrong} for name in line]
+    for part in ("config", "diagnosis"):
+        spoilt += [line | {part: line[part] | {name: wrong}} for name in line[part]]
+    for fields in spoilt:
+        results.write_text(json.dumps(fields))
+        for command in (["report"], ["update", "--expected-dir", tmp_path / "expected"]):
+            code = run(*command, results.parent)
+            assert (code == 2) == ("results.jsonl:1: " in capsys.readouterr().err)
+    results.write_text(json.dumps(line | {"reason": None}))
+    assert run("report", results.parent) == 2
+    assert "reason" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.conftest import CHECKOUT
 
@@ -13,7 +14,11 @@ SHIPPED_CELL = (
 )
 
 
-def test_every_known_miscompilation_is_caught_where_it_was_recorded(project):
+@pytest.mark.skipif(
+    torch.__version__.partition("+")[0] != "2.14.1",
+    reason="another torch may not have these faults",
+)
+def test_every_known_miscompilation_is_caught(project):
     for folder in ("examples", "expected"):
         shutil.copytree(CHECKOUT / folder, project.folder / folder)
     records = project.run("examples/test_miscompiles.py", "-n2").by_model
@@ -21,9 +26,7 @@ def test_every_known_miscompilation_is_caught_where_it_was_recorded(project):
     assert records.pop("copysign_stride")["status"] == "pass"
     for record in records.values():
         assert record["expected"] not in (None, "pass")
-        # Another torch or processor may not have the fault; then the row is only advisory.
-        elsewhere = "that row was recorded with" in record["surprise"]
-        assert record["status"] in ("fail_accuracy", "fail_to_run", "crash") or elsewhere
+        assert record["status"] in ("fail_accuracy", "fail_to_run", "crash"), record["id"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from tests.conftest import QUICK
 
@@ -180,3 +181,60 @@ def test_a_lost_worker_still_gives_its_cell_a_result(project):
     project.write("conftest.py", "import os\ndef pytest_runtest_call(): os._exit(1)")
     run = project.run(project.models("@accuracy_model\ndef lost(): ..."), *QUICK, "-n1")
     assert (run.code, run.by_model["lost"]["status"]) == (1, "infra_error")
+
+
+DETACHING_MODEL = """
+    @accuracy_model
+    def detaches():
+        import signal, subprocess
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # The shell ends at once, so that its child is in no session or process tree of the cell's.
+        shell = "sleep 600 >/dev/null & echo $!"
+        pid = subprocess.check_output(shell, shell=True, start_new_session=True, text=True)
+        with open("pids.tmp", "w") as file:
+            print(os.getpid(), pid, file=file)
+        os.rename("pids.tmp", "pids")
+        while not os.path.exists("go on"):
+            time.sleep(0.1)
+        return simple()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+@pytest.mark.parametrize("ending", ["normal", "keeper terminated", "all terminated", "killed"])
+def test_no_process_or_folder_outlives_a_cell(project, ending):
+    scratch = project.folder / "tmp"
+    scratch.mkdir()
+    pytest_process = project.start(project.models(DETACHING_MODEL), *QUICK, TMPDIR=str(scratch))
+    wait_until((project.folder / "pids").exists)
+    family = [psutil.Process(int(pid)) for pid in (project.folder / "pids").read_text().split()]
+    try:
+        if ending == "normal":
+            (project.folder / "go on").touch()
+        elif ending == "killed":
+            pytest_process.kill()
+        else:
+            os.killpg(os.getpgid(family[0].ppid()), signal.SIGTERM)
+        if ending == "all terminated":
+            os.killpg(pytest_process.pid, signal.SIGTERM)
+        output = pytest_process.communicate(timeout=60)[0]
+        if ending == "keeper terminated":
+            assert "infra_error: the process was told to end" in output
+        wait_until(lambda: not any(map(is_running, family)), seconds=15)
+        wait_until(lambda: not any(scratch.glob("inductor-accuracy-*")), seconds=15)
+    finally:
+        pytest_process.kill()
+        for process in filter(is_running, family):
+            process.kill()
+
+
+def test_a_run_removes_what_dead_runs_left_but_nothing_of_a_live_one(project):
+    scratch, dead = project.folder / "tmp", 2**22 + 1  # Above any process id.
+    project.write(f"tmp/inductor-accuracy-dead/tenants/{dead}-a", "")
+    project.write(f"tmp/inductor-accuracy-live/tenants/{os.getpid()}-a", "")
+    project.write("tmp/inductor-accuracy-notes/mine.txt", "")
+    contained = project.write(f"tmp/inductor-accuracy-container/tenants/{dead}-a", "")
+    with FileLock(contained.with_name(f"held-{dead}-a")):
+        project.run(project.models("@accuracy_model\ndef net(): ..."), *QUICK, TMPDIR=str(scratch))
+    left = {path.name.rpartition("-")[2] for path in scratch.glob("inductor-accuracy-*")}
+    assert left == {"live", "notes", "container"}

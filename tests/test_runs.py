@@ -3,6 +3,7 @@
 import csv
 import shlex
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,3 +147,106 @@ def test_upstreams_files_make_its_protocol_the_default(project):
     project.write("theirs/cpu_inductor_timm_inference.csv", "name,accuracy,graph_breaks\n")
     ids = project.collect("--model=dla102", "--expected-dir=theirs").ids
     assert [id.rpartition("-")[2] for id in ids] == ["upstream"] * 4
+
+
+def test_neither_an_xfail_mark_nor_a_class_name_hides_a_failure(project):
+    file = project.models("""
+        @pytest.mark.xfail
+        @accuracy_model
+        def unchecked(): import no_such_package
+
+        @pytest.mark.xfail
+        @accuracy_model
+        def excused(): raise ValueError
+
+        class Skipped(Exception): pass
+
+        @accuracy_model
+        def lookalike(): raise Skipped("a batch")
+    """)
+    run = project.run(file, *QUICK)
+    assert f"FAILED {file}::unchecked::" in run.output
+    assert run.by_model["lookalike"]["status"] == "model_fail_to_load"
+    assert (run.code, "2 failed, 1 xfailed" in run.output) == (1, True)
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_the_summary_names_excused_failures_and_rows_without_a_model(project, workers):
+    file = project.models(TWO_MODELS + "\n    @accuracy_model\n    def unselected(): ...")
+    header = "name,accuracy,graph_breaks\n"
+    rows = project.write(
+        "expected/test_models/inference-float32-static-default-cpu-backend_eager.csv",
+        f"{header}broken,pass_due_to_skip,0\nfien,pass,0\nunselected,pass,0\n",
+    )
+    other = project.write("expected/test_models/training.csv", f"{header}renamed,crash,\n")
+    project.write("expected/test_uncollected/training.csv", f"{header}absent,crash,\n")
+    run = project.run(file, *QUICK, workers, "-k", "not unselected")
+    assert run.code == 0
+    assert f"backend_eager: model_fail_to_load, by pass_due_to_skip at {rows}:2" in run.output
+    assert [line.strip() for line in run.output.splitlines() if "has no model" in line] == [
+        f"{rows}:3: {file} has no model fien. Did you mean fine?",
+        f"{other}:2: {file} has no model renamed.",
+    ]
+
+
+def test_a_row_of_a_suite_may_name_any_model_of_its_library(project):
+    rows = project.write(
+        "theirs/cpu_inductor_timm_inference.csv",
+        "name,accuracy\nDLA102,pass\nresnet10t,pass\ndla120,pass\n",
+    )
+    run = project.run(
+        "--model=vovnet39a",
+        "--suite=timm",
+        "--expected-dir=theirs",
+        "--scale=small",
+        "--shape=static",
+        "--wrapper=default",
+        "--cell-timeout=0.01",
+    )
+    unmatched = [line.strip() for line in run.output.splitlines() if "has no model" in line]
+    assert len(unmatched) == 1
+    assert unmatched[0].startswith(f"{rows}:4: timm has no model dla120. Did you mean dla102")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_results_disk_fails_the_run_but_loses_no_update(project):
+    project.write(
+        "conftest.py",
+        """
+        from pathlib import Path
+        def pytest_runtest_setup():
+            for name in ("results.jsonl", "cell-logs", "upstream-csv"):
+                Path("out", name).unlink(missing_ok=True)
+                Path("out", name).symlink_to("/dev/full")
+        """,
+    )
+    run = project.run(project.models(TWO_MODELS), *QUICK, "--results-dir=out", "--update-expected")
+    assert run.code == 1
+    assert "some results were not written" in run.output and "No space left" in run.output
+    rows = next(project.folder.glob("expected/*/*.csv")).read_text()
+    assert "broken,model_fail_to_load" in rows and "fine,pass" in rows
+
+
+@pytest.mark.parametrize(
+    ("options", "seed"),
+    [(["--seed=1337"], 1337), (["-oinductor_seed=1337"], 1337), (["-cother.ini"], 1337), ([], 5)],
+)
+def test_the_rerun_command_keeps_the_seed_whatever_the_ini_file_says(project, options, seed):
+    project.write("pytest.ini", "[pytest]\ninductor_seed = 5")
+    project.write("other.ini", "[pytest]")
+    file = project.models("@accuracy_model\ndef net(): ...")
+    (first,) = project.run(file, *QUICK, *options).records
+    (again,) = project.run(*shlex.split(first["repro"])[1:]).records
+    assert (first["seed"], again["seed"]) == (seed, seed)
+
+
+def test_an_option_that_leaves_out_the_projects_own_models_says_so(project):
+    project.write("conftest.py", "import pytest\ndef pytest_collection(): pytest.exit('enough')")
+    assert "NOTE" not in project.run("--update-expected").output
+    project.models("@accuracy_model\ndef net(): ...", "tests/test my models.py")
+    project.write("tests/test_plain.py", "def test_it(): pass")
+    project.write("pytest.ini", "[pytest]\npython_files = test*.py")
+    said = project.run("--update-expected", "-q").output
+    assert "leaves out this project's own models" in said
+    assert "    pytest 'tests/test my models.py' --update-expected -q\n" in said
+    assert "NOTE" not in project.run("--update-expected", "--suite=timm").output

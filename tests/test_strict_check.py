@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import threading
 import types
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -351,6 +352,62 @@ def test_a_model_that_cannot_be_copied_is_built_again():
     assert check(model, randn(3)).status is Status.PASS
 
 
+@pytest.mark.parametrize(("fault", "status"), [(0, Status.PASS), (1, Status.FAIL_ACCURACY)])
+def test_runs_share_no_state_when_the_same_uncopyable_model_is_built_again(fault, status):
+    def forward(self, x):
+        self.total.add_(x + (fault if compiling() else 0))
+        return self.total * 2
+
+    model = Stateful(forward, total=torch.zeros(3), guards={"ready": threading.Event()})
+    assert check(model, randn(3)).status is status
+    assert model.total.dtype == torch.float32 and not model.total.any()
+
+
+def test_a_model_that_can_be_neither_copied_nor_built_again_is_refused():
+    class Singleton(torch.nn.Linear):
+        def __deepcopy__(self, memo):
+            return self
+
+    result = check(Singleton(3, 2), randn(4, 3), shape="dynamic")
+    assert result.status is Status.MODEL_FAIL_TO_LOAD
+    assert "each run needs its own model" in result.reason
+
+
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+@pytest.mark.parametrize("returned", [lambda y: y[:0], lambda y: None, lambda y: {"none": [y[:0]]}])
+def test_an_output_with_no_element_is_not_a_pass(returned, protocol):
+    result = check(lambda x: returned(x.sin()), randn(3), protocol=protocol)
+    assert result.status is Status.EAGER_1ST_RUN_FAIL
+    assert "no element" in result.reason
+
+
+def test_an_empty_output_is_a_note_beside_something_that_was_compared():
+    for function in (lambda x: (x[:0] + 1, x.sin()), lambda x: (x.sin_()[:0] + 1,)):
+        result = check(function, randn(3))
+        assert result.status is Status.PASS
+        assert result.notes == ["output[0] has no element, so only its shape was compared"]
+
+
+def test_the_first_of_many_compilations_still_counts():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x + self.number
+
+    layers = torch.nn.Sequential(*(Layer() for _ in range(70)))
+    for number, layer in enumerate(layers):
+        layer.number = number
+
+    def forward(self, x):  # Only the first graph has a symbolic size.
+        total = x.sum(0)
+        torch._dynamo.graph_break()
+        return self.run(total)
+
+    model = Stateful(forward, run=torch.nn.Sequential(layers))
+    result = check(model, randn(4, 3), shape="dynamic")
+    assert (result.counters["unique_graphs"], result.symbolic) == (71, True)
+
+
 def test_nothing_compiled_is_not_a_pass():
     assert check(torch.compiler.disable(lambda x: x.sin()), randn(3)).status is Status.NOT_COMPILED
 
@@ -365,6 +422,11 @@ def test_nothing_compiled_is_not_a_pass():
         (6, OSError(28, "No space left on device"), Status.INFRA_ERROR),
         (0, ImportError("libGL.so.1: cannot open shared object file"), Status.INFRA_ERROR),
         (0, ConnectionError("hub down"), Status.INFRA_ERROR),
+        (0, URLError("hub down"), Status.INFRA_ERROR),
+        *(
+            (6, type(name, (Exception,), {})("mine"), Status.FAIL_TO_RUN)
+            for name in ("Skipped", "HTTPError", "OutOfMemoryError", "BrokenEnvironment")
+        ),
     ],
 )
 def test_an_exception_is_blamed_on_its_phase_or_on_the_machine(failing_call, error, status):

@@ -133,3 +133,49 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_the_verdict(project):
     run = project.run(file, "--backend=vendor:backend", "--diagnose", "--diagnose-timeout=0.01")
     assert run.records[0]["status"] == "fail_to_run"
     assert "--diagnose-timeout ran out" in run.output
+
+
+# Each fault would pass a laxer comparison than the check's, and goes once MENDED is set.
+SUBTLE_FAULTS = """
+    import torch
+    def faulty(): return torch.compiler.is_compiling() and not MENDED
+    MENDED = "MENDED" in os.environ
+
+    @accuracy_model(dtype="bfloat16")
+    def between_the_multipliers():
+        def forward(x):
+            wave = (x * 37).sin()
+            return wave + 0.2 if faulty() else wave
+        return Workload(forward, (torch.randn(4096),))
+
+    @accuracy_model
+    def beside_a_mask():
+        def forward(x):
+            return (x * (1.01 if faulty() else 1)).masked_fill(x > 1, -1e9)
+        return Workload(forward, (torch.randn(64),))
+
+    class Counter(torch.nn.Module):
+        def forward(self, x):
+            self.last = x + faulty()
+            return x + 1
+
+    @accuracy_model
+    def in_an_attribute(): return Workload(Counter(), (torch.randn(4),))
+
+    @accuracy_model
+    def aliased_outputs():
+        def forward(x):
+            y = x + 1
+            return y, y if faulty() else y.clone()
+        return Workload(forward, (torch.randn(4),))
+"""
+
+
+def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
+    run = project.run(project.models(SUBTLE_FAULTS), *QUICK, "--diagnose", "--results-dir=out")
+    assert len(run.records) == 4
+    for record in run.records:
+        assert record["diagnosis"]["script_fails"], record["id"]
+        script = project.folder / "out" / record["diagnosis"]["script"]
+        mended = subprocess.run([sys.executable, script], env=project.environment | {"MENDED": "1"})
+        assert mended.returncode == 0, record["id"]

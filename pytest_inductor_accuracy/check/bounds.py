@@ -61,7 +61,7 @@ class Yardstick:
     def __init__(self, reference: torch.Tensor, eager: torch.Tensor, band: Band) -> None:
         self.reference = reference
         self.eager = eager
-        self._band = band
+        self.band = band
         self.count, squares = 0, 0.0
         for _, target, _ in self._chunks():
             target = target[counted] if (counted := self._counted(target)) is not None else target
@@ -141,10 +141,10 @@ class Yardstick:
 
     def _counted(self, target: torch.Tensor) -> torch.Tensor | None:
         """Which elements belong to this yardstick; None if all do."""
-        if self._band == _EVERYTHING and math.isfinite(float(target.sum())):
+        if self.band == _EVERYTHING and math.isfinite(float(target.sum())):
             return None
         magnitude = target.abs()
-        return (magnitude >= self._band[0]) & (magnitude < self._band[1])
+        return (magnitude >= self.band[0]) & (magnitude < self.band[1])
 
 
 def unexplained_integers(

@@ -20,6 +20,7 @@ from pytest_inductor_accuracy.check.bounds import (
 )
 from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf, Observation, same_leaf
 from pytest_inductor_accuracy.check.verdict import (
+    NOTHING_TO_COMPARE,
     Key,
     Mismatch,
     Verdict,
@@ -111,9 +112,31 @@ class Baseline:
         floats = [n for leaf in outputs if (n := leaf.numbers) is not None and n.numel()]
         if floats and all(numbers.isnan().all() for numbers in floats):
             return "every output is NaN in eager, so there is nothing to compare"
-        if not floats and any(leaf.opaque for leaf in outputs):
-            return "the outputs hold no tensor or number that can be compared"
+        if not floats and (any(leaf.opaque for leaf in outputs) or not self._has_side_effects()):
+            return NOTHING_TO_COMPARE
         return None
+
+    def _has_side_effects(self) -> bool:
+        """Whether a call changes state or an input, or gives a gradient other than zero."""
+        return any(call.mutated for call in self._eager) or any(
+            leaf.kind is Kind.GRADIENT and leaf.numbers is not None and leaf.numbers.any()
+            for leaf in self._leaves.values()
+        )
+
+    def bounds(self) -> dict[Key, list[tuple[float, float, float, float]]]:
+        """For each float and each band of its magnitudes: (from, below, RMSE, worst element).
+
+        They allow for all the noise that has been sampled so far.
+        """
+        return {
+            key: [
+                (*stick.band, limit.rmse, limit.worst)
+                for band, stick in enumerate(self._sticks(key))
+                for limit in [self._limit(key, band, self._samples_so_far(key))]
+            ]
+            for kind in Kind
+            for key in self._floats(kind)
+        }
 
     def judge(self, run: Observation, state_visible: bool = True) -> Verdict:
         verdict = Verdict()
@@ -159,13 +182,16 @@ class Baseline:
     def _sufficient_limit(self, key: Key, band: int, error: Error) -> Limit:
         """The limit, widened by further samples of noise until `error` is well within it."""
         for samples in self._growing_samples(key):
-            errors = [sample.errors[key][band] for sample in samples if key in sample.errors]
-            limit = self._sticks(key)[band].limit(
-                errors, self._multiplier(key), self._compute, self._peers(key)
-            )
+            limit = self._limit(key, band, samples)
             if error.misplaced or limit.margin(error) <= CLOSE_MARGIN:
                 break
         return limit
+
+    def _limit(self, key: Key, band: int, samples: list[_Sample]) -> Limit:
+        errors = [sample.errors[key][band] for sample in samples if key in sample.errors]
+        return self._sticks(key)[band].limit(
+            errors, self._multiplier(key), self._compute, self._peers(key)
+        )
 
     def _judge_integers(self, key: Key, run: torch.Tensor) -> list[Mismatch]:
         leaf, reference = self._leaves[key], self._references[key]
@@ -185,8 +211,8 @@ class Baseline:
 
     def _growing_samples(self, key: Key) -> Iterator[list[_Sample]]:
         """Eager's second run, and then one more jittered run at a time, each made only once."""
-        kinked = self._leaves[key].kind is Kind.GRADIENT and self._compute == torch.float32
-        steps = GRADIENT_JITTER_STEPS if kinked else 1
+        steps = self._jitter_steps(key)
+        kinked = steps > 1
         jittered = self._jittered[steps]
         # Without one such run, `resolution` would not know what the kinks allow.
         for count in range(1 if kinked else 0, JITTERED_RUNS + 1):
@@ -194,6 +220,13 @@ class Baseline:
                 observation = self._run_jittered(count, steps)
                 jittered.append(self._sample(dict(_keyed(observation or []))))
             yield [self._second_run, *jittered[:count]]
+
+    def _samples_so_far(self, key: Key) -> list[_Sample]:
+        return [self._second_run, *self._jittered[self._jitter_steps(key)]]
+
+    def _jitter_steps(self, key: Key) -> int:
+        kinked = self._leaves[key].kind is Kind.GRADIENT and self._compute == torch.float32
+        return GRADIENT_JITTER_STEPS if kinked else 1
 
     def _sample(self, leaves: dict[Key, Leaf]) -> _Sample:
         sample = _Sample()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_inductor_accuracy.check.leaves import attribute_state, tensors_in
+from pytest_inductor_accuracy.check.leaves import attribute_state, children_of, tensors_in
 from pytest_inductor_accuracy.check.precision import ORDINARY_FLOATS
 
 T = TypeVar("T")
@@ -31,7 +31,31 @@ class Copier:
             for weight in model.parameters():
                 self._memo[id(weight)] = _dress_like(weight, weight.detach())
         self._register([v for _, v in attribute_state(model) if isinstance(v, torch.Tensor)])
-        return self.copy(model)
+        copied = self.copy(model)
+        if copied is model:
+            raise TypeError("its __deepcopy__ returns the model itself")
+        return copied
+
+    def keep_uncopyable(self, value: Any, _seen: set[int] | None = None) -> None:
+        """Let copies share each part that deepcopy refuses, such as a lock, if it has no tensor."""
+        seen = set() if _seen is None else _seen
+        if id(value) in seen or isinstance(value, torch.Tensor):
+            return
+        seen.add(id(value))
+        is_module = isinstance(value, torch.nn.Module)
+        holds_state = is_module or any(tensors_in(value))
+        if holds_state or not self._can_copy(value):
+            for _, part in vars(value).items() if is_module else children_of(value) or ():
+                self.keep_uncopyable(part, seen)
+            if not holds_state and not self._can_copy(value):
+                self._memo[id(value)] = value
+
+    def _can_copy(self, value: Any) -> bool:
+        try:
+            copy.deepcopy(value, dict(self._memo))
+        except (TypeError, RuntimeError):
+            return False
+        return True
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -59,6 +83,20 @@ class Copier:
             tensor.shape,
             tensor.stride(),
         )
+
+
+def share_state(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    """Whether running one could change the other, through a common module or tensor."""
+
+    def places(model: torch.nn.Module) -> set[int]:
+        attributes = [v for _, v in attribute_state(model) if isinstance(v, torch.Tensor)]
+        tensors = (*model.parameters(), *model.buffers(), *attributes)
+        memory = (
+            t.untyped_storage().data_ptr() if has_plain_storage(t) else id(t) for t in tensors
+        )
+        return {*map(id, model.modules()), *memory}
+
+    return not places(first).isdisjoint(places(second))
 
 
 def has_plain_storage(tensor: torch.Tensor) -> bool:

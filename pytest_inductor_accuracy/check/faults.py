@@ -3,22 +3,32 @@
 import contextlib
 import errno
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
+
 from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
-from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.result import DETAIL_LIMIT, Result, Status
+from pytest_inductor_accuracy.text import clip
 
 Announce = Callable[[str], None]
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
-# By name, as most come from libraries that need not be installed.
+# By package and name, as most come from libraries that need not be installed. The name alone
+# would also match a class of the user's own.
 _ENVIRONMENT_ERRORS = {
-    *("BrokenEnvironment", "ConnectionError", "URLError", "gaierror", "SSLError"),
-    *("HTTPError", "RequestException", "HfHubHTTPError", "LocalEntryNotFoundError"),
-    *("InvalidCxxCompiler", "TritonMissing"),
+    "builtins": {"ConnectionError"},
+    "socket": {"gaierror"},
+    "ssl": {"SSLError"},
+    "urllib": {"URLError"},
+    **{client: {"HTTPError"} for client in ("urllib3", "httpx", "httpx2")},
+    "requests": {"RequestException"},
+    "huggingface_hub": {"HfHubHTTPError", "LocalEntryNotFoundError"},
+    "torch": {"InvalidCxxCompiler", "TritonMissing"},
 }
 _ENVIRONMENT_MESSAGES = re.compile(
     r"No space left on device|Disk quota exceeded|Killed signal terminated program"
@@ -30,7 +40,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|(CUDA|HIP|XPU)( error:)? out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
 )
 _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
-_HINTS = re.compile(r"\s*Set TORCHDYNAMO_VERBOSE=1 .*")
+_HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
 
 class CellEnded(Exception):
@@ -53,7 +63,7 @@ def stage(announce: Announce, name: str, blame: Status) -> Iterator[None]:
 
 
 def diagnose_exception(error: BaseException, blame: Status) -> Result:
-    if isinstance(error, CannotRunHere) or type(error).__name__ == "Skipped":
+    if isinstance(error, CannotRunHere) or _is_pytests_skip(error):
         return Result(Status.SKIPPED, str(error))
     detail = _traceback(error)
     for cause in _causes(error):
@@ -66,9 +76,7 @@ def diagnose_exception(error: BaseException, blame: Status) -> Result:
 
 def out_of_memory(error: BaseException) -> bool:
     return any(
-        isinstance(cause, MemoryError)
-        or type(cause).__name__ == "OutOfMemoryError"
-        or _OUT_OF_MEMORY.search(str(cause))
+        isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
         for cause in _causes(error)
     )
 
@@ -81,6 +89,12 @@ def headline(error: BaseException) -> str:
     if complaint := re.search(r":\d+:\d+: (?:fatal )?(error: .*)", message):
         text += f": {complaint[1]}"
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:400]
+
+
+def _is_pytests_skip(error: BaseException) -> bool:
+    """Only the user's file imports pytest into a cell's process."""
+    pytest = sys.modules.get("pytest")
+    return pytest is not None and isinstance(error, pytest.skip.Exception)
 
 
 def _recompile_limit_reached(error: BaseException) -> str | None:
@@ -101,7 +115,11 @@ def _is_environmental(error: BaseException, blame: Status) -> bool:
     ):
         return True
     return (
-        any(cls.__name__ in _ENVIRONMENT_ERRORS for cls in type(error).__mro__)
+        isinstance(error, BrokenEnvironment)
+        or any(
+            cls.__name__ in _ENVIRONMENT_ERRORS.get(cls.__module__.partition(".")[0], ())
+            for cls in type(error).__mro__
+        )
         or (isinstance(error, OSError) and error.errno in _SYSTEM_ERRNOS)
         or _ENVIRONMENT_MESSAGES.search(str(error)) is not None
     )
@@ -125,4 +143,5 @@ def _traceback(error: BaseException) -> str:
         if not (file.startswith(_OWN_FOLDER) or file == contextlib.__file__):
             break
         frames = frames.tb_next
-    return _HINTS.sub("", "".join(traceback.format_exception(type(error), error, frames))).rstrip()
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return _HINTS.sub("", clip(text, DETAIL_LIMIT)).rstrip()

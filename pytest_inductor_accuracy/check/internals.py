@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -47,6 +48,7 @@ def warm_up() -> None:
     import torch._inductor.compile_fx
     import torch._inductor.cpu_vec_isa
 
+    build_atomically()
     for module in _IMPORTED_ON_FIRST_USE:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -55,6 +57,33 @@ def warm_up() -> None:
         torch._inductor.codecache.torch_key()
         torch._inductor.codecache.CacheBase.get_system()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+@functools.cache
+def build_atomically() -> None:
+    """Have the C++ compiler write elsewhere, and move its result into place once that is whole.
+
+    Inductor takes any file at a kernel's path for the kernel. What a killed linker leaves there
+    would otherwise fail every cell that needs it, and look like the compiler's fault.
+    """
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build = CppBuilder.build
+
+    @functools.wraps(build)
+    def build_and_move(builder: Any) -> None:
+        target, flag = Path(builder.get_target_file_path()), getattr(builder, "_output", "")
+        if flag != f"-o {target}":  # MSVC, or a torch that words its command in another way.
+            return build(builder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            unfinished = Path(folder, target.name).absolute()
+            with mock.patch.object(builder, "_output", f"-o {unfinished}"):
+                build(builder)
+            unfinished.replace(target)
+        return None
+
+    CppBuilder.build = build_and_move  # type: ignore[method-assign, assignment]
 
 
 def share_header_lookups(folder: Path) -> None:
@@ -126,6 +155,7 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch._dynamo.utils.clear_compilation_metrics()
+    torch._dynamo.utils.set_compilation_metrics_limit(sys.maxsize)  # It would keep the last 64.
     dynamo = {"suppress_errors": False, "verbose": True} | recompile_options()
     with (
         torch._dynamo.config.patch(dynamo),

@@ -45,7 +45,7 @@ def walk(
     if isinstance(value, _NUMERIC + _PLAIN):
         yield path, value
         return
-    children = _children(value)
+    children = children_of(value)
     if children is None:
         yield path, Opaque(type(value).__name__)
         return
@@ -63,6 +63,14 @@ def tensors_in(
     )
 
 
+def holds_numbers(value: Any) -> bool:
+    return any(
+        leaf.numel() if isinstance(leaf, torch.Tensor) else getattr(leaf, "size", 1)
+        for _, leaf in walk(value, "")
+        if isinstance(leaf, _NUMERIC)
+    )
+
+
 def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers that modules keep in plain attributes rather than in buffers."""
     for prefix, module in model.named_modules():
@@ -76,7 +84,7 @@ def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
                 yield from tensors_in(value, path, _ATTRIBUTE_DEPTH)
 
 
-def _children(value: Any) -> list[tuple[str, Any]] | None:
+def children_of(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, _CODE):
         return None
     if isinstance(value, Mapping):

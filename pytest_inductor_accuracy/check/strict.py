@@ -65,16 +65,16 @@ class StrictCheck:
             subject.notes.append(f"the reference is {reference.name}: {reference.note}")
         if subject.config.training and not _has_gradients(eager):
             subject.notes.append("no gradient was compared: nothing requires one")
-        self._baseline = Baseline(
+        self.baseline = Baseline(
             eager,
             reference.observation,
             functools.partial(_run_jittered, subject, announce),
             subject.precision.compute,
             subject.loaded.multiplier,
         )
-        if reason := self._baseline.why_nothing_to_compare():
+        if reason := self.baseline.why_nothing_to_compare():
             raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
-        if reason := self._baseline.add_second_run(runs.second):
+        if reason := self.baseline.add_second_run(runs.second):
             raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
 
     def compiler(self, job: Job | None = None) -> Compiler:
@@ -100,7 +100,7 @@ class StrictCheck:
 
     def judge(self, run: Observation) -> Verdict:
         # An AOTInductor package keeps its buffers to itself; they show in later calls' outputs.
-        return self._baseline.judge(run, state_visible=self.subject.config.wrapper != "aoti")
+        return self.baseline.judge(run, state_visible=self.subject.config.wrapper != "aoti")
 
     def _run_eager_twice(self, announce: Announce) -> _EagerRuns:
         subject = self.subject
@@ -136,6 +136,8 @@ class StrictCheck:
                 subject.calls = [*given, *further]
                 if further:
                     return observe(subject, subject.instance())
+            except CellEnded:
+                raise
             except Exception as error:
                 notes.append(
                     f"only one size was tried; give another in more_inputs ({headline(error)})"

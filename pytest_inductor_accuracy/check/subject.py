@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.copying import Copier
+from pytest_inductor_accuracy.check.copying import Copier, share_state
 from pytest_inductor_accuracy.check.devices import Device
+from pytest_inductor_accuracy.check.faults import CellEnded, headline
 from pytest_inductor_accuracy.check.leaves import attribute_state, tensors_in
 from pytest_inductor_accuracy.check.precision import ORDINARY_FLOATS, PRECISIONS
 from pytest_inductor_accuracy.check.seeding import seed_everything
 from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.suites.loaded import Loaded
 from pytest_inductor_accuracy.workload import Inputs
 
@@ -64,14 +66,31 @@ class Subject:
             share_weights = self.loaded.read_only_weights and dtype is None and device is None
         copier = Copier(dtype, device)
         try:
-            model = copier.copy_model(self.model, share_weights)
+            return Instance(copier.copy_model(self.model, share_weights), copier.copy(self.calls))
         except (TypeError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            # It holds something that deepcopy refuses, such as a lock.
-            model = self._build()[1].model
+        # It holds something that deepcopy refuses, such as a lock.
+        copier = Copier(dtype, device)
+        model = self._build()[1].model
+        if share_state(model, self.model):  # Its function hands out one object, such as a global.
+            model = self._copy_what_can_be(copier, share_weights)
+        else:
             _convert_in_place(model, dtype or self.precision.storage, device or self.device.target)
         return Instance(model, copier.copy(self.calls))
+
+    def _copy_what_can_be(self, copier: Copier, share_weights: bool) -> torch.nn.Module:
+        copier.keep_uncopyable(self.model)
+        try:
+            return copier.copy_model(self.model, share_weights)
+        except (TypeError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            reason = (
+                "each run needs its own model, but this one cannot be copied, and its function "
+                f"does not build a new one ({headline(error)})"
+            )
+            raise CellEnded(Result(Status.MODEL_FAIL_TO_LOAD, reason)) from None
 
     def _build(self) -> tuple[Loaded, Instance]:
         seed_everything(self.job.seed)

@@ -11,13 +11,13 @@ from pytest_inductor_accuracy.check.bounds import Yardstick
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.copying import has_plain_storage
 from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
-from pytest_inductor_accuracy.check.leaves import tensors_in
+from pytest_inductor_accuracy.check.leaves import holds_numbers, tensors_in
 from pytest_inductor_accuracy.check.reference import Float64, in_float64
 from pytest_inductor_accuracy.check.seeding import seed_everything
 from pytest_inductor_accuracy.check.sharing import SharedRuns
 from pytest_inductor_accuracy.check.sizes import batch_size
 from pytest_inductor_accuracy.check.subject import Instance, Subject, invoke
-from pytest_inductor_accuracy.check.verdict import Mismatch, Verdict, rmse_line
+from pytest_inductor_accuracy.check.verdict import NOTHING_TO_COMPARE, Mismatch, Verdict, rmse_line
 from pytest_inductor_accuracy.result import Result, Status
 from pytest_inductor_accuracy.suites.catalog import UpstreamRules
 from pytest_inductor_accuracy.workload import Inputs
@@ -79,6 +79,8 @@ class UpstreamCheck:
     def _run_eager_twice(self, announce: Announce) -> Any:
         with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL):
             first = self._run(self._instance())
+        if not holds_numbers(first):  # This protocol looks at nothing else.
+            raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, NOTHING_TO_COMPARE))
         with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL):
             second = self._run(self._instance())
         tolerance = self._rules.tolerance if torch.version.hip else 0

@@ -13,6 +13,8 @@ from pytest_inductor_accuracy.check.observation import Call, Kind, Leaf
 # The index of a call, and a leaf's name.
 Key = tuple[int, str]
 
+NOTHING_TO_COMPARE = "the outputs hold no element or number that can be compared"
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -64,6 +66,8 @@ def notes_on(eager: Call, compiled: Call) -> Iterator[str]:
         other = compiled.leaves.get(name)
         if leaf.opaque and leaf.kind is Kind.OUTPUT:
             yield f"{name} was not compared: it is {leaf.form}"
+        elif leaf.kind is Kind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
+            yield f"{name} has no element, so only its shape was compared"
         elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
             yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from pytest_inductor_accuracy.execution.environment import CACHE_VARIABLE
-from pytest_inductor_accuracy.execution.tenancy import Tenancy
+from pytest_inductor_accuracy.execution.tenancy import Tenancy, is_abandoned
 from pytest_inductor_accuracy.files import evict_oldest, read_json, write_json
 
 COMPILED_LIMIT = 10 << 30
@@ -35,6 +35,7 @@ class Caches:
     def __init__(self, folder: Path, limit: int = COMPILED_LIMIT) -> None:
         self.compiled = folder / "inductor"
         self.runs = folder / "runs"
+        self._folder = folder
         self._limit = limit
         self._inventory = folder / "inventory.json"
         self._kills = folder / "kills"
@@ -53,14 +54,16 @@ class Caches:
 
     def _drop_unlisted(self) -> None:
         try:
-            sizes = dict(read_json(self._inventory) or {})
+            listed = dict(read_json(self._inventory) or {})
         except (TypeError, ValueError):
-            sizes = {}
+            listed = {}
         for path, status in self._files().items():
-            if sizes.get(self._name(path)) != status.st_size:
+            if listed.get(self._name(path)) != _stamp(status):
                 path.unlink(missing_ok=True)
 
     def _take_inventory(self) -> None:
+        if is_abandoned(self._folder):  # Of the new files, any may be the killed run's last.
+            self._drop_unlisted()
         kills = {path: path.stat().st_mtime for path in self._kills.iterdir()}
         files = self._files()
         for path, status in list(files.items()):
@@ -68,7 +71,7 @@ class Caches:
                 path.unlink(missing_ok=True)
                 del files[path]
         kept = evict_oldest(files, self._limit)
-        write_json(self._inventory, {self._name(path): files[path].st_size for path in kept})
+        write_json(self._inventory, {self._name(path): _stamp(files[path]) for path in kept})
         for leftover in (*kills, *self.runs.glob("*.lock"), *self.runs.glob("*.tmp")):
             leftover.unlink(missing_ok=True)
 
@@ -78,3 +81,8 @@ class Caches:
 
     def _name(self, path: Path) -> str:
         return str(path)[len(str(self.compiled)) + 1 :]
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    """The size alone would not show a file that was filled with zeros."""
+    return [status.st_size, status.st_mtime_ns]

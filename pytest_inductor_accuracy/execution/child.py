@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.execution import sources
 from pytest_inductor_accuracy.files import read_json, write_json
 from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.result import Result
+from pytest_inductor_accuracy.result import LINE_LIMIT, Result
+from pytest_inductor_accuracy.text import clip
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -35,7 +37,7 @@ def main(folder: Path) -> NoReturn:
         answer = {"value": _TASKS[request["task"]](folder, **request["arguments"])}
     except BaseException as error:
         traceback.print_exc()
-        answer = {"error": f"{type(error).__name__}: {error}"}
+        answer = {"error": clip(f"{type(error).__name__}: {error}", LINE_LIMIT)}
     gc.collect()  # Removes temporary files, and gives a corrupted heap the chance to show.
     write_json(folder / "answer", answer)
     sys.stdout.flush()
@@ -44,22 +46,38 @@ def main(folder: Path) -> NoReturn:
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    from pytest_inductor_accuracy.check.internals import share_header_lookups
+    from pytest_inductor_accuracy.check.internals import build_atomically, share_header_lookups
     from pytest_inductor_accuracy.check.run import check_cell
+    from pytest_inductor_accuracy.suites.loaded import Loaded, load
+
+    checked = Job.from_dict(job)
+    files_read: set[str] = set()
 
     def announce(phase: str) -> None:
         with contextlib.suppress(PermissionError):
             write_json(folder / "phase", phase)
 
+    def load_and_list_sources(job: Job) -> Loaded:
+        with sources.noting_reads(files_read):
+            loaded = load(job)
+        # Now as well as at the end, since a cell that crashes has a verdict too.
+        write_json(folder / "sources", sources.list_sources(job, files_read))
+        return loaded
+
+    build_atomically()
     share_header_lookups(folder.parent)
-    return check_cell(Job.from_dict(job), announce).to_dict()
+    result = check_cell(checked, announce, load_and_list_sources)
+    write_json(folder / "sources", sources.list_sources(checked, files_read))
+    return result.clipped().to_dict()
 
 
 def _diagnose(
     folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
 ) -> None:
     from pytest_inductor_accuracy.check.diagnosis.steps import Steps
+    from pytest_inductor_accuracy.check.internals import build_atomically
 
+    build_atomically()
     write_json(folder / "phase", "diagnosing")
     getattr(Steps(Job.from_dict(job), Result.from_dict(failure), Path(work)), step)()
 

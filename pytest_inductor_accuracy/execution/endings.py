@@ -3,6 +3,7 @@
 import re
 import signal
 
+from pytest_inductor_accuracy.execution.keeper import ENDING_SIGNALS
 from pytest_inductor_accuracy.execution.launcher import Child
 from pytest_inductor_accuracy.result import Result, Status
 
@@ -44,4 +45,6 @@ def death(code: int | None, phase: str) -> Result:
     if name == "SIGKILL":  # No program does this to itself by accident.
         reason = f"the process was killed {where} (SIGKILL), most likely for lack of memory"
         return Result(Status.INFRA_ERROR, reason)
+    if name in ENDING_SIGNALS:
+        return Result(Status.INFRA_ERROR, f"the process was told to end {where} ({name})")
     return Result(Status.CRASH, f"the process died of {name} {where}")

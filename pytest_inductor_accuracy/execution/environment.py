@@ -34,6 +34,11 @@ def inherited_variables() -> dict[str, str]:
     }
 
 
+def python_path() -> str:
+    """Lets a child import what this process can."""
+    return os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+
+
 def child_environment(device: str, cache: Path, compile_threads: int) -> dict[str, str]:
     ignored = ignored_variables()
     environment = {
@@ -48,7 +53,7 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
         **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
         CACHE_VARIABLE: str(cache),
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
+        "PYTHONPATH": python_path(),
     }
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = "-1"

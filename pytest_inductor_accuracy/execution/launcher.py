@@ -19,17 +19,17 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from pytest_inductor_accuracy.execution.keeper import kill_tree, python_command
+from pytest_inductor_accuracy.execution.keeper import LOG_LIMIT, kill_tree, python_command
+from pytest_inductor_accuracy.execution.tenancy import add_tenant
 from pytest_inductor_accuracy.files import read_json, write_json
 
 # macOS forbids forking once its frameworks are loaded, and Windows cannot fork.
 CAN_FORK = sys.platform == "linux"
 
 _SET_BY_XDIST = ("PYTHONPATH", "COLUMNS", "LINES")
-_LOG_LIMIT = 1 << 20
 _SECONDS_TO_DIE = 10
 # Ctrl-C reaches pytest alone, which then ends the children in good order.
-_DETACHED: dict[str, Any] = (
+DETACHED: dict[str, Any] = (
     {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
     if os.name == "nt"
     else {"start_new_session": True}
@@ -52,6 +52,11 @@ class Child:
     def exit_code(self) -> int | None:
         code: int | None = read_json(self.folder / "exit")
         return code
+
+    @property
+    def sources(self) -> list[str]:
+        """Empty if it died before its model was built."""
+        return read_json(self.folder / "sources") or []
 
     def wait(self, seconds: float) -> bool:
         """Whether the keeper has ended, which it does only after the child."""
@@ -87,7 +92,7 @@ class Child:
     def log(self) -> str:
         """The end of what it printed."""
         with contextlib.suppress(FileNotFoundError), (self.folder / "log").open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_LIMIT))
+            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_LIMIT))
             return log.read().decode(errors="replace")
         return ""
 
@@ -171,12 +176,15 @@ class Launcher:
         self, command: list[str], environment: Mapping[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
         with (self._scratch / "servers.log").open("ab") as log:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                **_DETACHED,
+                **DETACHED,
                 **options,
             )
+        # If pytest is killed, a server that is still starting writes to the folder for a while.
+        add_tenant(self._scratch, process.pid)
+        return process

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_inductor_accuracy.errors import BrokenEnvironment
-from pytest_inductor_accuracy.execution import diagnosis, resources
+from pytest_inductor_accuracy.execution import diagnosis, janitor, resources, sources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
@@ -46,15 +46,17 @@ class RunStopped(Exception):
 
 class Machine:
     def __init__(self, run_id: str, workers: int, cold: bool, in_worker: bool) -> None:
-        self._scratch = Path(tempfile.gettempdir(), f"inductor-accuracy-{run_id}")
+        self._scratch = janitor.scratch_folder(run_id)
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         self._parent = os.getppid() if in_worker else None
         self._cores = resources.usable_cores()
         self._total_memory = resources.total_memory()
         self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
-        self._tenancy = Tenancy(self._scratch)
+        self._janitor = janitor.Janitor(self._scratch)
+        self._tenancy = Tenancy(self._scratch, self._janitor.start)
         self._caches = self._open_caches(cold)
         self._launcher = Launcher(self._scratch)
+        self._started = self._once("started", time.time)
         budget = self._once("memory", lambda: resources.available_memory() - 3 * _MEMORY_RESERVE)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
 
@@ -140,6 +142,7 @@ class Machine:
             shutil.rmtree(self._scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._tenancy.leave(lambda: shutil.rmtree(self._scratch, ignore_errors=True))
+        self._janitor.dismiss()
 
     def _open_caches(self, cold: bool) -> Caches:
         if not cold:
@@ -181,6 +184,7 @@ class Machine:
             if result.status is Status.CRASH:
                 result.detail = explain_stack(result.detail)
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
+            result.sources = sources.stamp_all(child.sources, self._started)
             return result, child.log(), crowded_out or child.exit_code is None
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:

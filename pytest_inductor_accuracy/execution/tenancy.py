@@ -6,32 +6,77 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+_TENANTS = "tenants"
 
 
 class Tenancy:
+    """Each tenant has an entry, which stays behind if its process is killed."""
+
     def __init__(self, folder: Path, if_first: Callable[[], None] = lambda: None) -> None:
-        self._tenants = folder / "tenants"
-        self._tenants.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        (folder / _TENANTS).mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(folder / "tenants.lock")
-        self._entry = self._tenants / f"{os.getpid()}-{uuid.uuid4().hex}"
+        self._entry = _new_entry(folder, os.getpid())
+        self._presence = _presence(self._entry)
         with self._lock:
-            if self._vacant():
+            if not is_occupied(folder):
                 if_first()
+                self._forget_the_dead()
+            self._presence.acquire()
             self._entry.touch()
 
     def leave(self, if_last: Callable[[], None]) -> None:
+        """While `if_last` runs, `is_abandoned` tells whether another tenant was killed."""
+        self._presence.release()
         if self._entry.exists():
             with self._lock:
                 self._entry.unlink(missing_ok=True)
-                if self._vacant():
+                Path(self._presence.lock_file).unlink(missing_ok=True)
+                if not is_occupied(self._folder):
                     if_last()
+                    self._forget_the_dead()
 
-    def _vacant(self) -> bool:
-        for entry in self._tenants.glob("[0-9]*-*"):
-            if is_alive(int(entry.name.partition("-")[0])):
-                return False
-            entry.unlink(missing_ok=True)
+    def _forget_the_dead(self) -> None:
+        for leftover in (self._folder / _TENANTS).glob("*"):
+            leftover.unlink(missing_ok=True)
+
+
+def add_tenant(folder: Path, pid: int) -> None:
+    """For a helper process. It counts for as long as it lives."""
+    _new_entry(folder, pid).touch()
+
+
+def is_occupied(folder: Path) -> bool:
+    return any(map(_is_present, _entries(folder)))
+
+
+def is_abandoned(folder: Path) -> bool:
+    """Whether it has tenants, and all of them are dead."""
+    return bool(_entries(folder)) and not is_occupied(folder)
+
+
+def _new_entry(folder: Path, pid: int) -> Path:
+    return folder / _TENANTS / f"{pid}-{uuid.uuid4().hex}"
+
+
+def _entries(folder: Path) -> list[Path]:
+    return list((folder / _TENANTS).glob("[0-9]*-*"))
+
+
+def _presence(entry: Path) -> FileLock:
+    return FileLock(entry.with_name(f"held-{entry.name}"), timeout=0, thread_local=False)
+
+
+def _is_present(entry: Path) -> bool:
+    if is_alive(int(entry.name.partition("-")[0])):
+        return True
+    # A tenant in another container has a process id that means nothing here, but holds its lock.
+    try:
+        with _presence(entry):
+            return False
+    except Timeout:
         return True
 
 

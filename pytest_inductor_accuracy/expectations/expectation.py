@@ -8,6 +8,8 @@ from pytest_inductor_accuracy.errors import InputError, suggest
 from pytest_inductor_accuracy.result import Status
 
 COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
+CAUSE_COLUMN = "failure_cause"
+CAUSE_SEPARATOR = " || "
 
 _RECORDABLE = frozenset(status for status in Status if status.recordable)
 _SPELLINGS: dict[str, frozenset[Status]] = {
@@ -34,10 +36,16 @@ class Expectation:
     reason: str = ""
     # How this platform differs from the one behind an advisory row; empty if the row binds.
     advisory: str = ""
+    # The failures that the row excuses, each as `causes.failure_cause` words it.
+    causes: tuple[str, ...] = ()
 
     @property
     def claims_nothing(self) -> bool:
         return self.statuses == _RECORDABLE
+
+    def causes_of(self, status: Status) -> list[str]:
+        """Empty if the row excuses any failure with that status."""
+        return [cause for cause in self.causes if cause.startswith(f"{status}:")]
 
 
 def parse_statuses(text: str) -> frozenset[Status]:
@@ -52,6 +60,28 @@ def parse_statuses(text: str) -> frozenset[Status]:
             raise InputError(f"{word.strip()!r} is not a status that can be expected.{hint}")
         statuses |= _SPELLINGS[spelling]
     return statuses
+
+
+def claims_nothing(text: str) -> bool:
+    """Whether a row with this status accepts any result."""
+    try:
+        return parse_statuses(text) == _RECORDABLE
+    except InputError:
+        return False
+
+
+def parse_causes(text: str) -> tuple[str, ...]:
+    causes = []
+    for cause in text.split(CAUSE_SEPARATOR) if text else ():
+        word, colon, error = cause.partition(":")
+        status = next((s for s in _RECORDABLE if s.lower() == word.strip().lower()), None)
+        if status is None or not colon:
+            raise InputError(
+                f"{CAUSE_COLUMN} must start with a status and a colon, not {cause[:60]!r}. "
+                "If that belongs to the reason, put the reason in quotes"
+            )
+        causes.append(f"{status}: {error.strip()}")
+    return tuple(causes)
 
 
 def parse_count(column: str, text: str) -> int:

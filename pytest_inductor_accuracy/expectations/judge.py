@@ -1,12 +1,11 @@
 """From a result and its expectation to a pytest outcome."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from pytest_inductor_accuracy.causes import failure_cause
 from pytest_inductor_accuracy.expectations.expectation import Expectation
+from pytest_inductor_accuracy.record import Outcome
 from pytest_inductor_accuracy.result import Result, Status
-
-Outcome = Literal["passed", "failed", "xfailed", "skipped"]
 
 # As upstream's check_graph_breaks.py allows.
 _TOLERATED_LOSS_OF_CALLS = 0.05
@@ -37,6 +36,10 @@ def judge(
             return Judgement("failed", f"{expected.origin} expects {expected.text}")
         surprise = f"improved: it passes, but {expected.origin} expects {expected.text}"
         return _enforce(surprise, as_expected, expected, strict=True)
+    if cause_changed(result, expected):
+        before = " or ".join(expected.causes_of(status))
+        surprise = f"the cause changed: {expected.origin} expects {before}"
+        return _enforce(surprise, as_expected, expected, strict=True)
     if graph_breaks != "ignore" and (changed := changed_counters(result, expected)):
         changes = ", ".join(
             f"{n} went from {expected.counters[n]} to {changed[n]}" for n in changed
@@ -46,13 +49,18 @@ def judge(
     return Judgement(as_expected)
 
 
+def cause_changed(result: Result, expected: Expectation) -> bool:
+    known, now = expected.causes_of(result.status), failure_cause(result)
+    return bool(known and now) and now not in known
+
+
 def changed_counters(result: Result, expected: Expectation) -> dict[str, int]:
     """The observed counts that the row does not allow."""
     if expected.claims_nothing or not result.counters:
         return {}
     changed = {}
     for name, before in expected.counters.items():
-        now = result.counters[name]
+        now = result.counters.get(name, before)
         lost_calls = now < before * (1 - _TOLERATED_LOSS_OF_CALLS)
         if lost_calls if name == "calls_captured" else now != before:
             changed[name] = now

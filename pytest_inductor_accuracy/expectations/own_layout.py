@@ -7,8 +7,10 @@ from pytest_inductor_accuracy.matrix import Cell
 
 
 def locate(folder: Path, cell: Cell) -> Place:
+    return Place(suite_folder(folder, cell.suite) / f"{cell.config.name}.csv")
+
+
+def suite_folder(folder: Path, suite: str) -> Path:
     # A test file outside pytest's rootdir must not lead out of the folder.
-    steps = [
-        step for step in PurePosixPath(cell.suite.removesuffix(".py")).parts if step.strip("./")
-    ]
-    return Place(folder.joinpath(*steps, f"{cell.config.name}.csv"))
+    steps = [step for step in PurePosixPath(suite.removesuffix(".py")).parts if step.strip("./")]
+    return folder.joinpath(*steps)

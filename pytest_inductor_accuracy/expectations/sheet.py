@@ -6,8 +6,10 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.errors import InputError, suggest
 from pytest_inductor_accuracy.expectations.expectation import (
+    CAUSE_COLUMN,
     COUNTER_COLUMNS,
     Expectation,
+    parse_causes,
     parse_count,
     parse_statuses,
 )
@@ -37,14 +39,15 @@ class Sheet:
             columns = ("accuracy", "graph_breaks") if place.column == "accuracy" else AXES["dtype"]
             self.table = Table(place.path, f"name,{','.join(columns)}\n".encode(), _is_header)
         self._rows: dict[str, list[Line]] = defaultdict(list)
+        self._names_by_lower_case: dict[str, str] = {}
         self._check_layout(place)
         for row in self.table.rows:
             self._index(row)
 
     def rows(self, model: str, any_case: bool) -> list[Line]:
-        if model in self._rows or not any_case:
-            return self._rows.get(model, [])
-        return next((rows for n, rows in self._rows.items() if n.lower() == model.lower()), [])
+        if any_case and model not in self._rows:
+            model = self._names_by_lower_case.get(model.lower(), model)
+        return self._rows.get(model, [])
 
     def add(self, values: dict[str, str], blank_lines: int) -> None:
         self._rows[values["name"]].append(self.table.add(values, blank_lines))
@@ -56,12 +59,17 @@ class Sheet:
             return None
         try:
             counts = {name: table.get(row, name) for name in COUNTER_COLUMNS}
+            # A spreadsheet saves upstream's 0.0000 as 0, but then the counts follow it.
+            given = [count for name, count in counts.items() if name in table.columns]
+            if text == "0" and not (given and all(given)):
+                raise InputError("the row lacks a status: 0 stands in its place")
             return Expectation(
                 text,
                 parse_statuses(text),
                 f"{table.path}:{row.number}",
                 {name: parse_count(name, count) for name, count in counts.items() if count},
                 table.get(row, "reason"),
+                causes=parse_causes(table.get(row, CAUSE_COLUMN)),
             )
         except InputError as error:
             raise table.error(row.number, str(error)) from None
@@ -84,20 +92,30 @@ class Sheet:
         name = table.get(row, "name")
         if not name:
             raise table.error(row.number, "the row has no model name")
+        if table.encoding == "cp1252" and _is_misread_utf8(name):
+            raise table.error(
+                row.number, "this name is in UTF-8, but another byte of the file is not"
+            )
         if not name.isprintable():
             raise table.error(row.number, f"the name {name!r} holds a control character")
         columns = [column for column in _STATUS_COLUMNS if column in table.columns]
         for column in columns:
             self.expectation(row, column)
         for earlier in self._rows[name]:
-            compared = (*columns, *COUNTER_COLUMNS)
+            compared = (*columns, *COUNTER_COLUMNS, CAUSE_COLUMN)
             if any(table.get(earlier, c).lower() != table.get(row, c).lower() for c in compared):
                 raise table.error(row.number, f"{name} has another row, on line {earlier.number}")
         self._rows[name].append(row)
+        self._names_by_lower_case.setdefault(name.lower(), name)
 
 
 def _is_header(columns: list[str]) -> bool:
     return "name" in columns and any(column in columns for column in _STATUS_COLUMNS)
+
+
+def _is_misread_utf8(name: str) -> bool:
+    """Such a name would match no model, so that its row would silently not apply."""
+    return not name.encode("cp1252").decode(errors="ignore").isascii()
 
 
 def _holds_status(text: str) -> bool:

@@ -2,17 +2,27 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import charset_normalizer
 
 from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.files import decode
+from pytest_inductor_accuracy.expectations.expectation import CAUSE_COLUMN
 
 SIZE_LIMIT = 10 << 20
 
+# Nearly any bytes are valid Windows-1252, so it comes last.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# UTF-8's byte-order mark, which reads as the second if a stray byte makes the file Windows-1252.
+_BYTE_ORDER_MARK = re.compile("^(?:\ufeff|ï»¿)?")
 _DELIMITERS = ",;\t"
+# A # in these is part of the text.
+_PROSE_COLUMNS = ("reason", CAUSE_COLUMN)
 _TRAILING_COMMENT = re.compile(r"\s+#.*", re.DOTALL)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -33,13 +43,17 @@ class Line:
 class Table:
     def __init__(self, path: Path, content: bytes, is_header: Callable[[list[str]], bool]) -> None:
         self.path = path
-        self._mark, self._encoding, text = decode(content)
+        self.encoding, marked = _decode(path, content)
+        text = _BYTE_ORDER_MARK.sub("", marked)
+        self._mark = marked.removesuffix(text)
         physical = list(io.StringIO(text, newline=""))
         newline = re.search(r"\r\n|\n|\r", text)
         self._newline = newline[0] if newline else "\n"
         self._header, self._delimiter, self.columns = self._find_header(physical, is_header)
         self._lines = [Line(n, line) for n, line in enumerate(physical[: self._header + 1], 1)]
         self._lines += self._parse(physical)
+        # New rows, with the blank lines that each wants beside it. `text` finds their places.
+        self._added: list[tuple[Line, int]] = []
 
     @classmethod
     def read(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "Table":
@@ -62,7 +76,7 @@ class Table:
         assert row.fields is not None
         index = self.columns.index(column) if column in self.columns else len(row.fields)
         value = row.fields[index] if index < len(row.fields) else ""
-        if column != "reason":
+        if column not in _PROSE_COLUMNS:
             value = _TRAILING_COMMENT.sub("", value)
         return from_spreadsheet_text(value.strip())
 
@@ -71,32 +85,57 @@ class Table:
         for column, value in values.items():
             index = self.columns.index(column)
             row.fields += [""] * (index + 1 - len(row.fields))
-            comment = _TRAILING_COMMENT.search(row.fields[index])
+            comment = column not in _PROSE_COLUMNS and _TRAILING_COMMENT.search(row.fields[index])
             row.fields[index] = as_spreadsheet_text(value) + (comment[0] if comment else "")
-        row.text = self._format(row.fields) + row.text[len(row.text.rstrip("\r\n")) :]
+        row.text = self._format(row.fields) + _line_ending(row.text)
 
     def add(self, values: Mapping[str, str], blank_lines: int) -> Line:
-        """Ahead of the first row that sorts later, and of the comments that belong to that row."""
         fields = [as_spreadsheet_text(values.get(column, "")) for column in self.columns]
         row = Line(0, self._format(fields) + self._newline, fields)
-        gap = [Line(0, self._newline) for _ in range(blank_lines)]
-        later = next((r for r in self.rows if self.get(r, "name") > values["name"]), None)
-        if later is None:
-            while not self._lines[-1].text.strip():
-                self._lines.pop()
-            if not self._lines[-1].text.endswith(("\n", "\r")):
-                self._lines[-1].text += self._newline
-            self._lines += [*gap, row]
-            return row
-        index = next(index for index, line in enumerate(self._lines) if line is later)
-        while _is_comment(self._lines[index - 1].text):
-            index -= 1
-        self._lines[index:index] = [row, *gap]
+        self._added.append((row, blank_lines))
         return row
 
+    def add_column(self, name: str) -> None:
+        """At the end of the header, and of any repeat of it. Rows may simply lack the value."""
+        for line in self._lines:
+            if line.fields is not None:
+                # Prose whose commas were not quoted would now spill into the new column.
+                if len(next(self._reader(io.StringIO(line.text, newline="")))) > len(self.columns):
+                    self.set(line, {})
+            elif _column_names(line.text, self._delimiter) == self.columns:
+                ending = _line_ending(line.text)
+                line.text = f"{line.text.removesuffix(ending)}{self._delimiter}{name}{ending}"
+        self.columns.append(name)
+
+    def text(self) -> str:
+        """A new row goes ahead of the first that sorts later, and of that row's comments."""
+        waiting = sorted(self._added, key=lambda added: self.get(added[0], "name"), reverse=True)
+        texts: list[str] = []
+        for line in self._lines:
+            if line.fields is not None:
+                place, name = len(texts), self.get(line, "name")
+                while _is_comment(texts[place - 1]):
+                    place -= 1
+                ahead = []
+                while waiting and self.get(waiting[-1][0], "name") < name:
+                    row, blank_lines = waiting.pop()
+                    ahead.append(row.text + self._newline * blank_lines)
+                texts[place:place] = ahead
+            texts.append(line.text)
+        if waiting:
+            while not texts[-1].strip():
+                texts.pop()
+            if not _line_ending(texts[-1]):
+                texts[-1] += self._newline
+        texts += (self._newline * blank_lines + row.text for row, blank_lines in reversed(waiting))
+        return "".join(texts)
+
     def to_bytes(self) -> bytes:
-        text = "".join(line.text for line in self._lines)
-        return self._mark + text.encode(self._encoding, "surrogateescape")
+        try:
+            return (self._mark + self.text()).encode(self.encoding)
+        except UnicodeEncodeError:
+            # Windows-1252 cannot hold the new text. The mark tells a spreadsheet that it is UTF-8.
+            return self.text().encode("utf_8_sig")
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}:{line}: {problem}")
@@ -106,7 +145,7 @@ class Table:
     ) -> tuple[int, str, list[str]]:
         for index, text in enumerate(physical):
             for delimiter in "" if _is_comment(text) else _DELIMITERS:
-                columns = [_column_name(field) for field in text.split(delimiter)]
+                columns = _column_names(text, delimiter)
                 if is_header(columns):
                     named = [column for column in columns if column]
                     if repeated := [column for column in named if named.count(column) > 1]:
@@ -121,9 +160,7 @@ class Table:
             number, fields, length = index + 1, None, 1
             if not _is_comment(physical[index]):
                 rest = (physical[later] for later in range(index, len(physical)))
-                reader = csv.reader(
-                    rest, delimiter=self._delimiter, skipinitialspace=True, strict=True
-                )
+                reader = self._reader(rest)
                 try:
                     fields, length = self._row(next(reader), number), reader.line_num
                 except csv.Error as error:
@@ -131,13 +168,16 @@ class Table:
             yield Line(number, "".join(physical[index : index + length]), fields)
             index += length
 
+    def _reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+
     def _row(self, fields: list[str], number: int) -> list[str] | None:
         if not "".join(fields).strip() or list(map(_column_name, fields)) == self.columns:
             return None
         last = max(index for index, column in enumerate(self.columns) if column)
         if not "".join(fields[last + 1 :]).strip():
             return fields
-        if self.columns[last] != "reason" and not _TRAILING_COMMENT.search(fields[last]):
+        if self.columns[last] not in _PROSE_COLUMNS and not _TRAILING_COMMENT.search(fields[last]):
             raise self.error(number, f"{len(fields)} values under {last + 1} column names")
         separator = self._delimiter + " "  # Prose whose commas were not quoted.
         return [*fields[:last], separator.join(field for field in fields[last:] if field)]
@@ -155,6 +195,25 @@ def as_spreadsheet_text(value: str) -> str:
 
 def from_spreadsheet_text(value: str) -> str:
     return value[1:] if value.startswith("'") and value[1:].startswith(_FORMULA_STARTS) else value
+
+
+def _decode(path: Path, content: bytes) -> tuple[str, str]:
+    """The encoding and the text. No text is too odd: a row may quote any error message."""
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
+        raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
+    return encoding, content.decode(encoding)
+
+
+def _line_ending(text: str) -> str:
+    return text[len(text.rstrip("\r\n")) :]
+
+
+def _column_names(text: str, delimiter: str) -> list[str]:
+    return [_column_name(field) for field in text.split(delimiter)]
 
 
 def _column_name(field: str) -> str:

@@ -7,10 +7,16 @@ from pathlib import Path
 
 from filelock import SoftFileLock, Timeout
 
+from pytest_inductor_accuracy.causes import failure_cause
 from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.expectations.expectation import COUNTER_COLUMNS, Expectation
+from pytest_inductor_accuracy.expectations.expectation import (
+    CAUSE_COLUMN,
+    CAUSE_SEPARATOR,
+    COUNTER_COLUMNS,
+    Expectation,
+)
 from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation
-from pytest_inductor_accuracy.expectations.judge import changed_counters
+from pytest_inductor_accuracy.expectations.judge import cause_changed, changed_counters
 from pytest_inductor_accuracy.expectations.platforms import record_platforms
 from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
 from pytest_inductor_accuracy.files import write_atomically
@@ -52,8 +58,10 @@ def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Upd
             update.refusals.append(f"{record.cell.id}: {target.path} has no file for such a cell")
     for path, values in sorted(by_file.items()):
         try:
-            target.path.mkdir(parents=True, exist_ok=True)
-            with SoftFileLock(target.path / ".update.lock", timeout=_LOCK_SECONDS):
+            # Beside the real file, since several folders may link to it.
+            real_folder = path.resolve().parent
+            real_folder.mkdir(parents=True, exist_ok=True)
+            with SoftFileLock(real_folder / ".update.lock", timeout=_LOCK_SECONDS):
                 _update_file([values[key] for key in sorted(values)], earlier, update)
         except Timeout as error:
             update.refusals.append(
@@ -70,7 +78,7 @@ def _update_file(
     """Each group is the results that share one value of the file."""
     place = groups[0][0][1]
     sheet = Sheet(place)  # Read again under the lock: another run may have written since.
-    original, changes, platforms = sheet.table.to_bytes(), [], {}
+    changes, platforms = [], {}
     for group in groups:
         record, place = group[0]
         cell = record.cell
@@ -90,12 +98,14 @@ def _update_file(
             platforms[cell.model] = record.platform
             if wanted[0]:
                 changes.append(_write_row(sheet, record, place, wanted[0], current, own is None))
-    if sheet.table.to_bytes() != original:
-        place.path.parent.mkdir(parents=True, exist_ok=True)
+    if changes:
         write_atomically(place.path, sheet.table.to_bytes())
     update.changes += changes
     if place.own_layout and platforms:
-        record_platforms(place.path, platforms)
+        try:
+            record_platforms(place.path, platforms)
+        except (InputError, OSError) as error:
+            update.refusals.append(f"the platforms of {place.path}: {error}")
 
 
 def _new_values(
@@ -105,12 +115,18 @@ def _new_values(
     counters = result.counters if place.counts_apply else {}
     counts = {n: counters[n] for n in COUNTER_COLUMNS if n in counters and n in sheet.table.columns}
     seen = result.statuses_seen
+    all_counts = {name: str(count) for name, count in counts.items()}
     if current is None or current.claims_nothing or not current.statuses.issuperset(seen):
-        return {place.column: "|".join(seen)} | {n: str(c) for n, c in counts.items()}
+        # Other projects' files get no column that their own tools do not know.
+        cause = {CAUSE_COLUMN: failure_cause(result)} if place.own_layout else {}
+        return {place.column: "|".join(seen), **all_counts, **cause}
+    if cause_changed(result, current):
+        others = [c for c in current.causes if c not in current.causes_of(result.status)]
+        return {CAUSE_COLUMN: CAUSE_SEPARATOR.join([*others, failure_cause(result)]), **all_counts}
     stale = set(changed_counters(result, current))
     if place.own_layout:
         stale |= set(counts) - set(current.counters)
-    return {name: str(count) for name, count in counts.items() if name in stale}
+    return {name: count for name, count in all_counts.items() if name in stale}
 
 
 def _write_row(
@@ -123,23 +139,33 @@ def _write_row(
 ) -> str:
     """Returns the change in words."""
     model, table = record.cell.model, sheet.table
-    before = {place.column: current.text, **current.counters} if current else {}
-    written = values
-    if new and current and place.column not in values:
-        written = {place.column: current.text, **values}
+    row_before = {}
+    if current:
+        row_before = {
+            place.column: current.text,
+            CAUSE_COLUMN: CAUSE_SEPARATOR.join(current.causes),
+        }
+    written = {**row_before, **values} if new else dict(values)
+    if CAUSE_COLUMN not in table.columns:
+        if written.get(CAUSE_COLUMN):
+            table.add_column(CAUSE_COLUMN)
+        else:
+            written.pop(CAUSE_COLUMN, None)
     rows = sheet.rows(model, any_case=record.cell.built_in)
     for row in rows:
         table.set(row, written)
     if not rows:
         sheet.add({"name": model, **written}, _BLANK_LINES if place.column == "accuracy" else 0)
+    before = {**row_before, **(current.counters if current else {})}
     described = [
-        f"{name} {before[name]} -> {value}" if name in before else f"{name} {value} (new)"
+        f"{name} {old} -> {value or 'none'}" if old else f"{name} {value} (new)"
         for name, value in values.items()
-        if str(before.get(name)) != value
+        if (old := str(before.get(name, ""))) != value
     ]
     return f"{place.path}: {model}: {', '.join(described)}"
 
 
 def _observed(record: Record) -> str:
     breaks = record.result.counters.get("graph_breaks")
-    return record.result.status + (f" with {breaks} graph breaks" if breaks else "")
+    found = failure_cause(record.result) or record.result.status.value
+    return found + (f" with {breaks} graph breaks" if breaks else "")

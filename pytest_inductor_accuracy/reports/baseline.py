@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.errors import InputError
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.folder import find_folders, read_records
+from pytest_inductor_accuracy.reports.folder import find_folders
+from pytest_inductor_accuracy.reports.saved import read_records
 from pytest_inductor_accuracy.reports.upstream_csv import UpstreamRow, read_upstream_csvs
 from pytest_inductor_accuracy.result import Status
 

@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from pytest_inductor_accuracy.causes import group_by_cause
+from pytest_inductor_accuracy.expectations.expectation import claims_nothing
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.baseline import Baseline, compare, conditions
 from pytest_inductor_accuracy.result import CLOSE_MARGIN, Diagnosis, Status, is_poor_resolution
+
+LOST = "planned, but without a result"
 
 
 class Findings:
@@ -16,10 +19,15 @@ class Findings:
         lost: Sequence[str] = (),
         baseline: Baseline | None = None,
         only: Collection[str] | None = None,
+        conflicts: Sequence[str] = (),
+        unmatched_rows: Sequence[str] = (),
     ) -> None:
         """`lost` is what was planned and has no result. `only` limits the baseline to a shard."""
         self.records = sorted(records, key=lambda record: record.cell.id)
         self.lost = lost
+        self.conflicts = conflicts
+        self.unmatched_rows = unmatched_rows
+        self.resumed = sum(record.resumed for record in self.records)
         self.comparison = compare(self.records, baseline, only) if baseline else None
         self.conditions = conditions(self.records)
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -51,7 +59,23 @@ class Findings:
         if self.lost:
             parts.append("some without a result")
         causes = f"; {plural(len(self.causes), 'cause')}" if self.causes else ""
-        return f"{plural(len(self.records), 'cell')}: {', '.join(parts)}{causes}"
+        resumed = f"; {self.resumed} reused from an earlier run" if self.resumed else ""
+        counts = ", ".join(parts) or "nothing was checked"
+        return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}"
+
+    def caveats(self) -> dict[str, list[str]]:
+        """What the counts do not show, by its title."""
+        excused = [
+            f"{r.cell.id}: {r.result.status}, by {r.expected} at {r.expected_from}"
+            for r in self.records
+            if r.outcome == "xfailed" and r.expected and claims_nothing(r.expected)
+        ]
+        return {
+            LOST: list(self.lost),
+            "conflicting results, of which the worst counts": list(self.conflicts),
+            "failures excused by a row that makes no claim": excused,
+            "rows that match no model": list(self.unmatched_rows),
+        }
 
     def environments(self) -> list[tuple[str, str, str | None]]:
         """(what, this run's value, the baseline's or None if it has no record of any)."""
@@ -60,6 +84,16 @@ class Findings:
             (name, self.conditions.get(name, "-"), before.get(name, "-") if before else None)
             for name in {**self.conditions, **before}
         ]
+
+
+def absent_devices(records: Iterable[Record]) -> list[str]:
+    """A sentence for each device that was asked for and is not there."""
+    # Such a cell has no platform. Nor has one that a mark skipped, but that has no command either.
+    absent = [
+        r for r in records if r.result.status is Status.SKIPPED and r.repro and not r.platform
+    ]
+    reasons = {record.cell.config.device: record.result.reason for record in absent}
+    return [f"nothing was checked on {kind}: {why}" for kind, why in reasons.items()]
 
 
 def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:

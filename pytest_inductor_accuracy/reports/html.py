@@ -57,7 +57,7 @@ def _data(findings: Findings) -> dict[str, Any]:
         "causes": {name: list(map(_cause, causes)) for name, causes in lists.items()},
         "changes": changes,
         "changeCounts": {group: len(members) for group, members in groups.items()},
-        "lost": list(findings.lost),
+        "caveats": {title.capitalize(): lines for title, lines in findings.caveats().items()},
         "environments": findings.environments(),
     }
 
@@ -72,6 +72,7 @@ def _cell(record: Record) -> dict[str, Any]:
         ("expected", record.expected and f"{record.expected} ({record.expected_from})"),
         ("expected because", record.expected_reason),
         ("against its row", record.surprise),
+        ("reused", "from an earlier run, by --resume" if record.resumed else ""),
         ("reruns", result.steadiness),
         *describe_diagnosis(result.diagnosis),
         ("resolution", result.resolution and f"{result.resolution:.2g}"),

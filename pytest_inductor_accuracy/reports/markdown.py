@@ -8,6 +8,7 @@ from pytest_inductor_accuracy.causes import Cause
 from pytest_inductor_accuracy.record import Record
 from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis, plural
 from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.text import printable
 
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000
@@ -20,8 +21,8 @@ _EXCERPT_LINES = 20
 def render_markdown(findings: Findings) -> str:
     """Every list is cut to the same length, the longest at which the whole fits."""
     for rows in _ROWS:
-        text = "\n\n".join(_Page(findings, rows).blocks()) + "\n"
-        if len(text.encode(errors="replace")) <= SIZE_LIMIT:
+        text = printable("\n\n".join(_Page(findings, rows).blocks())) + "\n"
+        if len(text.encode()) <= SIZE_LIMIT:
             break
     return text
 
@@ -40,9 +41,8 @@ class _Page:
             ["suite", *statuses],
             ([code(suite), *(str(n[s]) for s in statuses)] for suite, n in findings.counts.items()),
         )
-        yield from self._section(
-            "Planned, but without a result", ["cell"], _coded(zip(findings.lost))
-        )
+        for title, lines in findings.caveats().items():
+            yield from self._section(title.capitalize(), ["cell"], _coded(zip(lines)))
         yield from self._causes("Causes", findings.causes)
         yield from self._baseline()
         yield from self._scenarios()

@@ -11,7 +11,7 @@ from pytest_inductor_accuracy.reports.markdown import render_markdown
 
 
 def write_reports(folder: Path, findings: Findings) -> None:
-    markdown = render_markdown(findings).encode(errors="replace")
+    markdown = render_markdown(findings).encode()
     write_atomically(folder / MARKDOWN_REPORT, markdown)
     write_atomically(folder / HTML_REPORT, render_html(findings).encode())
     if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):

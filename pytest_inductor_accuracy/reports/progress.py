@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pytest_inductor_accuracy.execution.admission import Ticket
 from pytest_inductor_accuracy.execution.estimates import estimate_seconds
 from pytest_inductor_accuracy.matrix import Cell
+from pytest_inductor_accuracy.text import for_terminal
 
 INTERVAL_SECONDS = 30
 
@@ -58,7 +59,7 @@ class Progress:
         while not self._stopped.wait(INTERVAL_SECONDS):
             with contextlib.suppress(OSError):
                 if lines := self._lines():
-                    print("", *lines, sep="\n", file=self._stream, flush=True)
+                    print(for_terminal("\n".join(["", *lines])), file=self._stream, flush=True)
 
     def _lines(self) -> list[str]:
         tickets = self._tickets()

@@ -7,8 +7,9 @@ from pathlib import Path
 from pytest_inductor_accuracy.causes import Cause, without_model_name
 from pytest_inductor_accuracy.expectations.folders import shipped_folder
 from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis, plural
+from pytest_inductor_accuracy.reports.findings import LOST, Findings, describe_diagnosis, plural
 from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.text import one_line
 
 _LISTED = 10
 
@@ -25,6 +26,8 @@ def failure_text(record: Record) -> str:
     paragraphs = [headline(record), result.detail]
     paragraphs.append("\n".join(f"note: {note}" for note in result.notes))
     paragraphs.append(result.steadiness)
+    if record.resumed:
+        paragraphs.append("This verdict was reused from an earlier run, by --resume.")
     paragraphs.append("\n".join(map(": ".join, describe_diagnosis(result.diagnosis))))
     if result.status is not Status.PASS:
         paragraphs.append(record.surprise)
@@ -40,7 +43,11 @@ def summary(findings: Findings) -> Iterator[str]:
         yield f"{suite}: {', '.join(f'{n} {status}' for status, n in statuses.most_common())}"
     yield from _causes(plural(len(findings.causes), "cause"), findings.causes)
     yield from _causes("faults of the environment", findings.environment_faults)
-    yield from _section("planned, but without a result", findings.lost)
+    for title, lines in findings.caveats().items():
+        # Lost cells may be thousands, and fail the run anyway. The rest would hide behind a green.
+        yield from _section(title, lines, _LISTED if title == LOST else len(lines))
+    if findings.resumed:
+        yield f"{plural(findings.resumed, 'verdict')} reused from an earlier run, by --resume"
     yield from _section(
         "rerun to confirm",
         [f"{r.cell.id}: {r.result.steadiness}" for r in records if r.result.reruns],
@@ -62,9 +69,9 @@ def summary(findings: Findings) -> Iterator[str]:
 def _causes(title: str, causes: Sequence[Cause]) -> Iterator[str]:
     entries = []
     for number, cause in enumerate(causes, 1):
-        lines = [f"{number}. {_one_line(cause.title)}", _who(cause.records, _LISTED)]
+        lines = [f"{number}. {one_line(cause.title)}", _who(cause.records, _LISTED)]
         diagnosis = next((d for r in cause.records if (d := r.result.diagnosis)), None)
-        lines += [f"{name}: {_one_line(value)}" for name, value in describe_diagnosis(diagnosis)]
+        lines += [f"{name}: {one_line(value)}" for name, value in describe_diagnosis(diagnosis)]
         entries.append("\n     ".join(lines))
     yield from _section(title, entries)
 
@@ -82,11 +89,6 @@ def _against_baseline(findings: Findings) -> Iterator[str]:
         f"{n}: {old} -> {now}" for n, now, old in findings.environments() if old and old != now
     ]
     yield from _section("the environments differ", differences)
-
-
-def _one_line(text: str) -> str:
-    """With no escape sequence for the terminal to obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _rows_used(records: Sequence[Record]) -> Iterator[str]:
@@ -121,9 +123,9 @@ def _who(records: Sequence[Record], named: int = 3) -> str:
     return f"{len(records)} cells of {', '.join(models[:named])}{more}"
 
 
-def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
+def _section(title: str, lines: Sequence[str], listed: int = _LISTED) -> Iterator[str]:
     if lines:
         yield f"{title}:"
-        yield from (f"  {line}" for line in lines[:_LISTED])
-    if len(lines) > _LISTED:
-        yield f"  and {len(lines) - _LISTED} more, in report.html"
+        yield from (f"  {line}" for line in lines[:listed])
+    if len(lines) > listed:
+        yield f"  and {len(lines) - listed} more, in report.html"

@@ -40,7 +40,7 @@ def write_upstream_csvs(folder: Path, records: Sequence[Record]) -> None:
             files[own_layout.locate(folder, record.cell).path].append(record)
     for path, members in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", newline="", encoding="utf-8") as file:
+        with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(
                 ["dev", "name", "batch_size", "accuracy", *_COUNTERS, "compilation_latency"]

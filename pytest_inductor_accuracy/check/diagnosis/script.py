@@ -1,4 +1,4 @@
-"""Writes a script that shows a failure with nothing but torch and the model's own library."""
+"""Writes a script that shows a failure with only torch, NumPy and the model's own library."""
 
 import base64
 import io
@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check import bounds, internals, sizes
+from pytest_inductor_accuracy.check import internals, sizes
 from pytest_inductor_accuracy.check.compiler import Compiler
 from pytest_inductor_accuracy.check.diagnosis import script_body
 from pytest_inductor_accuracy.check.diagnosis.excerpt import Excerpt, excerpt
 from pytest_inductor_accuracy.check.faults import headline
 from pytest_inductor_accuracy.check.leaves import tensors_in
+from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.execution.diagnosis import DATA, SCRIPT
 from pytest_inductor_accuracy.execution.environment import inherited_variables
@@ -32,13 +33,13 @@ class CannotWrite(Exception):
     pass
 
 
-def write(folder: Path, whole: Subject, part: Subject, path: str, wrong: str | None) -> None:
-    """`part` is the submodule at `path`, and `wrong` the name of the value to compare."""
-    job = whole.job
+def write(folder: Path, whole: Subject, check: StrictCheck, path: str, wrong: str | None) -> None:
+    """`check` is of the submodule at `path`, and `wrong` the name of the value to compare."""
+    job, part = whole.job, check.subject
     source = Excerpt("", [], set())
     if job.file and job.module:
         source = excerpt(Path(job.file), job.module, job.cell.model)
-    data = _data(part, with_code=job.cell.built_in)
+    data = _data(check, with_code=job.cell.built_in)
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
@@ -59,7 +60,7 @@ def write(folder: Path, whole: Subject, part: Subject, path: str, wrong: str | N
         source.text,
         Path(script_body.__file__).read_text(encoding="utf-8").partition("\n")[2],
         f"_SETTINGS = {pprint.pformat(_settings(part, path, wrong), sort_dicts=False)}",
-        "# What torch.save made of the weights and inputs.",
+        "# What torch.save made of the weights, the inputs, and the bounds on each error.",
         f"_DATA = _beside_this_script({DATA!r})" if embedded is None else f"_DATA = {embedded!r}",
         '\nif __name__ == "__main__":',
         f"    sys.exit(_Reproduction(_SETTINGS, _DATA, {builder}).run())\n",
@@ -80,11 +81,12 @@ def shows(status: Status, exit_code: int, output: str) -> bool:
     return "REPRODUCED, a wrong value" in output or (died and exit_code != 1)
 
 
-def _data(part: Subject, with_code: bool) -> bytes:
+def _data(check: StrictCheck, with_code: bool) -> bytes:
     """A library's classes are pickled by name. A test file's are rebuilt from its source."""
+    part = check.subject
     if sum(tensor.nbytes for _, tensor in tensors_in(part.model)) > _DATA_LIMIT:
         raise CannotWrite(f"its weights pass {_DATA_LIMIT >> 30} GiB; try --scale small")
-    data: dict[str, Any] = {"calls": part.calls}
+    data: dict[str, Any] = {"calls": part.calls, "bounds": check.baseline.bounds()}
     if with_code:
         data["model"] = part.model
     else:
@@ -114,8 +116,6 @@ def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
         "dynamic": {f"inputs{name}": dims for name, dims in dynamic.items()},
         "threads": part.job.threads,
         "seed": part.job.seed,
-        "multiplier": part.loaded.multiplier or bounds.MULTIPLIER,
-        "floor": bounds.FLOORS[precision.compute],
     }
 
 

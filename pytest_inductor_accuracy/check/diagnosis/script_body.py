@@ -1,13 +1,18 @@
 """Copied into each script, from its second line. Underscores keep clear of the model's names."""
 
 import base64 as _base64
+import collections as _collections
 import io as _io
+import math as _math
+import numbers as _numbers
 import pathlib as _pathlib
 import pkgutil as _pkgutil
 import random as _random
 import traceback as _traceback
 import typing as _typing
+import zlib as _zlib
 
+import numpy as _numpy
 import torch
 import torch._inductor.config
 
@@ -18,16 +23,52 @@ def _beside_this_script(name: str) -> _pathlib.Path:
     return _pathlib.Path(__file__).with_name(name)
 
 
-def _leaves(value: _Any, name: str) -> dict[str, _Any]:
+def _leaves(value: _Any, name: str, depth: int = 8) -> dict[str, _Any]:
+    """Tensors, numbers, text and None by their paths. A container counts as its type's name."""
+    if value is None or isinstance(value, torch.Tensor | _numpy.ndarray | _numbers.Number | str):
+        return {name: value}
     if isinstance(value, _typing.Mapping):
         parts = [(f"[{key!r}]", part) for key, part in value.items()]
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | _collections.deque):
         parts = [(f"[{index}]", part) for index, part in enumerate(value)]
-    elif hasattr(value, "__dataclass_fields__"):
-        parts = [(f".{field}", getattr(value, field)) for field in value.__dataclass_fields__]
+    elif callable(value):
+        parts = []
     else:
-        return {name: value} if isinstance(value, torch.Tensor | int | float) else {}
-    return {k: leaf for step, part in parts for k, leaf in _leaves(part, name + step).items()}
+        fields = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
+        parts = [(f".{field}", getattr(value, field, None)) for field in fields]
+    found = {name: f"a {type(value).__name__}"}
+    for step, part in parts if depth else ():
+        found |= _leaves(part, name + step, depth - 1)
+    return found
+
+
+def _state(model: torch.nn.Module) -> dict[str, _Any]:
+    """Weights, buffers, and the tensors and numbers that modules keep in attributes."""
+    state = {f"model.{n}": t for n, t in (*model.named_parameters(), *model.named_buffers())}
+    internal = vars(torch.nn.Module())
+    for prefix, module in model.named_modules(prefix="model"):
+        for name in vars(module).keys() - internal:
+            value, path = vars(module)[name], f"{prefix}.{name}"
+            plain = type(value) in (int, float)
+            state |= {path: value} if plain else _tensors(_leaves(value, path, 3))
+    return state
+
+
+def _snapshot(value: _Any) -> _Any:
+    if isinstance(value, _numpy.ndarray | _numbers.Number):
+        value = torch.from_numpy(_numpy.array(value))
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    copied = value.detach().to_dense().cpu().clone()
+    return torch.view_as_real(copied.resolve_conj()) if copied.is_complex() else copied
+
+
+def _form(value: _Any) -> str:
+    return f"{value.dtype} {value.shape}" if isinstance(value, torch.Tensor) else str(value)
+
+
+def _classes(values: torch.Tensor) -> torch.Tensor:
+    return values.isnan() + 2 * values.isposinf() + 3 * values.isneginf()
 
 
 def _tensors(leaves: dict[str, _Any]) -> dict[str, torch.Tensor]:
@@ -44,11 +85,12 @@ class _Function(torch.nn.Module):
 
 
 class _Reproduction:
-    """Runs the model eagerly, in fp64 and compiled. Compiled may err a few times as much."""
+    """Runs the model eagerly, in fp64 and compiled. The bounds are those that the cell had."""
 
     def __init__(self, settings: dict[str, _Any], data: _Any, builder: _Any) -> None:
         self.settings, self.builder = settings, builder
         self.data = _base64.b64decode(data) if isinstance(data, str) else data.read_bytes()
+        self.bounds: dict[tuple[int, str], _Any] = {}
 
     def run(self) -> int:
         torch.set_num_threads(self.settings["threads"])
@@ -69,9 +111,14 @@ class _Reproduction:
             _traceback.print_exc()
             print(f"REPRODUCED, an error: {type(error).__name__}")
             return 1
-        wanted = [key for key in eager if key[1] == self.settings["compare"]]
-        for key in wanted or eager:
-            if problem := self.compare(compiled.get(key), eager[key], reference.get(key)):
+        name = self.settings["compare"]
+        keys = [key for key in eager | compiled if name in (None, key[1])]
+        if not keys:
+            print(f"this script cannot see {name}, so it cannot tell whether the fault is there")
+            return 2
+        for key in keys:
+            runs = (run.get(key, ("absent", [])) for run in (compiled, eager, reference))
+            if problem := self.compare(self.bounds.get(key, []), *runs):
                 print(f"REPRODUCED, a wrong value: {key[1]} on call {key[0] + 1} {problem}")
                 return 1
         print("compiled agrees with eager")
@@ -80,7 +127,7 @@ class _Reproduction:
     def build(self, how: str) -> tuple[_Any, list[_Any], _Any]:
         settings, loss = self.settings, None
         data = torch.load(_io.BytesIO(self.data), settings["device"], weights_only=False)
-        model = data.get("model")
+        model, self.bounds = data.get("model"), data["bounds"]
         if model is None:
             self.seed()
             model, loss = self.builder()
@@ -98,6 +145,7 @@ class _Reproduction:
 
     def seed(self) -> None:
         _random.seed(self.settings["seed"])
+        _numpy.random.seed(self.settings["seed"])
         torch.manual_seed(self.settings["seed"])
 
     def compile(self, model: _Any, calls: list[_Any]) -> _Any:
@@ -133,6 +181,7 @@ class _Reproduction:
         amp = getattr(torch, settings["autocast"]) if settings["autocast"] else None
         self.seed()
         before, seen = torch.get_rng_state(), {}
+        earlier: dict[str, _Any] = {}
         for index, inputs in enumerate(calls):
             with torch.set_grad_enabled(settings["training"]):
                 with torch.autocast(settings["device"], amp, amp is not None and how != "fp64"):
@@ -141,56 +190,74 @@ class _Reproduction:
                 outputs = _leaves(returned, "output")
                 if settings["training"]:
                     self.backward(outputs, loss)
-            state = {
-                f"model.{n}": t for n, t in (*model.named_parameters(), *model.named_buffers())
+            others = _leaves(inputs, "inputs") | _state(model)
+            grads = {
+                f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
+                for name, t in _tensors(others).items()
+                if settings["training"] and t.requires_grad and t.is_leaf
             }
-            others = _leaves(inputs, "inputs") | state
-            grads = {f"{n}.grad": t.grad for n, t in _tensors(others).items() if t.grad is not None}
             for name, value in (outputs | others | grads).items():
-                shared = self.sharers(value, others) if name in outputs else []
-                seen[index, name] = torch.as_tensor(value).detach().cpu().clone(), shared
+                shared = self.sharers(value, outputs | others | earlier) if name in outputs else []
+                seen[index, name] = _snapshot(value), [other for other in shared if other != name]
             for tensor in _tensors(others).values():
                 tensor.grad = None
+            if not settings["inductor_config"]["triton.cudagraphs"]:  # They reuse their outputs.
+                earlier = {f"the previous call's {name}": value for name, value in outputs.items()}
         return seen, not before.equal(torch.get_rng_state())
 
     def backward(self, outputs: dict[str, _Any], loss: _Any) -> None:
-        generator = torch.Generator().manual_seed(0)
-        terms = [
-            (output * torch.randn(output.shape, generator=generator).bfloat16().to(output)).sum()
-            for output in _tensors(outputs).values()
-            if output.requires_grad
-        ]
-        torch.autograd.backward(terms if loss is None else [loss])
+        """Without a loss, in the fixed random direction that the cell took."""
+        roots, directions = [], []
+        for name, output in _tensors(outputs).items():
+            if loss is None and output.requires_grad:
+                draw = _numpy.random.default_rng(_zlib.crc32(name.removeprefix("output").encode()))
+                steps = draw.integers(-16, 16, size=tuple(output.shape), dtype=_numpy.int8)
+                scale = 2.0 ** -(4 + min(8, round(_math.log2(max(output.numel(), 1)) / 2)))
+                roots.append(output)
+                directions.append((torch.as_tensor(steps).to(output) + 0.5) * scale)
+        if loss is not None:
+            loss.backward()
+        elif roots:
+            torch.autograd.backward(roots, directions)
 
     def sharers(self, value: _Any, others: dict[str, _Any]) -> list[str]:
-        if not isinstance(value, torch.Tensor) or not value.numel():
-            return []
-        memory = value.untyped_storage().data_ptr()
-        return [n for n, t in _tensors(others).items() if t.untyped_storage().data_ptr() == memory]
+        """Separate results may lie in one buffer, so their ranges of addresses must overlap."""
 
-    def compare(self, compiled: _Any, eager: _Any, reference: _Any) -> str | None:
-        if compiled is None:
-            return "is absent" if eager[0].any() else None
-        (got, got_shared), (plain, plain_shared) = compiled, eager
-        if (got.dtype, got.shape) != (plain.dtype, plain.shape):
-            return f"is {got.dtype} {got.shape}, but {plain.dtype} {plain.shape} in eager"
+        def span(tensor: _Any) -> range:
+            dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+            if not dense or not tensor.numel():
+                return range(0)
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+        own, spans = span(value), {name: span(other) for name, other in others.items()}
+        return sorted(n for n, s in spans.items() if s.start < own.stop and own.start < s.stop)
+
+    def compare(self, bounds: list[_Any], *runs: _Any) -> str | None:
+        (got, got_shared), (plain, plain_shared), (aim, _) = runs
+        if _form(got) != _form(plain):
+            return f"is {_form(got)}, but {_form(plain)} in eager"
         if got_shared != plain_shared:
             return f"shares memory with {got_shared}, but with {plain_shared} in eager"
-        aim = reference[0] if reference and reference[0].shape == plain.shape else plain
+        if not isinstance(plain, torch.Tensor):
+            return None
+        aim = aim if getattr(aim, "shape", None) == plain.shape else plain
         if not plain.is_floating_point():
             wrong = (got != plain) & (got != aim)
             return f"differs in {int(wrong.sum())} elements" if wrong.any() else None
-        finite = plain.isfinite() & aim.isfinite()
-        if (got.isfinite() != plain.isfinite()).logical_and(got.isfinite() != aim.isfinite()).any():
+        largest = torch.finfo(plain.dtype).max
+        got, plain, aim = got.double(), plain.double(), aim.double()
+        if ((_classes(got) != _classes(plain)) & (_classes(got) != _classes(aim))).any():
             return "disagrees with eager on where NaN and infinity are"
-        if not finite.any():
-            return None
-        got, plain, aim = (run.double()[finite] for run in (got, plain, aim))
-        error, noise, size = (x.square().mean().sqrt() for x in (got - aim, plain - aim, aim))
-        multiplier, floor = self.settings["multiplier"], self.settings["floor"]
-        worst, usual = (((run - aim).abs() / (aim.abs() + size)).max() for run in (got, plain))
-        if error > multiplier * noise + floor * size or worst > 3 * (multiplier * usual + floor):
-            return (
-                f"has an RMSE of {error:.3e}, where eager's is {noise:.3e} and its RMS {size:.3e}"
-            )
+        aim = torch.where(aim.isfinite(), aim.clamp(-largest, largest), plain)
+        for lowest, below, rmse_limit, worst_limit in bounds:
+            counted = got.isfinite() & (aim.abs() >= lowest) & (aim.abs() < below)
+            error, size = (got - aim)[counted].abs(), aim[counted].abs()
+            rmse, rms = error.square().mean().sqrt(), size.square().mean().sqrt()
+            if rmse > rmse_limit:
+                return f"has an RMSE of {rmse:.3e}, over {rmse_limit:.3e}, at an RMS of {rms:.3e}"
+            if (error > worst_limit * (size + rms)).any():
+                return f"has an element that is off by {error.max():.3e}, and an RMS of {rms:.3e}"
         return None

@@ -85,7 +85,7 @@ class Steps:
         self, whole: StrictCheck, part: StrictCheck, path: str, wrong: str | None
     ) -> None:
         try:
-            script.write(self._work, whole.subject, part.subject, path, wrong)
+            script.write(self._work, whole.subject, part, path, wrong)
         except script.CannotWrite as error:
             (self._work / SCRIPT).unlink(missing_ok=True)
             self._note(f"no script for {path or 'the whole model'}: {error}")

@@ -70,7 +70,9 @@ function addList(title, tag, items) {
 }
 
 function drawFindings() {
-  addList("Planned, but without a result", "ul", data.lost.map((name) => [make("code", name)]));
+  for (const [title, lines] of Object.entries(data.caveats)) {
+    addList(title, "ul", lines.map((line) => [make("code", line)]));
+  }
   const titles = { causes: "Causes", environment: "Faults of the environment", expected: "Expected failures" };
   for (const [kind, causes] of Object.entries(data.causes)) {
     addList(titles[kind], "ol", causes.map((cause, index) => {

@@ -1,0 +1,72 @@
+"""Removes the scratch folder of a run that was killed, which may hold gigabytes of cold caches."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pytest_inductor_accuracy.execution.environment import python_path
+from pytest_inductor_accuracy.execution.keeper import python_command
+from pytest_inductor_accuracy.execution.launcher import DETACHED
+from pytest_inductor_accuracy.execution.tenancy import is_abandoned, is_occupied
+
+_PREFIX = "inductor-accuracy-"
+_POLL_SECONDS = 0.5
+# Keepers end their cells at once, but a cell may write in that moment.
+_SECONDS_FOR_CELLS_TO_END = 1
+
+
+def scratch_folder(run_id: str) -> Path:
+    return Path(tempfile.gettempdir(), f"{_PREFIX}{run_id}")
+
+
+class Janitor:
+    """A process that outlives pytest. The first process of a run to use the folder starts it."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self._process = subprocess.Popen(
+            python_command("janitor", self._scratch),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": python_path()},
+            **DETACHED,
+        )
+        # What is left of runs whose janitor was killed with them.
+        for folder in self._scratch.parent.glob(f"{_PREFIX}*"):
+            if folder != self._scratch:
+                _remove_if_abandoned(folder)
+
+    def dismiss(self) -> None:
+        """If other workers still use the folder, the janitor stays until they have gone."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            if not self._scratch.exists():
+                self._process.kill()
+                self._process.wait()
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Such as another user's.
+        if not folder.is_symlink() and is_abandoned(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wait_and_remove(scratch: Path) -> None:
+    sys.stdin.read()
+    while is_occupied(scratch):
+        time.sleep(_POLL_SECONDS)
+    time.sleep(_SECONDS_FOR_CELLS_TO_END)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _wait_and_remove(Path(sys.argv[1]))

@@ -1,0 +1,30 @@
+"""Text that comes from a model or a user: bounded, and with nothing for a terminal to obey."""
+
+import re
+
+# GitHub Actions and Azure Pipelines take these in a job's output for commands.
+_CI_COMMAND_AT_LINE_START = re.compile(r"^([ \t]*)(?=::)", re.MULTILINE)
+_CI_COMMAND_ANYWHERE = re.compile(r"##(?=(?:vso)?\[)")
+
+
+def clip(text: str, limit: int) -> str:
+    """Both ends are kept: an error starts with its kind, and a log ends with its last words."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [{len(text) - 2 * half} characters left out] {text[-half:]}"
+
+
+def printable(text: str) -> str:
+    """Control characters become spaces, and bytes that were not UTF-8 become escapes."""
+    text = text.encode(errors="backslashreplace").decode()
+    return "".join(char if char.isprintable() or char in "\n\t" else " " for char in text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ").replace("\t", " ")
+
+
+def for_terminal(text: str) -> str:
+    text = _CI_COMMAND_AT_LINE_START.sub(r"\1\\", printable(text))
+    return _CI_COMMAND_ANYWHERE.sub(r"#\\#", text)
