@@ -40,7 +40,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install --no-deps . filelock platformdirs psutil # Reports need no torch.
+      - run: pip install --no-deps . charset-normalizer filelock msgspec # Reports need no torch.
       - uses: actions/download-artifact@v4
         with:
           pattern: shard-*
