@@ -61,7 +61,10 @@ def test_installing_the_plugin_upgrades_none_of_these(library, version):
 def test_a_suite_says_that_its_library_is_too_old_and_the_rest_still_runs(project):
     project.write("transformers-4.57.6.dist-info/METADATA", "Name: transformers\nVersion: 4.57.6")
     advice = "need transformers 5 or later, and 4.57.6 is installed"
-    for asked in (["--suite=huggingface"], ["--suite=huggingface", "--model=ViTModel"]):
+    for asked in (
+        ["--suite=huggingface", "-kElectra"],
+        ["--suite=huggingface", "--model=ViTModel"],
+    ):
         run = project.run(*asked)
         assert (run.code, run.output.count(advice)) == (pytest.ExitCode.USAGE_ERROR, 1)
 

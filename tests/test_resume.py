@@ -1,9 +1,10 @@
 """--resume keeps a verdict only while it still holds, and forgets no cell."""
 
 import json
+import os
 import sys
 
-from tests.conftest import QUICK
+from tests.conftest import CHECKOUT, QUICK
 
 COUNTED_MODEL = """
     @accuracy_model
@@ -26,7 +27,8 @@ def test_an_edit_to_anything_that_the_model_read_makes_it_run_again(project):
     site = f"user/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     project.write(f"{site}/installed_library.py", "")
     metadata = project.write(f"{site}/installed_library-1.dist-info/METADATA", "Version: 1")
-    user_site = {"PYTHONUSERBASE": str(project.folder / "user"), "PYTHONPATH": site}
+    search_path = os.pathsep.join([site, str(CHECKOUT)])
+    user_site = {"PYTHONUSERBASE": str(project.folder / "user"), "PYTHONPATH": search_path}
 
     def builds_after_resuming():
         run = project.run(file, "--backend=vendor:backend", QUICK[1], "--resume", **user_site)

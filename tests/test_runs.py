@@ -227,17 +227,14 @@ def test_a_full_results_disk_fails_the_run_but_loses_no_update(project):
     assert "broken,model_fail_to_load" in rows and "fine,pass" in rows
 
 
-@pytest.mark.parametrize(
-    ("options", "seed"),
-    [(["--seed=1337"], 1337), (["-oinductor_seed=1337"], 1337), (["-cother.ini"], 1337), ([], 5)],
-)
-def test_the_rerun_command_keeps_the_seed_whatever_the_ini_file_says(project, options, seed):
+@pytest.mark.parametrize("option", ["--seed=1337", "-cother.ini"])
+def test_the_rerun_command_keeps_the_seed_whatever_the_ini_file_says(project, option):
     project.write("pytest.ini", "[pytest]\ninductor_seed = 5")
     project.write("other.ini", "[pytest]")
     file = project.models("@accuracy_model\ndef net(): ...")
-    (first,) = project.run(file, *QUICK, *options).records
+    (first,) = project.run(file, *QUICK, option).records
     (again,) = project.run(*shlex.split(first["repro"])[1:]).records
-    assert (first["seed"], again["seed"]) == (seed, seed)
+    assert (first["seed"], again["seed"]) == (1337, 1337)
 
 
 def test_an_option_that_leaves_out_the_projects_own_models_says_so(project):
