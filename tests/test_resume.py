@@ -94,3 +94,38 @@ def test_shards_may_be_resumed_into_one_folder(project):
     for shard, code in (("1/2", 1), ("2/2", 0)):
         project.run(file, *QUICK, "--results-dir=out", "--resume", f"--shard={shard}")
         assert project.report("out").code == code
+
+
+def test_what_the_compiler_generated_is_no_source_of_a_verdict(project):
+    file = project.models("""
+        @accuracy_model
+        def net():
+            import torch
+            open("built", "a").write("x")
+            return Workload(torch.cos, (torch.randn(64),))
+    """)
+    # The first run's kernels are removed with its cold cache.
+    arguments = (file, "--shape=static", "--wrapper=default", "--resume")
+    assert project.run(*arguments, "--cold").code == 0
+    builds = (project.folder / "built").read_text()
+    assert "1 verdict reused from an earlier run" in project.run(*arguments).output
+    assert (project.folder / "built").read_text() == builds
+
+
+def test_a_large_package_is_watched_as_its_own_folder_and_no_wider(project):
+    for number in range(30):
+        project.write(f"large/part{number}.py", "")
+    project.write("large/__init__.py", "__path__.append(__path__[0] + '_build')")
+    built_elsewhere = project.write("large_build/extension.py", "")
+    file = project.models("""
+        @accuracy_model
+        def net():
+            for part in ("extension", *(f"part{number}" for number in range(30))):
+                __import__(f"large.{part}")
+            return simple()
+    """)
+    (record,) = project.run(file, *QUICK).records
+    watched = {source for source in record["sources"] if source.startswith(str(project.folder))}
+    assert watched == set(
+        map(str, (project.folder / file, project.folder / "large", built_elsewhere))
+    )

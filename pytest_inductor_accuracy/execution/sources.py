@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from pytest_inductor_accuracy.execution.environment import CACHE_VARIABLE
 from pytest_inductor_accuracy.job import Job
 
 _PLUGIN = Path(__file__).parent.parent
@@ -29,6 +30,7 @@ _MOST_FILES_OF_A_PACKAGE = 20
 # A larger file, such as a checkpoint, is known by its size and time.
 _LARGEST_HASHED = 16 << 20
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
+_CACHE_VARIABLES = (CACHE_VARIABLE, "TRITON_CACHE_DIR")
 _CHANGED_MEANWHILE = "changed during the run"
 
 
@@ -53,18 +55,21 @@ def noting_reads(paths: set[str]) -> Iterator[None]:
 def list_sources(job: Job, read: Iterable[str]) -> list[str]:
     """Absolute paths, and the names of installed libraries. Call it in the child."""
     installed = _installed_folders()
+    # Generated kernels are imported as modules, but they follow from the sources.
+    generated = _prefixes(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
     by_package: dict[str, set[str]] = defaultdict(set)
     libraries = set()
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], _file_of(module)
         if file and file.startswith(installed):
             libraries.add(package)
-        elif file and not file.startswith(f"{_PLUGIN}{os.sep}"):
-            by_package[package].add(file)
-    found = {*_named_by(job), *(p for p in read if not p.startswith((*installed, *_NOT_DATA)))}
-    for files in by_package.values():
-        many = len(files) > _MOST_FILES_OF_A_PACKAGE
-        found.update([os.path.commonpath(files)] if many else files)
+        elif file and not file.startswith((f"{_PLUGIN}{os.sep}", *generated)):
+            root = next((folder for folder in Path(file).parents if folder.name == package), file)
+            by_package[str(root)].add(file)
+    unwatched = (*installed, *generated, *_NOT_DATA)
+    found = {*_named_by(job), *(path for path in read if not path.startswith(unwatched))}
+    for root, files in by_package.items():
+        found.update([root] if len(files) > _MOST_FILES_OF_A_PACKAGE else files)
     if not job.cell.built_in:  # The versions behind a built-in model are part of its platform.
         found.update(libraries - sys.stdlib_module_names)
     return sorted(found)
@@ -109,6 +114,11 @@ def _file_of(module: object) -> str | None:
 
 def _installed_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return _prefixes(folders)
+
+
+def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:
+    """How the paths in these folders may start."""
     return tuple(f"{form}{os.sep}" for f in folders for form in (f, os.path.realpath(f)))
 
 
