@@ -265,17 +265,23 @@ def padded_product(maps):
     return left @ right
 
 
-def feature_maps(side):
-    return (randn(1, 8, side, side).contiguous(memory_format=torch.channels_last),)
+def padded_product_at(*sides):
+    # The kernel also overwrites the start of each next row. A second thread may happen to write
+    # those values last, and the output is then right.
+    torch.set_num_threads(1)
+    first, *later = (
+        (randn(1, 8, side, side).contiguous(memory_format=torch.channels_last),) for side in sides
+    )
+    return Workload(padded_product, first, later)
 
 
 @case
 def tiled_reduction_tail():
     """pytorch/pytorch#196681: the kernel writes past its output, which may abort the process."""
-    return Workload(padded_product, feature_maps(34))
+    return padded_product_at(34)
 
 
 @case
 def tiled_reduction_tail_second_shape():
     """pytorch/pytorch#196681: right at 32, a multiple of the vector width, but not at 34."""
-    return Workload(padded_product, feature_maps(32), [feature_maps(34)])
+    return padded_product_at(32, 34)
