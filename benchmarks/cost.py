@@ -22,8 +22,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.tables import print_header, print_row
-from pytest_inductor_accuracy.matrix import AXES, AXIS_DEFAULTS, Cell, Configuration, multiply
-from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS, Configuration, multiply
 
 MODELS = (
     *("BertForMaskedLM", "DistilBertForMaskedLM"),

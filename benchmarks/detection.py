@@ -21,14 +21,18 @@ from pathlib import Path
 from benchmarks import faults
 from benchmarks.faults import Fault, injector
 from benchmarks.tables import print_header, print_row
-from pytest_inductor_accuracy.check.run import prepare
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.check.pipeline import prepare
+from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
+from pytest_inductor_accuracy.child.cells import open_cell
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXES, Configuration
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.execution.resources import usable_cores
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import AXES, SUITES, Cell, Configuration
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.saved import read_records
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy.results.saved import read_records
 
 MODELS = (
     *("resnet50", "squeezenet1_1", "alexnet"),
@@ -55,18 +59,19 @@ class Trial:
 
 
 def inject_faults(cell: Cell) -> list[Trial]:
-    """The eager and fp64 runs are made once, and every faulty run is judged against them."""
-    check = prepare(Job(cell), lambda phase: None)
-    compiler = check.compiler()
+    """The eager and fp64 runs are made once, and every faulty run is compared with them."""
     trials = []
-    with compiler.active():
-        if mismatches := check.judge(check.run_compiled(compiler)).mismatches:
-            raise RuntimeError(f"{cell.id} fails with no fault: {mismatches[0].headline}")
-        for fault in list(choose_faults(cell)):
-            with injector.injecting(fault):
-                run = check.run_compiled(compiler)
-            verdict = check.judge(run)
-            trials.append(Trial(cell, fault, bool(verdict.mismatches), verdict.margin))
+    with open_cell(Job(cell)) as subject:
+        check = prepare(subject, SharedRuns())
+        compiler = check.compiler()
+        with compiler.active():
+            if mismatches := check.compare(check.run_compiled(compiler)).mismatches:
+                raise RuntimeError(f"{cell.id} fails with no fault: {mismatches[0].sentence}")
+            for fault in list(choose_faults(cell)):
+                with injector.injecting(fault):
+                    run = check.run_compiled(compiler)
+                found = check.compare(run)
+                trials.append(Trial(cell, fault, bool(found.mismatches), found.margin))
     return trials
 
 
@@ -104,7 +109,7 @@ def report_faults(options: argparse.Namespace) -> None:
     trials: list[Trial] = []
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(
-        [faults.__name__, prepare.__module__, "timm", "transformers.modeling_utils"]
+        [faults.__name__, open_cell.__module__, "timm", "transformers.modeling_utils"]
     )
     with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
         for cell, done in zip(cells, pool.map(inject_faults, cells), strict=True):

@@ -1,4 +1,4 @@
-"""Rewrites suites/sizes.csv, from which cells' memory and time are estimated.
+"""Rewrites catalog/sizes.csv, from which cells' memory and time are estimated.
 
 Run it after adding a model. Each runs once on the meta device: no memory, and a few minutes.
 """
@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from pytest_inductor_accuracy import Workload
-from pytest_inductor_accuracy.check.internals import TorchDispatchMode, tree_map_only
-from pytest_inductor_accuracy.check.leaves import tensors_in
-from pytest_inductor_accuracy.check.subject import invoke
-from pytest_inductor_accuracy.errors import CannotRunHere
-from pytest_inductor_accuracy.execution.estimates import SIZES_FILE
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
-from pytest_inductor_accuracy.suites import catalog
-from pytest_inductor_accuracy.suites.loaded import load
+from pytest_inductor_accuracy import Workload, catalog
+from pytest_inductor_accuracy.catalog.estimates import SIZES_FILE
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.suites.loaders import load
+from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, tree_map_only
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 
 class Activations(TorchDispatchMode):

@@ -7,24 +7,26 @@ from pathlib import Path
 
 import torch
 
-from pytest_inductor_accuracy.check import internals
-from pytest_inductor_accuracy.check.run import build_subject, check_cell
-from pytest_inductor_accuracy.check.subject import invoke
-from pytest_inductor_accuracy.check.upstream import ITERATIONS, upstream_compiler
+from pytest_inductor_accuracy.catalog import upstream_rules
+from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
+from pytest_inductor_accuracy.check.upstream import upstream_compiler
+from pytest_inductor_accuracy.child.cells import check_cell, open_cell
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.execution.resources import usable_cores
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Cell
-from pytest_inductor_accuracy.suites.catalog import upstream_rules
+from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.calls import invoke
 
 
 def compile_and_run(job: Job) -> str:
     """What no checker can spare: no eager run, no reference and no comparison."""
-    subject = build_subject(job, lambda phase: None)
-    compiler = upstream_compiler(subject, upstream_rules(job.cell))
-    with compiler.active(), torch.no_grad(), subject.device.autocast(subject.precision.autocast):
-        compiled = compiler.compile(subject.model, subject.calls)
-        for _ in range(ITERATIONS):
-            invoke(compiled, subject.calls[0])
+    with open_cell(job) as subject:
+        compiler = upstream_compiler(subject, upstream_rules(job.cell))
+        autocast = subject.device.autocast(subject.precision.autocast)
+        with compiler.active(), torch.no_grad(), autocast:
+            compiled = compiler.compile(subject.model, subject.calls)
+            for _ in range(ITERATIONS):
+                invoke(compiled, subject.calls[0])
     return "ran"
 
 

@@ -7,18 +7,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.text import for_terminal
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
-from pytest_inductor_accuracy.matrix import Configuration
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.baseline import read_baseline
-from pytest_inductor_accuracy.reports.findings import LOST, Findings, absent_devices
-from pytest_inductor_accuracy.reports.folder import HTML_REPORT, find_folders
-from pytest_inductor_accuracy.reports.pages import write_reports
-from pytest_inductor_accuracy.reports.saved import read_records, read_saved
-from pytest_inductor_accuracy.reports.terminal import headline, summary
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.text import for_terminal
+from pytest_inductor_accuracy.reports.terminal import status_line, summary
+from pytest_inductor_accuracy.reports.writing import write_reports
+from pytest_inductor_accuracy.results.baseline import read_baseline
+from pytest_inductor_accuracy.results.findings import LOST, Findings, absent_devices
+from pytest_inductor_accuracy.results.folder import HTML_REPORT, find_folders
+from pytest_inductor_accuracy.results.saved import read_records, read_saved
 
 _USAGE_ERROR = 2
 # What `git bisect run` makes of an exit code. It would take a usage error's 2 for "bad".
@@ -61,7 +61,7 @@ def _update(options: argparse.Namespace) -> int:
     refusals = [
         *update.refusals,
         *(
-            f"{r.cell.id}: {headline(r)}"
+            f"{r.cell.id}: {status_line(r)}"
             for r in saved.records
             if r.result.status is Status.INFRA_ERROR
         ),
@@ -93,10 +93,10 @@ def _bisect(options: argparse.Namespace) -> int:
         records = list(read_records(Path(folder)).values())
     seen = records[0].result.statuses_seen if len(records) == 1 else []
     if any(status.blames_compiler for status in seen):
-        code, verdict = _BAD, "bad"
+        code, word = _BAD, "bad"
     else:
-        code, verdict = (_GOOD, "good") if seen == [Status.PASS] else (_SKIP, "cannot be judged")
-    _show(f"{verdict}: {'|'.join(seen) or 'the cell gave no verdict'}")
+        code, word = (_GOOD, "good") if seen == [Status.PASS] else (_SKIP, "cannot be judged")
+    _show(f"{word}: {'|'.join(seen) or 'the cell gave no verdict'}")
     return code
 
 

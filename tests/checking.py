@@ -3,10 +3,11 @@
 import torch
 
 from pytest_inductor_accuracy import Workload
-from pytest_inductor_accuracy.check.run import check_cell
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Cell, Configuration
-from pytest_inductor_accuracy.suites.loaded import Loaded
+from pytest_inductor_accuracy.child.cells import check_cell
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import Loaded
 
 # With the eager backend, a branch on this is a miscompilation of the test's own choosing.
 compiling = torch.compiler.is_compiling

@@ -2,10 +2,11 @@
 
 import json
 
-from pytest_inductor_accuracy.matrix import Cell, Configuration
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.plan import Plan
-from pytest_inductor_accuracy.result import Result, Status
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.results.plan import Plan
 
 PLATFORM = {"torch": "2.14.1", "torch_commit": "5c48869", "hardware": "some CPU"}
 OUTCOMES = {"pass": "passed", "skipped": "skipped"}

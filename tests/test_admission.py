@@ -2,10 +2,11 @@ import contextlib
 
 import pytest
 
+from pytest_inductor_accuracy.catalog.estimates import estimate_memory
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.execution import resources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
-from pytest_inductor_accuracy.execution.estimates import estimate_memory
-from pytest_inductor_accuracy.matrix import Cell, Configuration
 
 GIB = 1 << 30
 

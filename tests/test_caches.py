@@ -10,13 +10,15 @@ import pytest
 import torch
 
 from pytest_inductor_accuracy import Workload
-from pytest_inductor_accuracy.check import sharing
-from pytest_inductor_accuracy.check.run import check_cell, prepare
+from pytest_inductor_accuracy.check.pipeline import prepare
+from pytest_inductor_accuracy.child import disk_runs
+from pytest_inductor_accuracy.child.cells import check_cell, open_cell, shared_runs_for
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.workload import Loaded
 from pytest_inductor_accuracy.execution.caches import Caches
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Cell, Configuration
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.suites.loaded import Loaded
 from tests.checking import Stateful, compiling, randn
 
 
@@ -96,14 +98,15 @@ def test_a_torn_entry_is_made_again(run, tmp_path, spoil):
 def test_the_cell_that_made_the_runs_holds_them_on_disk(tmp_path):
     loaded = Loaded(Workload(torch.nn.Linear(3, 2), (randn(4, 3),)), "test", read_only_weights=True)
     job = Job(Cell("test_it.py", "model", Configuration()), shared_runs=str(tmp_path))
-    check = prepare(job, lambda phase: None, lambda job: loaded)
+    with open_cell(job, lambda job: loaded) as subject:
+        check = prepare(subject, shared_runs_for(job))
     mapped = {region.path for region in psutil.Process().memory_maps()}
     assert not check.shared.reused
     assert [str(path) in mapped for path in tmp_path.glob("*.pt")] == [True, True]
 
 
 def test_shared_runs_stay_within_their_limit(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "RUNS_LIMIT", 1)
+    monkeypatch.setattr(disk_runs, "RUNS_LIMIT", 1)
     for seed in range(3):
         run(job={"seed": seed})
     assert len(list(tmp_path.glob("*.pt"))) == 1

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy import catalog
 
 BERT = "huggingface::BertForMaskedLM"
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_inductor_accuracy.cli import main
-from pytest_inductor_accuracy.result import Diagnosis, Status
+from pytest_inductor_accuracy.core.result import Diagnosis, Status
 from tests.records import record, save
 
 COMMAND = (sys.executable, "-m", "pytest_inductor_accuracy.cli")
@@ -31,7 +31,7 @@ def test_report_merges_shards_and_imports_no_torch(tmp_path):
     assert ran.returncode == 0
     assert "1 newly failing, 0 fixed" in ran.stdout
     imported = [line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()]
-    assert "pytest_inductor_accuracy.record" in imported and "torch" not in imported
+    assert "pytest_inductor_accuracy.core.record" in imported and "torch" not in imported
     assert "2 cells: 1 failed, 1 passed" in (tmp_path / "all/report.md").read_text()
 
 

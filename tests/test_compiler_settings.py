@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
-from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.core.result import Status
 from tests.checking import Stateful, check, compiling, randn
 
 
@@ -31,6 +31,7 @@ def test_freezing():
 
 def test_max_autotune_times_its_kernels_whatever_ran_before():
     for _ in range(2):
+        counters.clear()
         layer = nn.Linear(32, 32)
         check(layer, randn(16, 32), backend="inductor", max_autotune=True, freezing=True)
         assert counters["inductor"]["select_algorithm_autotune"] > 0

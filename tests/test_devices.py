@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_inductor_accuracy.check.devices import Device
-from pytest_inductor_accuracy.check.probe import describe_device
-from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.child.probe import describe_device
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn
 
 
@@ -28,8 +28,7 @@ def card(request, monkeypatch):
     monkeypatch.setattr(Device, "target", torch.device("cpu"))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
-    yield SimpleNamespace(kind=kind, module=module)
-    torch.use_deterministic_algorithms(False)
+    return SimpleNamespace(kind=kind, module=module)
 
 
 def test_the_card_is_described(card):
@@ -40,16 +39,16 @@ def test_the_card_is_described(card):
 
 
 def test_the_assigned_card_runs_deterministically_without_tf32(card):
-    Device(card.kind, card=2).activate()
-    card.module.set_device.assert_called_once_with(2)
-    assert torch.are_deterministic_algorithms_enabled()
-    assert not torch.backends.cudnn.allow_tf32
-    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+    with open_device(card.kind, card=2).activated():
+        card.module.set_device.assert_called_once_with(2)
+        assert torch.are_deterministic_algorithms_enabled()
+        assert not torch.backends.cudnn.allow_tf32
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
 
 
 def test_autocast_is_the_devices_own(card, monkeypatch):
     monkeypatch.setattr(torch, "autocast", mock.MagicMock())
-    with Device(card.kind).autocast(torch.float16):
+    with open_device(card.kind).autocast(torch.float16):
         torch.autocast.assert_called_once_with(card.kind, dtype=torch.float16)
 
 

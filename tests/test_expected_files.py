@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.expectations.judge import judge
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
 from pytest_inductor_accuracy.expectations.update import update_expectations
-from pytest_inductor_accuracy.matrix import Cell, Configuration
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.result import Result, Status
 
 HERE = {"torch": "2.14.1"}
 HEADER = "name,accuracy,graph_breaks"
@@ -40,7 +41,7 @@ def write(folder, content, name=OWN_FILE):
 
 
 def find(folder, cell, platform=HERE):
-    return Folder(folder).find(cell, platform)
+    return ExpectedFolder(folder).find(cell, platform)
 
 
 SAVED_AS = {
@@ -205,7 +206,7 @@ def test_a_later_folder_wins_and_keeps_only_its_differences(tmp_path):
     records = [record(cell("a")), record(cell("b"), "crash"), record(cell("c"), graph_breaks=1)]
     update_expectations([base, platform], records)
     assert (platform / OWN_FILE).read_text().split() == [HEADER, "b,crash,", "c,pass,1"]
-    folders = [Folder(base), Folder(platform)]
+    folders = [ExpectedFolder(base), ExpectedFolder(platform)]
     assert [find_expectation(folders, cell(m), HERE).text for m in "ab"] == ["pass", "crash"]
 
 

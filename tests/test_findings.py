@@ -2,12 +2,12 @@
 
 import pytest
 
-from pytest_inductor_accuracy.causes import group_by_cause
-from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.reports.baseline import read_baseline
-from pytest_inductor_accuracy.reports.findings import Findings
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.result import Diagnosis
 from pytest_inductor_accuracy.reports.terminal import summary
-from pytest_inductor_accuracy.result import Diagnosis
+from pytest_inductor_accuracy.results.baseline import read_baseline
+from pytest_inductor_accuracy.results.causes import group_by_cause
+from pytest_inductor_accuracy.results.findings import Findings
 from tests.records import PLATFORM, record, save
 
 UPSTREAM_HEADER = "dev,name,batch_size,accuracy\n"

@@ -95,7 +95,7 @@ def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(projec
     file = project.models(FATAL_MODELS)
     project.write(
         "conftest.py",
-        "from pytest_inductor_accuracy.reports import progress\nprogress.INTERVAL_SECONDS = 2",
+        "from pytest_inductor_accuracy.plugin import progress\nprogress.INTERVAL_SECONDS = 2",
     )
     run = project.run(file, *QUICK, "-n3", "--cell-timeout=15", "--update-expected")
     records = run.by_model

@@ -1,8 +1,9 @@
 import pytest
 
 from pytest_inductor_accuracy import Workload, accuracy_model
-from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.matrix import AXES, SWITCHES, Cell, Configuration, multiply
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXES, SWITCHES, Configuration, multiply
+from pytest_inductor_accuracy.core.errors import InputError
 from tests.seeded import given, st
 
 configurations = st.builds(

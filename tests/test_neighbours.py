@@ -20,7 +20,7 @@ def test_an_unrelated_project_is_left_alone(project, workers):
         import sys
         def test_it(request):
             assert request.config.getoption("--device") == "phone"
-            assert not {"torch", "pytest_inductor_accuracy.session"} & set(sys.modules)
+            assert not {"torch", "pytest_inductor_accuracy.plugin.session"} & set(sys.modules)
         """,
     )
     run = project.run(

@@ -8,12 +8,12 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from pytest_inductor_accuracy.matrix import AXES, Configuration, multiply
-from pytest_inductor_accuracy.reports.baseline import Baseline
-from pytest_inductor_accuracy.reports.findings import Findings
+from pytest_inductor_accuracy.core.configuration import AXES, Configuration, multiply
 from pytest_inductor_accuracy.reports.markdown import render_markdown
-from pytest_inductor_accuracy.reports.pages import write_reports
-from pytest_inductor_accuracy.reports.upstream_csv import write_upstream_csvs
+from pytest_inductor_accuracy.reports.writing import write_reports
+from pytest_inductor_accuracy.results.baseline import Baseline
+from pytest_inductor_accuracy.results.findings import Findings
+from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
 from tests.records import PLATFORM, record
 
 NAME = "=cmd|' /C calc'!A0 <b>x</b>"

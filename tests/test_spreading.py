@@ -6,11 +6,13 @@ import sys
 
 import execnet.script.socketserver
 
-from pytest_inductor_accuracy import schedule
-from pytest_inductor_accuracy.execution.estimates import estimate_seconds
-from pytest_inductor_accuracy.matrix import AXIS_DEFAULTS, SUITES, Cell, Configuration, multiply
-from pytest_inductor_accuracy.reports.progress import long_run_warning
-from pytest_inductor_accuracy.suites import catalog
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXIS_DEFAULTS, Configuration, multiply
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.execution import schedule
+from pytest_inductor_accuracy.plugin.progress import long_run_warning
 from tests.conftest import QUICK
 from tests.seeded import given, st
 

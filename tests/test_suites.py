@@ -6,21 +6,24 @@ import timm
 import torch
 import transformers
 
-from pytest_inductor_accuracy.check.run import check_cell
-from pytest_inductor_accuracy.check.subject import invoke
-from pytest_inductor_accuracy.execution.estimates import SIZES_FILE
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import SUITES, Cell, Configuration
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.suites import catalog, huggingface
-from pytest_inductor_accuracy.suites.images import varied_images
-from pytest_inductor_accuracy.suites.loaded import load
-from pytest_inductor_accuracy.suites.pruning import prune_repeats
-from pytest_inductor_accuracy.suites.weights import give_signal
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.catalog.estimates import SIZES_FILE
+from pytest_inductor_accuracy.child.cells import check_cell
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.suites import huggingface
+from pytest_inductor_accuracy.suites.loaders import load
+from pytest_inductor_accuracy.suites.preparation.images import varied_images
+from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
+from pytest_inductor_accuracy.suites.preparation.weights import give_signal
+from pytest_inductor_accuracy.tensors.calls import invoke
 
 
 def job(suite, model, folder=None, **config):
-    return Job(Cell(suite, model, Configuration(backend="eager", **config)), torchbench_dir=folder)
+    return Job(Cell(suite, model, Configuration(backend="eager", **config)), checkout=folder)
 
 
 def build(suite, model, **config):

@@ -3,10 +3,11 @@ import torch
 from torch import nn
 from torch._dynamo.utils import same
 
-from pytest_inductor_accuracy.check.upstream import disagreement
-from pytest_inductor_accuracy.matrix import Cell, Configuration
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.suites.catalog import upstream_rules
+from pytest_inductor_accuracy.catalog import upstream_rules
+from pytest_inductor_accuracy.check.compare.same import disagreement
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.result import Status
 from tests.checking import Stateful, check, compiling, randn
 from tests.seeded import event, given, settings, st
 

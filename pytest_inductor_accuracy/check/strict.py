@@ -1,86 +1,66 @@
-"""The strict protocol: two eager runs, the reference, then the compiled run."""
+"""The strict protocol: two eager runs and a reference, and then a comparison of every value."""
 
-import contextlib
-import functools
-import logging
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from pytest_inductor_accuracy.check import sizes
-from pytest_inductor_accuracy.check.comparison import Baseline
-from pytest_inductor_accuracy.check.compiler import Compiler
-from pytest_inductor_accuracy.check.copying import Copier
-from pytest_inductor_accuracy.check.faults import Announce, CellEnded, headline, stage
-from pytest_inductor_accuracy.check.jitter import jitterable_weights, jittered
-from pytest_inductor_accuracy.check.observation import (
-    Call,
-    Kind,
-    Observation,
-    observe,
-    same_leaf,
-    share_equal_leaves,
+from pytest_inductor_accuracy.check.compare.assessment import (
+    Assessment,
+    Measurement,
+    assess,
+    measure,
 )
-from pytest_inductor_accuracy.check.reference import RandomDtypes, run_reference
-from pytest_inductor_accuracy.check.seeding import seed_everything
-from pytest_inductor_accuracy.check.sharing import SharedRuns
-from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject
-from pytest_inductor_accuracy.check.verdict import Verdict
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.result import Result, Status
-
-log = logging.getLogger(__name__)
+from pytest_inductor_accuracy.check.compare.comparison import Comparison
+from pytest_inductor_accuracy.check.compare.evidence import word_comparison
+from pytest_inductor_accuracy.check.compare.noise import Noise
+from pytest_inductor_accuracy.check.compare.pairing import (
+    Targets,
+    pair_with_reference,
+    pair_with_targets,
+    without_state,
+)
+from pytest_inductor_accuracy.check.compare.preconditions import (
+    why_eager_is_unsteady,
+    why_nothing_to_compare,
+)
+from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.phases import (
+    Announce,
+    CheckEnded,
+    announce_nothing,
+    blaming,
+    phase,
+)
+from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.eager import run_eager_twice, run_jittered, uncompiled
+from pytest_inductor_accuracy.check.runs.observation import Kind, Observation
+from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
+from pytest_inductor_accuracy.check.runs.recorder import observe
+from pytest_inductor_accuracy.check.runs.reference import run_reference
+from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import Result, Status
 
 
 @dataclass(frozen=True)
-class _EagerRuns:
-    calls: Calls
-    first: Observation
-    second: Observation
-    random_dtypes: list[torch.dtype]
-    notes: list[str]
-
-
 class StrictCheck:
-    """Creating it makes every run but the compiled one."""
+    """What `prepare_strict` found. `pipeline.PreparedCheck` says how it is used."""
 
-    def __init__(self, subject: Subject, announce: Announce) -> None:
-        self.subject = subject
-        self.shared = SharedRuns(subject)
-        announce("eager run")
-        runs = self.shared.eager(functools.partial(self._run_eager_twice, announce))
-        eager, subject.calls = runs.first, runs.calls
-        subject.notes += runs.notes
-        with stage(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
-            reference = self.shared.reference(
-                eager,
-                runs.random_dtypes,
-                functools.partial(run_reference, subject, runs.random_dtypes),
-                keep=lambda made: made.note is None,
-            )
-        self.reference = reference.name
-        if reference.note:
-            subject.notes.append(f"the reference is {reference.name}: {reference.note}")
-        if subject.config.training and not _has_gradients(eager):
-            subject.notes.append("no gradient was compared: nothing requires one")
-        self.baseline = Baseline(
-            eager,
-            reference.observation,
-            functools.partial(_run_jittered, subject, announce),
-            subject.precision.compute,
-            subject.loaded.multiplier,
-        )
-        if reason := self.baseline.why_nothing_to_compare():
-            raise CellEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
-        if reason := self.baseline.add_second_run(runs.second):
-            raise CellEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
+    subject: Subject
+    shared: SharedRuns
+    reference: str
+    notes: Sequence[str]
+    eager: Observation
+    targets: Targets
+    # It grows when a comparison needs more samples, and later comparisons use those too.
+    noise: Noise
+    announce: Announce
 
-    def compiler(self, job: Job | None = None) -> Compiler:
+    def compiler(self, options: CheckOptions | None = None) -> Compiler:
         dynamic = self.subject.config.shape == "dynamic"
-        dimensions = sizes.dynamic_dimensions(self.subject.calls) if dynamic else {}
-        return Compiler(job or self.subject.job, dimensions)
+        dimensions = dynamic_dimensions(self.subject.calls) if dynamic else {}
+        return Compiler(options or self.subject.options, dimensions)
 
     def run_compiled(self, compiler: Compiler) -> Observation:
         instance = self.subject.instance()
@@ -92,83 +72,61 @@ class StrictCheck:
             return compiled(*args, **kwargs)
 
         try:
-            return observe(self.subject, instance, counted)
-        except Exception:
-            if started > 1:
-                self.subject.notes.append(f"the first call ran; it was call {started} that raised")
-            raise
+            with blaming(Status.FAIL_TO_RUN):
+                return observe(self.subject, instance, counted)
+        except CheckEnded as ended:
+            notes = [f"the first call ran; it was call {started} that raised"] * (started > 1)
+            raise CheckEnded(dataclasses.replace(ended.result, notes=notes)) from None
 
-    def judge(self, run: Observation) -> Verdict:
-        # An AOTInductor package keeps its buffers to itself; they show in later calls' outputs.
-        return self.baseline.judge(run, state_visible=self.subject.config.wrapper != "aoti")
+    def compare(self, run: Observation) -> Comparison:
+        eager = self.eager
+        if self.subject.config.wrapper == "aoti":
+            # An AOTInductor package keeps its buffers to itself. They show only in later outputs.
+            eager, run = without_state(eager), without_state(run)
+        measurements = measure(pair_with_targets(self.targets, run))
+        assessments = [self._assess_with_enough_noise(each) for each in measurements]
+        return word_comparison(eager, run, assessments)
 
-    def _run_eager_twice(self, announce: Announce) -> _EagerRuns:
-        subject = self.subject
-        notes: list[str] = []
-        with stage(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), _uncompiled():
-            first = self._plan_calls_and_run(notes)
-        random_dtypes = RandomDtypes()
-        drew = self._drew_random_numbers()
-        with stage(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), _uncompiled():
-            if subject.loaded.read_only_weights and not drew and self._repeats_exactly(first[0]):
-                second = first
-            else:
-                instance = subject.instance()
-                with random_dtypes if drew else contextlib.nullcontext():
-                    second = share_equal_leaves(first, observe(subject, instance))
-        return _EagerRuns(subject.calls, first, second, random_dtypes.dtypes, notes)
+    def _assess_with_enough_noise(self, measurement: Measurement) -> Assessment:
+        """Eager runs again, with jittered weights, for as long as a value is near its limit."""
+        target = measurement.target
+        while (assessment := assess(measurement, self.noise)) is None:
+            number, steps = self.noise.next_jitter(target)
+            self.noise.add_jittered(steps, run_jittered(self.subject, number, steps, self.announce))
+        return assessment
 
-    def _repeats_exactly(self, first: Call) -> bool:
-        """A recipe that gives its first call's bits again is spared the other calls."""
-        instance = self.subject.instance()
-        (again,) = observe(self.subject, Instance(instance.model, instance.calls[:1]))
-        return first.leaves.keys() == again.leaves.keys() and all(
-            same_leaf(leaf, again.leaves[name]) for name, leaf in first.leaves.items()
+
+def prepare_strict(
+    given: Subject, shared: SharedRuns, announce: Announce = announce_nothing
+) -> StrictCheck:
+    announce("eager run")
+    runs = shared.eager(given, lambda: run_eager_twice(given, announce))
+    subject, eager = given.with_calls(runs.calls), runs.first
+
+    with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
+        reference = shared.reference(
+            subject,
+            eager,
+            runs.random_dtypes,
+            lambda: run_reference(subject, runs.random_dtypes),
+            worth_keeping=lambda made: made.note is None,
         )
 
-    def _plan_calls_and_run(self, notes: list[str]) -> Observation:
-        """There are at least two calls, and for a dynamic cell two sizes if the model allows."""
-        subject = self.subject
-        given = subject.calls
-        if subject.config.shape == "dynamic":
-            try:
-                further = sizes.further_calls(given)
-                subject.calls = [*given, *further]
-                if further:
-                    return observe(subject, subject.instance())
-            except CellEnded:
-                raise
-            except Exception as error:
-                notes.append(
-                    f"only one size was tried; give another in more_inputs ({headline(error)})"
-                )
-        subject.calls = given if len(given) > 1 else [given[0], Copier().copy(given[0])]
-        return observe(subject, subject.instance())
+    targets = pair_with_reference(
+        eager, reference.observation or [], subject.precision.compute, subject.loaded.multiplier
+    )
+    if reason := why_nothing_to_compare(eager):
+        raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+    if reason := why_eager_is_unsteady(eager, runs.second, targets, subject.precision.compute):
+        raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
 
-    def _drew_random_numbers(self) -> bool:
-        after_run = self.subject.device.random_state()
-        seed_everything(self.subject.job.seed)
-        return after_run != self.subject.device.random_state()
-
-
-def _run_jittered(subject: Subject, announce: Announce, run: int, steps: int) -> Observation | None:
-    if not jitterable_weights(subject.model):
-        return None
-    announce("measuring noise")
-    instance = subject.instance()
-    try:
-        with _uncompiled(), jittered(instance.model, subject.precision.compute, run, steps):
-            return observe(subject, instance)
-    except Exception:
-        log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)
-        return None
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Also for a model that calls torch.compile itself."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
+    notes = list(runs.notes)
+    if reference.note:
+        notes.append(f"the reference is {reference.name}: {reference.note}")
+    if subject.config.training and not _has_gradients(eager):
+        notes.append("no gradient was compared: nothing requires one")
+    noise = Noise(targets, runs.second)
+    return StrictCheck(subject, shared, reference.name, notes, eager, targets, noise, announce)
 
 
 def _has_gradients(observation: Observation) -> bool:

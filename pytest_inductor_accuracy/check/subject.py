@@ -1,36 +1,32 @@
-"""A workload made ready for one cell, from which every run takes a fresh copy."""
+"""A workload made ready for one configuration. Every run takes a fresh copy of it."""
 
-import inspect
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.copying import Copier, share_state
-from pytest_inductor_accuracy.check.devices import Device
-from pytest_inductor_accuracy.check.faults import CellEnded, headline
-from pytest_inductor_accuracy.check.leaves import attribute_state, tensors_in
-from pytest_inductor_accuracy.check.precision import ORDINARY_FLOATS, PRECISIONS
-from pytest_inductor_accuracy.check.seeding import seed_everything
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.result import Result, Status
-from pytest_inductor_accuracy.suites.loaded import Loaded
-from pytest_inductor_accuracy.workload import Inputs
+from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.phases import CheckEnded
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.workload import Inputs, Loaded
+from pytest_inductor_accuracy.tensors.calls import as_module, invoke
+from pytest_inductor_accuracy.tensors.copying import Copier, share_state
+from pytest_inductor_accuracy.tensors.devices import Device, open_device
+from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in
+from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS, PRECISIONS, Precision
+from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 Calls = list[Inputs]
+# Builds the workload. The check owns what it returns, and may call it again for another model.
+Load = Callable[[], Loaded]
+
+_IMAGE_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def split_inputs(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
-
-
-def invoke(model: Callable[..., Any], inputs: Inputs) -> Any:
-    args, kwargs = split_inputs(inputs)
-    return model(*args, **kwargs)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Instance:
     """One run's own model and inputs."""
 
@@ -38,22 +34,37 @@ class Instance:
     calls: Calls
 
 
+@dataclass(frozen=True)
 class Subject:
-    def __init__(self, job: Job, load: Callable[[Job], Loaded], dtype: str | None = None) -> None:
-        self.job = job
-        self.config = job.cell.config
-        self.device = Device(self.config.device, job.card)
-        self.dtype = dtype or self.config.dtype
-        self.precision = PRECISIONS[self.dtype]
-        self.notes: list[str] = []
-        self._load = load
-        self.loaded, built = self._build()
-        self.model, self.calls = built.model, built.calls
-        self.notes += self.loaded.notes
-        if self.config.channels_last and not any(
-            tensor.ndim in (4, 5) for _, tensor in tensors_in([self.model, self.calls])
-        ):
-            self.notes.append("channels_last changes nothing: no weight or input is an image")
+    """The model and inputs under test, in the dtype, layout and mode of the configuration.
+
+    `build_subject` makes it. Its own model is never run: each run calls `instance` for a copy, so
+    that no run sees the state that another left.
+    """
+
+    options: CheckOptions
+    device: Device
+    precision: Precision
+    loaded: Loaded
+    model: torch.nn.Module
+    calls: Calls
+    load: Load
+
+    @property
+    def config(self) -> Configuration:
+        return self.options.config
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self.loaded.notes)
+        if self.config.channels_last and not _images_in([self.model, self.calls]):
+            notes.append("channels_last changes nothing: no weight or input is an image")
+        if dtype := self.options.forced_dtype:
+            notes.append(f"ran in {dtype}, as the upstream harness runs this model")
+        return notes
+
+    def with_calls(self, calls: Calls) -> "Subject":
+        return dataclasses.replace(self, calls=calls)
 
     def instance(
         self,
@@ -61,7 +72,7 @@ class Subject:
         device: torch.device | None = None,
         share_weights: bool | None = None,
     ) -> Instance:
-        """A copy with its own mutable state, by default in the cell's dtype and on its device."""
+        """A copy with its own mutable state, by default with the same dtype and device."""
         if share_weights is None:
             share_weights = self.loaded.read_only_weights and dtype is None and device is None
         copier = Copier(dtype, device)
@@ -70,66 +81,62 @@ class Subject:
         except (TypeError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-        # It holds something that deepcopy refuses, such as a lock.
+        # The model holds something that deepcopy refuses, such as a lock, so it is built again.
         copier = Copier(dtype, device)
-        model = self._build()[1].model
+        model = build_subject(self.load, self.options).model
         if share_state(model, self.model):  # Its function hands out one object, such as a global.
-            model = self._copy_what_can_be(copier, share_weights)
+            model = copy_what_can_be(self.model, copier, share_weights)
         else:
             _convert_in_place(model, dtype or self.precision.storage, device or self.device.target)
         return Instance(model, copier.copy(self.calls))
 
-    def _copy_what_can_be(self, copier: Copier, share_weights: bool) -> torch.nn.Module:
-        copier.keep_uncopyable(self.model)
-        try:
-            return copier.copy_model(self.model, share_weights)
-        except (TypeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            reason = (
-                "each run needs its own model, but this one cannot be copied, and its function "
-                f"does not build a new one ({headline(error)})"
-            )
-            raise CellEnded(Result(Status.MODEL_FAIL_TO_LOAD, reason)) from None
 
-    def _build(self) -> tuple[Loaded, Instance]:
-        seed_everything(self.job.seed)
-        loaded = self._load(self.job)
-        workload = loaded.workload
-        model = workload.model
-        if not isinstance(model, torch.nn.Module):
-            model = _Function(model)
-        if not (self.config.training and loaded.trains_in_train_mode):
-            model.eval()
-        elif not any(module.training for module in model.modules()):
-            model.train()  # A mixture of modes is deliberate, as with frozen BatchNorm.
-        if any(torch.nn.parameter.is_lazy(weight) for weight in model.parameters()):
-            with torch.no_grad():
-                invoke(model, Copier().copy(workload.inputs))
-        _convert_in_place(model, self.precision.storage, self.device.target)
-        given = [workload.inputs, *workload.more_inputs]
-        calls = Copier(self.precision.storage, self.device.target).copy(given)
-        if self.config.channels_last:
-            for _, tensor in tensors_in([model, calls]):
-                if tensor.ndim in (4, 5):
-                    layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
-                    tensor.data = tensor.data.contiguous(memory_format=layout)
-        return loaded, Instance(model, calls)
+def build_subject(load: Load, options: CheckOptions) -> Subject:
+    """The model that `load` returns is converted in place, so a large one is never held twice."""
+    config = options.config
+    device = open_device(config.device, options.card)
+    precision = PRECISIONS[options.forced_dtype or config.dtype]
+    seed_everything(options.seed)
+    loaded = load()
+    workload = loaded.workload
+    model = as_module(workload.model)
+    if not (config.training and loaded.trains_in_train_mode):
+        model.eval()
+    elif not any(module.training for module in model.modules()):
+        model.train()  # A mixture of modes is left alone: it is how BatchNorm layers are frozen.
+    if any(torch.nn.parameter.is_lazy(weight) for weight in model.parameters()):
+        with torch.no_grad():
+            invoke(model, Copier().copy(workload.inputs))
+    _convert_in_place(model, precision.storage, device.target)
+    calls = Copier(precision.storage, device.target).copy([workload.inputs, *workload.more_inputs])
+    if config.channels_last:
+        for image in _images_in([model, calls]):
+            image.data = image.data.contiguous(memory_format=_IMAGE_LAYOUTS[image.ndim])
+    return Subject(options, device, precision, loaded, model, calls, load)
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-        # A bound method brings its module, whose weights and buffers must be found.
-        self.owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
+def copy_what_can_be(
+    model: torch.nn.Module, copier: Copier, share_weights: bool = False
+) -> torch.nn.Module:
+    """A copy that shares with the model only the parts that deepcopy refuses, such as a lock."""
+    copier.keep_uncopyable(model)
+    try:
+        return copier.copy_model(model, share_weights)
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = (
+            "each run needs its own model, but this one cannot be copied, and its function "
+            f"does not build a new one ({describe_error(error)})"
+        )
+        raise CheckEnded(Result(Status.MODEL_FAIL_TO_LOAD, reason)) from None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+
+def _images_in(value: object) -> list[torch.Tensor]:
+    return [tensor for _, tensor in tensors_in(value) if tensor.ndim in _IMAGE_LAYOUTS]
 
 
 def _convert_in_place(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """One tensor at a time, so that a large model is never held twice."""
     model.to(device)
     attributes = [value for _, value in attribute_state(model) if isinstance(value, torch.Tensor)]
     for tensor in (*model.parameters(), *model.buffers(), *attributes):

@@ -1,1 +1,1 @@
-"""Runs each cell in a process of its own, as memory and cores allow."""
+"""pytest's side of the child processes: starting, admitting, watching and ending them."""

@@ -11,15 +11,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.plumbing import handoff
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.execution.launcher import memory_of
 from pytest_inductor_accuracy.execution.tenancy import is_alive
-from pytest_inductor_accuracy.files import read_json, write_json
 
 _POLL_SECONDS = 0.1
 
 
 @dataclass
-class Ticket:
+class Ticket(PlainData):
     cell_id: str
     memory: int
     device: str
@@ -35,7 +38,7 @@ class Ticket:
         return memory_of(Path(self.folder)) if self.folder else 0
 
     def phase(self) -> str:
-        return (self.folder and read_json(Path(self.folder, "phase"))) or "starting"
+        return (self.folder and read_json(Path(self.folder, handoff.PHASE))) or "starting"
 
 
 class Queue:
@@ -73,7 +76,8 @@ class Queue:
             first = next(t for t in tickets if not t.admitted and t.device == ticket.device)
             if first != ticket or len(running) >= self._cores:
                 return False
-            if ticket.device != "cpu":
+            free = [0]
+            if device_type(ticket.device).is_accelerator:
                 # One cell to a card, so that running out of its memory is that cell's own doing.
                 taken = {other.card for other in running if other.device == ticket.device}
                 free = [card for card in range(ticket.cards) if card not in taken]
@@ -82,18 +86,18 @@ class Queue:
             held = sum(max(other.memory, other.memory_in_use()) for other in running)
             if running and held + ticket.memory > self._memory:
                 return False
-            ticket.card = 0 if ticket.device == "cpu" else free[0]
+            ticket.card = free[0]
             ticket.admitted, ticket.since = True, time.time()
             self._write(ticket)
             return True
 
     def _read(self) -> list[Ticket]:
-        tickets = [Ticket(**read_json(path)) for path in self._folder.glob("*.ticket")]
+        tickets = [Ticket.from_dict(read_json(path)) for path in self._folder.glob("*.ticket")]
         alive = [ticket for ticket in tickets if is_alive(ticket.owner)]
         return sorted(alive, key=lambda ticket: (ticket.since, ticket.owner))
 
     def _write(self, ticket: Ticket) -> None:
-        write_json(self._path(ticket), dataclasses.asdict(ticket))
+        write_json(self._path(ticket), ticket.to_dict())
 
     def _path(self, ticket: Ticket) -> Path:
         return self._folder / f"{ticket.serial}.ticket"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import platformdirs
 
-from pytest_inductor_accuracy.execution.environment import CACHE_VARIABLE
+from pytest_inductor_accuracy.core.plumbing.files import evict_oldest, read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE
 from pytest_inductor_accuracy.execution.tenancy import Tenancy, is_abandoned
-from pytest_inductor_accuracy.files import evict_oldest, read_json, write_json
 
 COMPILED_LIMIT = 10 << 30
 

@@ -3,15 +3,20 @@
 import re
 import signal
 
-from pytest_inductor_accuracy.execution.keeper import ENDING_SIGNALS
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from pytest_inductor_accuracy.core.plumbing.processes import ENDING_SIGNALS
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.launcher import Child
-from pytest_inductor_accuracy.result import Result, Status
 
-_DIED_READING_RESULTS = re.compile(
-    r'^Current thread .*\n +File ".*pytest_inductor_accuracy[/\\]check[/\\]'
-    r'(observation|comparison|bounds|aliasing)\.py"',
-    re.MULTILINE,
+# The parts of this package that only read the tensors of a run. A test checks that they exist.
+TENSOR_READERS = (
+    "check/compare/",
+    "check/runs/observation.py",
+    "check/runs/recorder.py",
+    "tensors/aliasing.py",
 )
+# In the stack that faulthandler prints, the innermost frame comes first.
+_INNERMOST_FILE = re.compile(r'^Current thread .*\n +File "(.*)"', re.MULTILINE)
 _EARLIER_DAMAGE = (
     "It died while the check read the run's tensors, so the stack does not show the culprit. "
     "Most likely an earlier kernel wrote out of bounds."
@@ -29,7 +34,9 @@ def read_result(child: Child, phase: str) -> Result:
 
 def explain_stack(log_tail: str) -> str:
     """A damaged heap seldom kills the code that damaged it."""
-    if _DIED_READING_RESULTS.search(log_tail):
+    innermost = _INNERMOST_FILE.search(log_tail)
+    file = innermost[1].replace("\\", "/") if innermost else ""
+    if any(f"{PACKAGE_FOLDER.name}/{reader}" in file for reader in TENSOR_READERS):
         return f"{_EARLIER_DAMAGE}\n\n{log_tail}"
     return log_tail
 

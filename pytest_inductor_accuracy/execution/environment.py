@@ -4,34 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-_COMPILER_PREFIXES = (
-    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
-    *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY"),
-)
-# Each would make a cell something other than its id says.
-_OVERRIDING = (
-    *("TORCHINDUCTOR_CPP_WRAPPER", "TORCHINDUCTOR_FX_WRAPPER", "TORCHINDUCTOR_FREEZING"),
-    *("TORCHINDUCTOR_MAX_AUTOTUNE", "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM"),
-    *("TORCHINDUCTOR_MAX_AUTOTUNE_POINTWISE", "TORCHINDUCTOR_CUDAGRAPHS"),
-    *("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS"),
-    *("TORCH_COMPILE_BACKEND", "TORCH_COMPILE_DYNAMIC_SOURCES", "TORCH_COMPILE_UNBACKED_SOURCES"),
-)
-_OVERRIDING_PREFIXES = ("TORCH_BISECT_", "TORCH_COMPILE_OVERRIDE_")
-CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-
-
-def ignored_variables() -> list[str]:
-    return sorted(n for n in os.environ if n in _OVERRIDING or n.startswith(_OVERRIDING_PREFIXES))
-
-
-def inherited_variables() -> dict[str, str]:
-    """The compiler's settings that reach the cells."""
-    left_out = {*ignored_variables(), CACHE_VARIABLE}
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_COMPILER_PREFIXES) and name not in left_out
-    }
+from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, device_type
+from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE, ignored_variables
 
 
 def python_path() -> str:
@@ -55,6 +29,8 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         CACHE_VARIABLE: str(cache),
         "PYTHONPATH": python_path(),
     }
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    if not device_type(device).is_accelerator:
+        # Once torch has seen a card, its process can no longer be forked.
+        for accelerator in DEVICE_TYPES.values():
+            environment.update(accelerator.hidden_by)
     return environment

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.plumbing.processes import python_command
 from pytest_inductor_accuracy.execution.environment import python_path
-from pytest_inductor_accuracy.execution.keeper import python_command
 from pytest_inductor_accuracy.execution.launcher import DETACHED
 from pytest_inductor_accuracy.execution.tenancy import is_abandoned, is_occupied
 
@@ -33,7 +33,7 @@ class Janitor:
 
     def start(self) -> None:
         self._process = subprocess.Popen(
-            python_command("janitor", self._scratch),
+            python_command("execution.janitor", self._scratch),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -19,9 +19,11 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from pytest_inductor_accuracy.execution.keeper import LOG_LIMIT, kill_tree, python_command
+from pytest_inductor_accuracy.core.plumbing import handoff
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.handoff import LOG_LIMIT
+from pytest_inductor_accuracy.core.plumbing.processes import kill_tree, python_command
 from pytest_inductor_accuracy.execution.tenancy import add_tenant
-from pytest_inductor_accuracy.files import read_json, write_json
 
 # macOS forbids forking once its frameworks are loaded, and Windows cannot fork.
 CAN_FORK = sys.platform == "linux"
@@ -45,18 +47,18 @@ class Child:
 
     @property
     def answer(self) -> dict[str, Any] | None:
-        answer: dict[str, Any] | None = read_json(self.folder / "answer")
+        answer: dict[str, Any] | None = read_json(self.folder / handoff.ANSWER)
         return answer
 
     @property
     def exit_code(self) -> int | None:
-        code: int | None = read_json(self.folder / "exit")
+        code: int | None = read_json(self.folder / handoff.EXIT_CODE)
         return code
 
     @property
     def sources(self) -> list[str]:
         """Empty if it died before its model was built."""
-        return read_json(self.folder / "sources") or []
+        return read_json(self.folder / handoff.SOURCES) or []
 
     def wait(self, seconds: float) -> bool:
         """Whether the keeper has ended, which it does only after the child."""
@@ -67,7 +69,7 @@ class Child:
         return self._lifeline.returncode is not None
 
     def dump_stack(self) -> None:
-        if sys.platform != "win32" and (pid := read_json(self.folder / "pid")):
+        if sys.platform != "win32" and (pid := read_json(self.folder / handoff.PID)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
                 time.sleep(0.3)
@@ -78,7 +80,7 @@ class Child:
                 self._lifeline.shutdown(socket.SHUT_WR)
         elif self._lifeline.stdin:
             self._lifeline.stdin.close()
-        pid = read_json(self.folder / "pid")
+        pid = read_json(self.folder / handoff.PID)
         if pid and self.wait(_SECONDS_TO_DIE) and self.exit_code is None:
             kill_tree(pid)  # Its keeper was killed first.
 
@@ -91,7 +93,7 @@ class Child:
 
     def log(self) -> str:
         """The end of what it printed."""
-        with contextlib.suppress(FileNotFoundError), (self.folder / "log").open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), (self.folder / handoff.LOG).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_LIMIT))
             return log.read().decode(errors="replace")
         return ""
@@ -101,7 +103,7 @@ def memory_of(folder: Path) -> int:
     """What the child of this folder and its compilers hold now."""
     total = 0
     with contextlib.suppress(psutil.Error):
-        if pid := read_json(folder / "pid"):
+        if pid := read_json(folder / handoff.PID):
             root = psutil.Process(pid)
             for process in (root, *root.children(recursive=True)):
                 total += process.memory_info().rss
@@ -124,10 +126,10 @@ class Launcher:
     ) -> Iterator[Child]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
-        write_json(folder / "request", {**request, "sys_path": list(map(str, sys.path))})
+        write_json(folder / handoff.REQUEST, {**request, "sys_path": list(map(str, sys.path))})
         connection = self._connect(environment) if fork and CAN_FORK else None
         if connection is None:
-            child = Child(folder, self._popen(python_command("keeper", folder), environment))
+            child = Child(folder, self._popen(python_command("child.keeper", folder), environment))
         else:
             message = {"folder": str(folder), "preload": list(preload)}
             connection.sendall(json.dumps(message).encode() + b"\n")
@@ -169,7 +171,7 @@ class Launcher:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(address))
             listener.listen(128)
-            command = python_command("forkserver", listener.fileno())
+            command = python_command("child.forkserver", listener.fileno())
             self._servers.append(self._popen(command, environment, pass_fds=[listener.fileno()]))
 
     def _popen(

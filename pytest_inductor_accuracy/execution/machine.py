@@ -12,20 +12,21 @@ from typing import Any
 
 from filelock import FileLock
 
-from pytest_inductor_accuracy.errors import BrokenEnvironment
-from pytest_inductor_accuracy.execution import diagnosis, janitor, resources, sources
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.catalog.estimates import estimate_memory
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.devices import HOST, device_type
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+from pytest_inductor_accuracy.execution import diagnosing, janitor, resources, stamps
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
 from pytest_inductor_accuracy.execution.environment import child_environment
-from pytest_inductor_accuracy.execution.estimates import estimate_memory
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
-from pytest_inductor_accuracy.files import read_json, write_json
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Cell
-from pytest_inductor_accuracy.result import Diagnosis, Result, Status
-from pytest_inductor_accuracy.suites import catalog
 
 _GIB = 1 << 30
 _MEMORY_RESERVE = _GIB // 2
@@ -60,7 +61,7 @@ class Machine:
         budget = self._once("memory", lambda: resources.available_memory() - 3 * _MEMORY_RESERVE)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
 
-    def ask(self, task: str, on: str = "cpu", **arguments: Any) -> Any:
+    def ask(self, task: str, on: str = HOST.name, **arguments: Any) -> Any:
         """Put a question to torch or a model library, without importing them here."""
         with self._start(task, arguments, on) as child:
             child.wait(_QUESTION_SECONDS)
@@ -124,7 +125,7 @@ class Machine:
 
         try:
             with self.queue.admit(ticket, self._check_still_wanted):
-                return diagnosis.diagnose(run_step, work, seconds)
+                return diagnosing.diagnose(run_step, work, seconds)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
@@ -184,7 +185,7 @@ class Machine:
             if result.status is Status.CRASH:
                 result.detail = explain_stack(result.detail)
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
-            result.sources = sources.stamp_all(child.sources, self._started)
+            result.sources = stamps.stamp_all(child.sources, self._started)
             return result, child.log(), crowded_out or child.exit_code is None
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
@@ -222,7 +223,7 @@ class Machine:
         self, task: str, arguments: dict[str, Any], device: str, preload: list[str] | None = None
     ) -> Iterator[Child]:
         environment = child_environment(device, self._caches.compiled, self._compile_threads)
-        forked = device == "cpu"
+        forked = not device_type(device).is_accelerator
         with self._launcher.start(task, arguments, environment, forked, preload or ()) as child:
             try:
                 yield child

@@ -12,6 +12,11 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
+    """The physical cores, within the affinity mask and the quota of every enclosing cgroup.
+
+    loky.cpu_count() would do but for reading only the root cgroup's quota. That misses the limit
+    of a job that Slurm or systemd runs in a nested one.
+    """
     limits = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
     with contextlib.suppress(AttributeError):  # macOS has no affinity.
         limits.append(len(psutil.Process().cpu_affinity()))

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_inductor_accuracy.errors import InputError, suggest
-from pytest_inductor_accuracy.result import Status
+from pytest_inductor_accuracy.core.errors import InputError, suggest
+from pytest_inductor_accuracy.core.result import Status
 
 COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
 CAUSE_COLUMN = "failure_cause"

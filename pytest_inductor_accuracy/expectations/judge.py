@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.causes import failure_cause
+from pytest_inductor_accuracy.core.record import Outcome
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.expectations.expectation import Expectation
-from pytest_inductor_accuracy.record import Outcome
-from pytest_inductor_accuracy.result import Result, Status
 
 # As upstream's check_graph_breaks.py allows.
 _TOLERATED_LOSS_OF_CALLS = 0.05

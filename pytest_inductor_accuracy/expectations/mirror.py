@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_inductor_accuracy.expectations.folders import ADVISORY_MARKER
+from pytest_inductor_accuracy.expectations.lookup import ADVISORY_MARKER
+from pytest_inductor_accuracy.expectations.platforms import OLDER_SUFFIX, PLATFORMS_FILE
 from pytest_inductor_accuracy.expectations.table import SIZE_LIMIT
 
-_PATTERNS = ("*.csv", "*.platform.json", ADVISORY_MARKER)
+_PATTERNS = ("*.csv", PLATFORMS_FILE, f"*{OLDER_SUFFIX}", ADVISORY_MARKER)
 
 
 def pack(folder: Path) -> dict[str, bytes]:

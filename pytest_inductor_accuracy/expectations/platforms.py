@@ -1,47 +1,100 @@
-"""The versions and hardware behind rows, kept in <file>.platform.json beside each CSV."""
+"""The versions and hardware that each row was recorded with, kept in a folder's platforms.json.
+
+Earlier releases kept a `<name>.platform.json` beside each CSV. Such a file is still read, and it
+wins, because only a later run of such a release can have left it beside platforms.json. An update
+of the CSV moves its content into platforms.json.
+"""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from pytest_inductor_accuracy.errors import InputError
-from pytest_inductor_accuracy.files import read_json, write_json
+import msgspec
+from filelock import SoftFileLock
+
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+
+PLATFORMS_FILE = "platforms.json"
+OLDER_SUFFIX = ".platform.json"
 
 Platform = Mapping[str, str]
 
-
-def read_platforms(rows: Path) -> dict[str, Platform]:
-    """By model."""
-    path = _beside(rows)
-    try:
-        groups = (read_json(path) or {"recorded_with": []})["recorded_with"]
-        return {model: dict(group["platform"]) for group in groups for model in group["models"]}
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{path}: not a record of platforms; delete it to start anew") from None
+_FORMAT_VERSION = 1
 
 
-def record_platforms(rows: Path, by_model: Mapping[str, Platform]) -> None:
-    before = read_platforms(rows)
-    after = {**before, **by_model}
-    if after == before:
-        return
-    groups: dict[str, dict[str, Any]] = {}
-    for model, platform in sorted(after.items()):
-        key = json.dumps(platform, sort_keys=True)
-        groups.setdefault(key, {"platform": platform, "models": []})["models"].append(model)
-    write_json(_beside(rows), {"format_version": 1, "recorded_with": list(groups.values())})
+@dataclass
+class _Group:
+    """The rows that were recorded with one platform."""
+
+    platform: dict[str, str]
+    # In platforms.json: the models, by the name of their CSV.
+    files: dict[str, list[str]] = field(default_factory=dict)
+    # In the older file beside one CSV: the models.
+    models: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Content:
+    recorded_with: list[_Group]
+    format_version: int = _FORMAT_VERSION
+
+
+def read_platforms(csv: Path) -> dict[str, Platform]:
+    """The platform of each model's row in that CSV."""
+    rows = _read_rows(csv)
+    return {model: platform for (file, model), platform in rows.items() if file == csv.name}
+
+
+def record_platforms(csv: Path, by_model: Mapping[str, Platform], lock_seconds: float) -> None:
+    # The CSV's own lock does not cover platforms.json if the CSV is a link into another folder.
+    with SoftFileLock(csv.with_name(".platforms.lock"), timeout=lock_seconds):
+        before = _read_rows(csv)
+        after = before | {(csv.name, model): platform for model, platform in by_model.items()}
+        if after != before:
+            _write_rows(csv.with_name(PLATFORMS_FILE), after)
+            csv.with_suffix(OLDER_SUFFIX).unlink(missing_ok=True)
 
 
 def difference(recorded: Platform | None, current: Platform) -> str:
-    """Empty if they are the same platform."""
+    """What the recorded platform had that the current one has not. Empty if they are the same."""
     if recorded is None:
         return "an unknown platform"
     changed = [name for name in recorded if recorded[name] != current.get(name)]
     return ", ".join(f"{name} {recorded[name]}" for name in changed)
 
 
-def _beside(rows: Path) -> Path:
-    return rows.with_suffix(".platform.json")
+def _read_rows(csv: Path) -> dict[tuple[str, str], Platform]:
+    """By file name and model: all of platforms.json, and the older file of this one CSV."""
+    rows: dict[tuple[str, str], Platform] = {
+        (file, model): group.platform
+        for group in _read_groups(csv.with_name(PLATFORMS_FILE))
+        for file, models in group.files.items()
+        for model in models
+    }
+    for group in _read_groups(csv.with_suffix(OLDER_SUFFIX)):
+        rows |= {(csv.name, model): group.platform for model in group.models}
+    return rows
+
+
+def _read_groups(path: Path) -> list[_Group]:
+    try:
+        content = msgspec.convert(read_json(path) or {"recorded_with": []}, _Content)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        problem = f"not a record of platforms ({error}); delete it to start anew"
+        raise InputError(f"{path}: {problem}") from None
+    if content.format_version > _FORMAT_VERSION:
+        raise InputError(f"{path}: written by a newer pytest-inductor-accuracy")
+    return content.recorded_with
+
+
+def _write_rows(path: Path, rows: Mapping[tuple[str, str], Platform]) -> None:
+    groups: dict[str, _Group] = {}
+    for (file, model), platform in sorted(rows.items()):
+        group = groups.setdefault(json.dumps(platform, sort_keys=True), _Group(dict(platform)))
+        group.files.setdefault(file, []).append(model)
+    recorded = [{"platform": group.platform, "files": group.files} for group in groups.values()]
+    write_json(path, {"format_version": _FORMAT_VERSION, "recorded_with": recorded})

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_inductor_accuracy.errors import InputError, suggest
+from pytest_inductor_accuracy.core.configuration import AXES
+from pytest_inductor_accuracy.core.errors import InputError, suggest
 from pytest_inductor_accuracy.expectations.expectation import (
     CAUSE_COLUMN,
     COUNTER_COLUMNS,
@@ -14,7 +15,6 @@ from pytest_inductor_accuracy.expectations.expectation import (
     parse_statuses,
 )
 from pytest_inductor_accuracy.expectations.table import Line, Table
-from pytest_inductor_accuracy.matrix import AXES
 
 _STATUS_COLUMNS = ("accuracy", *AXES["dtype"])
 

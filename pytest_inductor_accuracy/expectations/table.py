@@ -11,7 +11,7 @@ from typing import Any
 
 import charset_normalizer
 
-from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.expectations.expectation import CAUSE_COLUMN
 
 SIZE_LIMIT = 10 << 20

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from filelock import SoftFileLock, Timeout
 
-from pytest_inductor_accuracy.causes import failure_cause
-from pytest_inductor_accuracy.errors import InputError
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.files import write_atomically
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.expectations.expectation import (
     CAUSE_COLUMN,
     CAUSE_SEPARATOR,
     COUNTER_COLUMNS,
     Expectation,
 )
-from pytest_inductor_accuracy.expectations.folders import Folder, find_expectation
 from pytest_inductor_accuracy.expectations.judge import cause_changed, changed_counters
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
 from pytest_inductor_accuracy.expectations.platforms import record_platforms
 from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
-from pytest_inductor_accuracy.files import write_atomically
-from pytest_inductor_accuracy.record import Record
 
 _LOCK_SECONDS = 60
 # Keeps neighbouring rows out of each other's merge conflicts.
@@ -45,7 +45,7 @@ def check_writable(folder: Path) -> None:
 
 def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Update:
     """A row is added only where it would differ from what the earlier folders say."""
-    *earlier, target = (Folder(path) for path in paths)
+    *earlier, target = (ExpectedFolder(path) for path in paths)
     update = Update()
     by_file: dict[Path, dict[tuple[str, str], list[tuple[Record, Place]]]] = {}
     for record in records:
@@ -73,7 +73,7 @@ def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Upd
 
 
 def _update_file(
-    groups: list[list[tuple[Record, Place]]], earlier: list[Folder], update: Update
+    groups: list[list[tuple[Record, Place]]], earlier: list[ExpectedFolder], update: Update
 ) -> None:
     """Each group is the results that share one value of the file."""
     place = groups[0][0][1]
@@ -103,7 +103,7 @@ def _update_file(
     update.changes += changes
     if place.own_layout and platforms:
         try:
-            record_platforms(place.path, platforms)
+            record_platforms(place.path, platforms, _LOCK_SECONDS)
         except (InputError, OSError) as error:
             update.refusals.append(f"the platforms of {place.path}: {error}")
 

@@ -1,1 +1,1 @@
-"""What a run leaves behind, and what it shows in the terminal."""
+"""Shows a run's findings in the terminal, in report.md and in report.html."""

@@ -8,10 +8,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from pytest_inductor_accuracy.causes import Cause
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis
-from pytest_inductor_accuracy.result import CLOSE_MARGIN
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
+from pytest_inductor_accuracy.results.causes import Cause
+from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis
 
 _PAGE = Path(__file__).with_name("page")
 # With 10,000 failing cells, the page stays under 50 MB.

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_inductor_accuracy.causes import Cause
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.findings import Findings, describe_diagnosis, plural
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.text import printable
+from pytest_inductor_accuracy.core.plumbing.text import printable
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.results.causes import Cause
+from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis, plural
 
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000

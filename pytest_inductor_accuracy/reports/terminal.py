@@ -4,17 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.causes import Cause, without_model_name
-from pytest_inductor_accuracy.expectations.folders import shipped_folder
-from pytest_inductor_accuracy.record import Record
-from pytest_inductor_accuracy.reports.findings import LOST, Findings, describe_diagnosis, plural
-from pytest_inductor_accuracy.result import Status
-from pytest_inductor_accuracy.text import one_line
+from pytest_inductor_accuracy.core.plumbing.text import one_line
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.expectations.lookup import shipped_folder
+from pytest_inductor_accuracy.results.causes import Cause, without_model_name
+from pytest_inductor_accuracy.results.findings import LOST, Findings, describe_diagnosis, plural
 
 _LISTED = 10
 
 
-def headline(record: Record) -> str:
+def status_line(record: Record) -> str:
     result = record.result
     if result.status is Status.PASS:
         return record.surprise or "pass"
@@ -23,7 +23,7 @@ def headline(record: Record) -> str:
 
 def failure_text(record: Record) -> str:
     result = record.result
-    paragraphs = [headline(record), result.detail]
+    paragraphs = [status_line(record), result.detail]
     paragraphs.append("\n".join(f"note: {note}" for note in result.notes))
     paragraphs.append(result.steadiness)
     if record.resumed:

@@ -1,1 +1,1 @@
-"""The built-in models. Only `catalog` may be imported by pytest; the loaders need torch."""
+"""Builds the model and inputs of a cell. `loaders` says what each suite's module provides."""

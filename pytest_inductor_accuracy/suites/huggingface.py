@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.errors import CannotRunHere
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Configuration
-from pytest_inductor_accuracy.suites import catalog
-from pytest_inductor_accuracy.suites.batches import batch_sizes
-from pytest_inductor_accuracy.suites.loaded import Loaded, require
-from pytest_inductor_accuracy.suites.transformer_inputs import make_inputs
-from pytest_inductor_accuracy.suites.weights import NEGLIGIBLE_DROPOUT, give_signal, silence_dropout
-from pytest_inductor_accuracy.workload import Workload
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.suites.loaders import require
+from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
+from pytest_inductor_accuracy.suites.preparation.transformer_inputs import make_inputs
+from pytest_inductor_accuracy.suites.preparation.weights import (
+    NEGLIGIBLE_DROPOUT,
+    give_signal,
+    silence_dropout,
+)
 
 _SMALL_LENGTH = 64
 _SMALL_DEPTH = 2

@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.suites.loaded import Loaded
-from pytest_inductor_accuracy.workload import DECLARATION_ATTRIBUTE, Declaration, Workload
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import (
+    DECLARATION_ATTRIBUTE,
+    Declaration,
+    Loaded,
+    Workload,
+)
 
 
 def load(job: Job) -> Loaded:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.errors import CannotRunHere
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Configuration
-from pytest_inductor_accuracy.suites import catalog
-from pytest_inductor_accuracy.suites.images import SMALL_SIDE, image_workload
-from pytest_inductor_accuracy.suites.loaded import Loaded, require
-from pytest_inductor_accuracy.workload import Workload
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.suites.loaders import require
+from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
 
 
 def load(job: Job) -> Loaded:

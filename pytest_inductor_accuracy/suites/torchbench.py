@@ -2,13 +2,14 @@
 
 import dataclasses
 
-from pytest_inductor_accuracy.errors import CannotRunHere
-from pytest_inductor_accuracy.job import Job
-from pytest_inductor_accuracy.matrix import Configuration
-from pytest_inductor_accuracy.suites import catalog, huggingface, timm, torchbench_checkout
-from pytest_inductor_accuracy.suites.images import SMALL_SIDE, image_workload
-from pytest_inductor_accuracy.suites.loaded import Loaded, require
-from pytest_inductor_accuracy.workload import Workload
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.suites import huggingface, timm, torchbench_checkout
+from pytest_inductor_accuracy.suites.loaders import require
+from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
 
 _IMAGENET_SIDE = 224
 
@@ -16,13 +17,17 @@ _IMAGENET_SIDE = 224
 def load(job: Job) -> Loaded:
     cell = job.cell
     recipe = catalog.recipe("torchbench", cell.model)
-    if torchbench_checkout.is_here(job.torchbench_dir):
+    if torchbench_checkout.is_here(job.checkout):
         loaded = torchbench_checkout.load(job, recipe)
     else:
         workload = _from_recipe(cell.model, recipe, cell.config)
         loaded = Loaded(workload, f"recipe ({recipe.library})", read_only_weights=True)
     in_eval = cell.config.protocol == "upstream" and catalog.upstream_rules(cell).eval_mode
     return dataclasses.replace(loaded, trains_in_train_mode=not in_eval)
+
+
+def known_names() -> list[str]:
+    return []
 
 
 def _from_recipe(name: str, recipe: catalog.Recipe, config: Configuration) -> Workload:

@@ -7,40 +7,40 @@ import importlib.util
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.check.copying import Copier
-from pytest_inductor_accuracy.errors import BrokenEnvironment, CannotRunHere
-from pytest_inductor_accuracy.job import Job
+from pytest_inductor_accuracy.catalog import Recipe, is_importable
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.suites import SUITES, Checkout
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.suites import huggingface
-from pytest_inductor_accuracy.suites.catalog import (
-    TORCHBENCH_PACKAGE,
-    Recipe,
-    torchbench_is_importable,
-)
-from pytest_inductor_accuracy.suites.loaded import Loaded
-from pytest_inductor_accuracy.suites.pruning import prune_repeats
-from pytest_inductor_accuracy.suites.weights import give_signal, silence_dropout
-from pytest_inductor_accuracy.workload import Workload
+from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
+from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
+from pytest_inductor_accuracy.tensors.copying import Copier
 
 log = logging.getLogger(__name__)
 
+_CHECKOUT = cast(Checkout, SUITES["torchbench"].checkout)
 _SMALL_BATCH = 2
 
 
 def is_here(folder: str | None) -> bool:
     if folder is not None and folder not in sys.path:
         sys.path.insert(0, folder)
-    return torchbench_is_importable()
+    return is_importable(_CHECKOUT)
 
 
 def load(job: Job, recipe: Recipe) -> Loaded:
     config = job.cell.config
     small = config.scale == "small"
     batch = config.batch_size or (min(recipe.batch, _SMALL_BATCH) if small else recipe.batch)
+    # On an accelerator, TorchBench would otherwise cast some models to half precision.
+    precision = ["--precision", "fp32"] if device_type(config.device).is_accelerator else []
     notes = []
     with contextlib.nullcontext() if config.pretrained else _without_downloads(recipe, small):
         cls = _model_class(job.cell.model)
@@ -52,8 +52,7 @@ def load(job: Job, recipe: Recipe) -> Loaded:
                 test="train" if config.training else "eval",
                 device=config.device,
                 batch_size=None if fixed else batch,
-                # It would otherwise cast some models to half precision on an accelerator.
-                extra_args=[] if config.device == "cpu" else ["--precision", "fp32"],
+                extra_args=precision,
             )
         except NotImplementedError as refusal:
             raise CannotRunHere(f"TorchBench does not run it here: {refusal}") from refusal
@@ -75,7 +74,7 @@ def load(job: Job, recipe: Recipe) -> Loaded:
 
 def _model_class(name: str) -> Any:
     for group in ("models", "canary_models"):
-        module = f"{TORCHBENCH_PACKAGE}.{group}.{name}"
+        module = f"{_CHECKOUT.package}.{group}.{name}"
         if importlib.util.find_spec(module) is not None:
             cls = importlib.import_module(module).Model
             if not hasattr(cls, "name"):

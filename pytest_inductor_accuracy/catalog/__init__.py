@@ -1,0 +1,97 @@
+"""The models of each built-in suite, from the TOML lists in this folder. It imports no torch."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.suites import Checkout
+from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_OLDEST_MAJOR_VERSIONS = {"transformers": 5, "timm": 1}
+
+# A user's own model is held to the rules of upstream's suite of miscellaneous models.
+_RULES_FOR_OWN_MODELS = "torchbench"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build one model. The comment atop each list explains the fields it uses."""
+
+    library: str | None = None
+    architecture: str = ""
+    batch: int = 1
+    length: int = 128
+    labels: bool = True
+    config: Mapping[str, Any] = field(default_factory=dict)
+    small: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None
+    fixed_batch: bool = False
+    fixed_length: bool = False
+    reason: str = ""
+
+
+def list_path(suite: str) -> Path:
+    return Path(__file__).with_name(f"{suite}.toml")
+
+
+def model_names(suite: str) -> list[str]:
+    return sorted(_read(suite)["models"])
+
+
+def recipe(suite: str, model: str) -> Recipe:
+    """A name that is not listed gets the suite's defaults."""
+    listed = _read(suite)
+    return Recipe(
+        **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
+    )
+
+
+@functools.cache
+def why_too_old(library: str | None) -> str | None:
+    """None if the recipes can use the installed library, or if it is not installed."""
+    if library not in _OLDEST_MAJOR_VERSIONS:
+        return None
+    try:
+        version = importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    oldest = _OLDEST_MAJOR_VERSIONS[library]
+    if int(version.partition(".")[0]) >= oldest:
+        return None
+    return (
+        f"the built-in models need {library} {oldest} or later, and {version} is installed: "
+        f'pip install "{library}>={oldest}"'
+    )
+
+
+def is_importable(checkout: Checkout) -> bool:
+    spec = importlib.util.find_spec(checkout.package)
+    # PyPI may have an unrelated package of the same name, so look for the models too.
+    return bool(spec and spec.origin and Path(spec.origin).with_name("models").is_dir())
+
+
+def upstream_rules(cell: Cell) -> UpstreamRules:
+    """For each setting, the first matching rule that gives it."""
+    facts = dataclasses.asdict(cell.config) | {"model": cell.model if cell.built_in else None}
+    settings: dict[str, Any] = {}
+    for rule in _read(cell.suite if cell.built_in else _RULES_FOR_OWN_MODELS)["upstream"]:
+        if all(facts[name] in values for name, values in rule.get("when", {}).items()):
+            settings = rule["set"] | settings
+    return UpstreamRules(**settings)
+
+
+@functools.cache
+def _read(suite: str) -> dict[str, Any]:
+    return tomllib.loads(list_path(suite).read_text(encoding="utf-8"))

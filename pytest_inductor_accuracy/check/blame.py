@@ -1,0 +1,116 @@
+"""Decides whose fault an exception is, and words it."""
+
+import contextlib
+import errno
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, describe_error
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from pytest_inductor_accuracy.core.plumbing.text import clip
+from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, Result, Status
+
+_SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
+# These classes are given by package and name, because most come from libraries that need not be
+# installed. The name alone would also match a class of the user's own.
+_ENVIRONMENT_ERRORS = {
+    "builtins": {"ConnectionError"},
+    "socket": {"gaierror"},
+    "ssl": {"SSLError"},
+    "urllib": {"URLError"},
+    **{client: {"HTTPError"} for client in ("urllib3", "httpx", "httpx2")},
+    "requests": {"RequestException"},
+    "huggingface_hub": {"HfHubHTTPError", "LocalEntryNotFoundError"},
+    "torch": {"InvalidCxxCompiler", "TritonMissing"},
+}
+_ENVIRONMENT_MESSAGES = re.compile(
+    r"No space left on device|Disk quota exceeded|Killed signal terminated program"
+    r"|virtual memory exhausted|(Python|omp)\.h'?:? (No such file|file not found)"
+    r"|cannot open shared object file|version `GLIBC\w*_[\d.]+' not found|DLL load failed"
+)
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    r"|(CUDA|HIP|XPU)( error:)? out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
+)
+_RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
+_HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
+
+
+def result_of_exception(error: BaseException, blame: Status) -> Result:
+    """The status is `blame`, unless the error asks for a skip or shows that the machine failed."""
+    if isinstance(error, CannotRunHere) or _is_pytests_skip(error):
+        return Result(Status.SKIPPED, str(error))
+    detail = _traceback(error)
+    for cause in _causes(error):
+        if _is_environmental(cause, blame):
+            reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
+            return Result(Status.INFRA_ERROR, reason, detail)
+    reason = _recompile_limit_reached(error) or describe_error(error)
+    return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
+        for cause in _causes(error)
+    )
+
+
+def _is_pytests_skip(error: BaseException) -> bool:
+    """pytest is looked up rather than imported: only a user's file brings it into this process."""
+    pytest = sys.modules.get("pytest")
+    return pytest is not None and isinstance(error, pytest.skip.Exception)
+
+
+def _recompile_limit_reached(error: BaseException) -> str | None:
+    """Dynamo's own message would name only the flag that we set to forbid fallbacks."""
+    for cause in _causes(error):
+        if limit := _RECOMPILE_LIMIT.search(str(cause)):
+            return (
+                f"a function needs more graphs than torch._dynamo.config.{limit[1]} ({limit[2]}) "
+                "allows; TORCH_LOGS=recompiles says why"
+            )
+    return None
+
+
+def _is_environmental(error: BaseException, blame: Status) -> bool:
+    # In the compiled run, a missing file or module may be one that the compiler failed to write.
+    if blame is not Status.FAIL_TO_RUN and isinstance(
+        error, ModuleNotFoundError | FileNotFoundError | PermissionError
+    ):
+        return True
+    return (
+        isinstance(error, BrokenEnvironment)
+        or any(
+            cls.__name__ in _ENVIRONMENT_ERRORS.get(cls.__module__.partition(".")[0], ())
+            for cls in type(error).__mro__
+        )
+        or (isinstance(error, OSError) and error.errno in _SYSTEM_ERRNOS)
+        or _ENVIRONMENT_MESSAGES.search(str(error)) is not None
+    )
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        yield cause
+        seen.append(cause)
+        context = None if cause.__suppress_context__ else cause.__context__
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or context
+
+
+def _traceback(error: BaseException) -> str:
+    """The traceback, without this package's frames at its start."""
+    frames = error.__traceback__
+    while frames and frames.tb_next:
+        file = frames.tb_frame.f_code.co_filename
+        if not (file.startswith(str(PACKAGE_FOLDER)) or file == contextlib.__file__):
+            break
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return _HINTS.sub("", clip(text, DETAIL_LIMIT)).rstrip()

@@ -1,0 +1,204 @@
+"""The strict rule for one tensor. docs/check.md gives it in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+# The compiled run may be this many times as far from the reference as eager is.
+MULTIPLIER = 3.0
+# A large output in half precision gets less: Inductor rounds less often than eager does there, and
+# with many elements one run measures eager's noise well.
+LARGE_HALF_OUTPUT_MULTIPLIER = 2.0
+LARGE_TENSOR = 1000
+# A single element gets this much more room than the RMSE, since a maximum varies more than a mean.
+WORST_ELEMENT_FACTOR = 8 / 3
+# The relative error that is allowed even where eager has none.
+FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
+# Where the true value is zero, a result is pure rounding, and varies more with the order of a sum.
+VANISHING_FACTOR = 10.0
+
+# The true value counts as zero if its RMS is this far below eager's error.
+_ZERO_BESIDE_NOISE = 1e-3
+# It also does if it is this far below the RMS of its peers, and no more than twice eager's error.
+_ZERO_BESIDE_PEERS = 1e-9
+# Tensors are widened to float64 in chunks of this many elements, to save memory.
+_CHUNK = 1 << 18
+# Masks are filled with -1e4 or beyond, and beside such values any error in the other elements looks
+# small. So elements from this magnitude up are measured apart, if the gap to the others is as wide
+# as this.
+_FILL_MAGNITUDE = 8192.0
+_FILL_GAP = 100.0
+
+# A range of magnitudes, from the first up to but not including the second.
+Band = tuple[float, float]
+_EVERYTHING: Band = (0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """How far one run is from the reference."""
+
+    rmse: float = 0.0
+    # The largest |error| / (|reference| + its RMS), and where it is.
+    worst: float = 0.0
+    worst_index: int = 0
+    # NaNs and infinities that neither eager nor the reference has there, and the reverse.
+    misplaced: int = 0
+    misplaced_index: int = 0
+
+
+@dataclass(frozen=True)
+class Limit:
+    """How far from the reference a run may be."""
+
+    noise: float
+    multiplier: float
+    tolerance: float
+    worst: float
+
+    @property
+    def rmse(self) -> float:
+        return self.multiplier * self.noise + self.tolerance
+
+    def margin(self, deviation: Deviation) -> float:
+        """The share of the limit that an error uses. Above 1 it fails."""
+        if deviation.misplaced or math.isnan(deviation.rmse):
+            return math.inf
+        return max(ratio(deviation.rmse, self.rmse), ratio(deviation.worst, self.worst))
+
+
+class Yardstick:
+    """Measures how far runs of one floating-point tensor are from its reference.
+
+    Get them from `for_tensor`, which gives one for the whole tensor, or two if it holds a mask's
+    fill values: first for the ordinary elements, and then for the fill.
+    """
+
+    def __init__(self, reference: torch.Tensor, eager: torch.Tensor, band: Band) -> None:
+        self.reference = reference
+        self.eager = eager
+        self.band = band
+        self.count, squares = 0, 0.0
+        for _, target, _ in self._chunks():
+            target = target[counted] if (counted := self._counted(target)) is not None else target
+            self.count += len(target)
+            squares += float(target.dot(target))
+        self.rms = math.sqrt(squares / max(self.count, 1))
+        self.eager_deviation = self.measure(eager)
+
+    @classmethod
+    def for_tensor(cls, reference: torch.Tensor, eager: torch.Tensor) -> list["Yardstick"]:
+        whole = cls(reference, eager, _EVERYTHING)
+        if whole.rms * math.sqrt(whole.count) < _FILL_MAGNITUDE:
+            return [whole]
+        small = cls(reference, eager, (0.0, _FILL_MAGNITUDE))
+        large = cls(reference, eager, (_FILL_MAGNITUDE, math.inf))
+        apart = large.count and small.rms > 0 and large.rms > _FILL_GAP * small.rms
+        # If eager's small values are mostly error, they are the remains of large ones that
+        # cancelled. They are then measured together with those.
+        return [small, large] if apart and small.eager_deviation.rmse < small.rms else [whole]
+
+    def measure(self, run: torch.Tensor) -> Deviation:
+        squares, worst, worst_index, misplaced, misplaced_index = 0.0, 0.0, 0, 0, 0
+        for start, target, where in self._chunks():
+            values = run[where].double()
+            distance = (values - target).abs_()
+            if not math.isfinite(float(distance.sum())):
+                classes = _classes(values)
+                strays = classes.ne(_classes(self.eager[where]))
+                strays &= classes.ne(_classes(self.reference[where]))
+                if not misplaced and strays.any():
+                    misplaced_index = start + int(strays.nonzero()[0])
+                misplaced += int(strays.sum())
+                distance = torch.where(values.isfinite() & target.isfinite(), distance, 0.0)
+            if (counted := self._counted(target)) is not None:
+                distance = torch.where(counted, distance, 0.0)
+            squares += float(distance.dot(distance))
+            if self.rms:
+                size, index = distance.div_(target.abs().add_(self.rms)).nan_to_num_(0.0).max(0)
+                if float(size) > worst:
+                    worst, worst_index = float(size), start + int(index)
+        rmse = math.sqrt(squares / max(self.count, 1))
+        return Deviation(rmse, worst, worst_index, misplaced, misplaced_index)
+
+    def relative(self, deviation: Deviation) -> float:
+        return math.inf if deviation.misplaced else ratio(deviation.rmse, self.rms)
+
+    def vanishes(self, peers_rms: float) -> bool:
+        """Whether the true value is zero, as the gradient of a bias ahead of BatchNorm is."""
+        noise = self.eager_deviation.rmse
+        return self.rms <= max(
+            _ZERO_BESIDE_NOISE * noise, min(2 * noise, _ZERO_BESIDE_PEERS * peers_rms)
+        )
+
+    def limit(
+        self,
+        samples: Sequence[Deviation],
+        multiplier: float,
+        compute: torch.dtype,
+        peers_rms: float,
+    ) -> Limit:
+        """The limit that follows from eager's deviation and any further `samples` of it."""
+        floor = max(FLOORS[compute], FLOORS.get(self.eager.dtype, 0.0))
+        if len(self.eager) < LARGE_TENSOR:
+            # With few values, eager may be exact in every sample by luck. One rounding step away
+            # from it is just as right.
+            floor = max(floor, torch.finfo(compute).eps, torch.finfo(self.eager.dtype).eps)
+        noise = max(sample.rmse for sample in (self.eager_deviation, *samples))
+        if self.vanishes(peers_rms):
+            return Limit(noise, multiplier * VANISHING_FACTOR, floor * peers_rms, math.inf)
+        worst = max(sample.worst for sample in (self.eager_deviation, *samples))
+        worst_limit = WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
+        return Limit(noise, multiplier, floor * self.rms, worst_limit)
+
+    def _chunks(self) -> Iterator[tuple[int, torch.Tensor, slice]]:
+        """Yields (start, aim, slice). The aim is the reference, clamped to eager's dtype."""
+        largest = torch.finfo(self.eager.dtype).max
+        for start in range(0, len(self.eager), _CHUNK):
+            where = slice(start, start + _CHUNK)
+            target = self.reference[where].double()
+            if not float(target.abs().max()) <= largest:
+                target = torch.where(target.isfinite(), target, self.eager[where].double())
+                # A model that fills with finfo(x.dtype).min means the same by it in each dtype.
+                target = torch.where(target.isfinite(), target.clamp(-largest, largest), target)
+            yield start, target, where
+
+    def _counted(self, target: torch.Tensor) -> torch.Tensor | None:
+        """Which elements belong to this yardstick; None if all do."""
+        if self.band == _EVERYTHING and math.isfinite(float(target.sum())):
+            return None
+        magnitude = target.abs()
+        return (magnitude >= self.band[0]) & (magnitude < self.band[1])
+
+
+def unexplained_integers(
+    run: torch.Tensor, reference: torch.Tensor, samples: Sequence[torch.Tensor], multiplier: float
+) -> tuple[torch.Tensor, float]:
+    """Where `run` has a value that no other run gave, and how many such elements are allowed.
+
+    Rounding can flip an argmax between near ties. So the number and the size of eager's own
+    flips serve as the noise.
+    """
+    unexplained = run != reference
+    for sample in samples:
+        unexplained &= run != sample
+    aim = reference.double()
+    farthest = max(float((sample.double() - aim).abs().max()) for sample in samples)
+    beyond = unexplained & ((run.double() - aim).abs() > multiplier * farthest)
+    if beyond.any():
+        return beyond, 0
+    flips = max(int((sample != reference).sum()) for sample in samples)
+    return unexplained, min(multiplier * flips, len(run) / 2)
+
+
+def ratio(amount: float, limit: float) -> float:
+    if amount == 0:
+        return 0.0
+    return amount / limit if limit and math.isfinite(amount) else math.inf
+
+
+def _classes(values: torch.Tensor) -> torch.Tensor:
+    """0 for a finite element, and another number for each of NaN, +inf and -inf."""
+    return values.isnan() + 2 * values.isposinf() + 3 * values.isneginf()

@@ -1,0 +1,128 @@
+"""Turns the assessments of the strict protocol into sentences and figures."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
+from pytest_inductor_accuracy.check.compare.bounds import ratio
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, rmse_line
+from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
+
+
+def word_comparison(
+    eager: Observation, run: Observation, assessments: Sequence[Assessment]
+) -> Comparison:
+    floats = [each for each in assessments if isinstance(each, FloatAssessment)]
+    # The second band, where there is one, is a mask's fill and says nothing of the signal.
+    main_bands = [each for each in floats if each.band == 0]
+    with_signal = [each for each in main_bands if not each.target.vanishes]
+
+    mismatches = list(structural_mismatches(eager, run, "the compiled run"))
+    mismatches += [_describe(each) for each in assessments if each.fails]
+    notes = list(_notes_on_forms(eager, run))
+    notes += [note for each in main_bands if each.target.vanishes for note in _blind_spots(each)]
+    error, noise = _error_and_noise([each for each in floats if each.fails], with_signal)
+    return Comparison(
+        sorted(mismatches, key=lambda mismatch: mismatch.key[0]),
+        list(dict.fromkeys(notes)),
+        resolution=summarise((a.target, a.limit.rmse / a.yardstick.rms) for a in with_signal),
+        margin=max((each.margin for each in floats), default=None),
+        error=error,
+        noise=noise,
+    )
+
+
+def structural_mismatches(eager: Observation, run: Observation, who: str) -> Iterator[Mismatch]:
+    """Differences in type, dtype, shape or aliasing. `who` is what to call `run`."""
+    for index, (plain, other) in enumerate(zip(eager, run, strict=True)):
+        for name in {**plain.leaves, **other.leaves}:
+            forms = [s.leaves[name].form if name in s.leaves else "absent" for s in (plain, other)]
+            if forms[0] != forms[1]:
+                yield Mismatch((index, name), f"is {forms[1]} in {who}, but {forms[0]} in eager,")
+        for name, shared in sorted(plain.aliases ^ other.aliases):
+            sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
+            summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
+            yield Mismatch((index, name), summary)
+
+
+def _error_and_noise(
+    failing: Sequence[FloatAssessment], with_signal: Sequence[FloatAssessment]
+) -> tuple[float | None, float | None]:
+    """Those of the worst failing tensor, or if none fails those of the run as a whole."""
+
+    def error(each: FloatAssessment) -> float:
+        return each.yardstick.relative(each.deviation)
+
+    def noise(each: FloatAssessment) -> float:
+        return each.yardstick.relative(each.yardstick.eager_deviation)
+
+    if failing:
+        worst = max(reversed(failing), key=lambda each: each.margin)
+        return error(worst), noise(worst)
+    return (
+        summarise((each.target, error(each)) for each in with_signal),
+        summarise((each.target, noise(each)) for each in with_signal),
+    )
+
+
+def _notes_on_forms(eager: Observation, run: Observation) -> Iterator[str]:
+    compiled = leaves_of(run)
+    for key, leaf in leaves_of(eager).items():
+        name, other = key[1], compiled.get(key)
+        if leaf.opaque and leaf.kind is Kind.OUTPUT:
+            yield f"{name} was not compared: it is {leaf.form}"
+        elif leaf.kind is Kind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
+            yield f"{name} has no element, so only its shape was compared"
+        elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
+            yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
+
+
+def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
+    """For a tensor that has no signal to measure an error against."""
+    target, stick = assessment.target, assessment.yardstick
+    if len(stick.eager) and not stick.count:
+        yield f"{target.key[1]} has no finite element in eager, so its values were not compared"
+    elif target.leaf.kind is Kind.OUTPUT and stick.eager_deviation.rmse:
+        yield f"{target.key[1]} is zero but for rounding, so only its magnitude was compared"
+
+
+def _describe(assessment: Assessment) -> Mismatch:
+    if isinstance(assessment, FloatAssessment):
+        return Mismatch(assessment.target.key, *_describe_floats(assessment))
+    unexplained = assessment.unexplained
+    first = _describe_element(assessment, int(unexplained.nonzero()[0]))
+    return Mismatch(
+        assessment.target.key,
+        f"differs in {int(unexplained.sum())} of {len(unexplained)} elements",
+        f"rounding explains {assessment.allowed:.0f}; the first is {first}",
+    )
+
+
+def _describe_floats(assessment: FloatAssessment) -> tuple[str, str]:
+    """The summary and the evidence."""
+    deviation, limit, numbers = assessment.deviation, assessment.limit, assessment.numbers
+    rmse = math.nan if deviation.misplaced else deviation.rmse
+    shape = assessment.target.leaf.shape
+    line = rmse_line(rmse, limit.noise, shape, numbers.dtype, limit.multiplier, limit.tolerance)
+    if deviation.misplaced:
+        return (
+            f"disagrees on NaN or infinity in {deviation.misplaced} of {len(numbers)} elements",
+            f"{line}\nfirst: {_describe_element(assessment, deviation.misplaced_index)}",
+        )
+    evidence = f"{line}\nworst: {_describe_element(assessment, deviation.worst_index)}"
+    if rmse <= limit.rmse:
+        return f"has an element at {assessment.margin:.3g} times its limit", evidence
+    rms = assessment.yardstick.rms
+    size = f"{rmse / rms:.3g} of its RMS" if rms else f"{rmse:.3g}"
+    return f"is off by {size}, {ratio(rmse, limit.rmse):.3g} times its limit,", evidence
+
+
+def _describe_element(assessment: Assessment, index: int) -> str:
+    target, shape = assessment.target, assessment.target.leaf.shape
+    runs = (assessment.numbers, target.eager, target.reference)
+    compiled, eager, reference = (f"{run[index].item():.8g}" for run in runs)
+    parts = len(assessment.numbers) // math.prod(shape)  # Two for complex numbers.
+    position = [int(step) for step in np.unravel_index(index // parts, shape)]
+    return f"element {position}: compiled {compiled}, eager {eager}, reference {reference}"

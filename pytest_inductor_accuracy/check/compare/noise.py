@@ -1,0 +1,102 @@
+"""Samples of how far eager itself is from the reference. The limits follow from them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.bounds import Deviation, Limit
+from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, numbers_like
+from pytest_inductor_accuracy.check.runs.observation import (
+    Key,
+    Kind,
+    Leaf,
+    Observation,
+    leaves_of,
+    same_leaf,
+)
+
+MOST_JITTERED_RUNS = 8
+# Rounding can put an activation on the other side of a ReLU's kink, or change which element is the
+# maximum, and a gradient then jumps. In float32 that is rare, and moving the weights by one
+# rounding step seldom makes it happen again. So for those gradients they move by this many steps.
+_GRADIENT_JITTER_STEPS = 32
+
+
+@dataclass
+class Sample:
+    """One more eager run: the deviations of its floats, by band, and the values of its integers."""
+
+    deviations: dict[Key, list[Deviation]] = field(default_factory=dict)
+    integers: dict[Key, torch.Tensor] = field(default_factory=dict)
+
+
+class Noise:
+    """Eager's second run, and the jittered runs that have been made so far.
+
+    `prepare_strict` makes it. When `assess` finds too few samples for a target, `StrictCheck` asks
+    `next_jitter` which run to make, and gives that run to `add_jittered`.
+    """
+
+    def __init__(self, targets: Targets, second_run: Observation) -> None:
+        self._targets = targets
+        differing = {
+            key: leaf
+            for key, leaf in leaves_of(second_run).items()
+            if key in targets and not same_leaf(leaf, targets[key].leaf)
+        }
+        self._second_run = self._sample(differing)
+        # By the number of rounding steps that the weights were moved.
+        self._jittered: dict[int, list[Sample]] = defaultdict(list)
+
+    def samples(self, target: Target) -> list[Sample]:
+        return [self._second_run, *self._jittered[_jitter_steps(target)]]
+
+    def growing_samples(self, target: Target) -> Iterator[list[Sample]]:
+        """The second run alone, and then with one more jittered run at a time.
+
+        A target uses only as many as it needs, so its limit does not depend on other targets.
+        """
+        samples = self.samples(target)
+        # A gradient that may jump always gets one jittered run, or `resolution` would be too good.
+        fewest = 2 if _jitter_steps(target) > 1 else 1
+        return (samples[:count] for count in range(fewest, len(samples) + 1))
+
+    def is_complete(self, target: Target) -> bool:
+        return len(self._jittered[_jitter_steps(target)]) >= MOST_JITTERED_RUNS
+
+    def next_jitter(self, target: Target) -> tuple[int, int]:
+        """The number of the next jittered run, from 1, and by how many steps it moves weights."""
+        steps = _jitter_steps(target)
+        return len(self._jittered[steps]) + 1, steps
+
+    def add_jittered(self, steps: int, run: Observation) -> None:
+        self._jittered[steps].append(self._sample(leaves_of(run)))
+
+    def _sample(self, leaves: Mapping[Key, Leaf]) -> Sample:
+        sample = Sample()
+        for key, leaf in leaves.items():
+            target = self._targets.get(key)
+            if target is None or (numbers := numbers_like(target.leaf, leaf)) is None:
+                continue
+            # Jitter moves the weights themselves. That is no noise of a weight that the model
+            # never changes.
+            if leaf.kind is Kind.STATE and target.eager.equal(target.reference):
+                continue
+            if target.is_float:
+                sample.deviations[key] = [stick.measure(numbers) for stick in target.yardsticks]
+            else:
+                sample.integers[key] = numbers
+        return sample
+
+
+def limit_of(target: Target, band: int, samples: Sequence[Sample]) -> Limit:
+    """For one band of a floating-point target."""
+    seen = [s.deviations[target.key][band] for s in samples if target.key in s.deviations]
+    return target.yardsticks[band].limit(seen, target.multiplier, target.compute, target.peers_rms)
+
+
+def _jitter_steps(target: Target) -> int:
+    may_jump = target.leaf.kind is Kind.GRADIENT and target.compute == torch.float32
+    return _GRADIENT_JITTER_STEPS if may_jump else 1

@@ -1,0 +1,155 @@
+"""Pairs eager's leaves with the reference's, and then those pairs with another run's leaves."""
+
+import functools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.bounds import (
+    FLOORS,
+    LARGE_HALF_OUTPUT_MULTIPLIER,
+    LARGE_TENSOR,
+    MULTIPLIER,
+    Yardstick,
+)
+from pytest_inductor_accuracy.check.runs.observation import (
+    Key,
+    Kind,
+    Leaf,
+    Observation,
+    Snapshot,
+    leaves_of,
+    same_leaf,
+)
+
+# A tensor of up to this many elements may have no noise by pure luck.
+_FEW_ELEMENTS = 16
+# A change of up to this many times the dtype's floor counts as rounding.
+_ROUNDING_FLOORS = 10
+
+
+@dataclass
+class Target:
+    """One of eager's leaves that has numbers, with the reference's numbers for it.
+
+    `pair_with_reference` makes them. Every later run is measured against them.
+    """
+
+    key: Key
+    leaf: Leaf
+    eager: torch.Tensor
+    # Eager's own numbers, where the reference has nothing to pair with them.
+    reference: torch.Tensor
+    # The dtype that the model computes in, and the multiplier that its owner asked for.
+    compute: torch.dtype
+    given_multiplier: float | None
+    # The typical size of tensors like it. It is the scale if this one's true value is zero.
+    peers_rms: float = 0.0
+
+    @property
+    def is_float(self) -> bool:
+        return self.eager.is_floating_point()
+
+    @functools.cached_property
+    def yardsticks(self) -> list[Yardstick]:
+        """Made on first use, since most weights never change and so are never measured."""
+        return Yardstick.for_tensor(self.reference, self.eager)
+
+    @property
+    def vanishes(self) -> bool:
+        return self.yardsticks[0].vanishes(self.peers_rms)
+
+    @property
+    def multiplier(self) -> float:
+        large = self.leaf.kind is Kind.OUTPUT and math.prod(self.leaf.shape) >= LARGE_TENSOR
+        tight = large and self.is_float and self.compute != torch.float32
+        return self.given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
+
+
+Targets = Mapping[Key, Target]
+
+
+def pair_with_reference(
+    eager: Observation, reference: Observation, compute: torch.dtype, multiplier: float | None
+) -> Targets:
+    unusable = _changed_in_only_one(eager, reference, compute)
+    precise = {key: leaf for key, leaf in leaves_of(reference).items() if key[1] not in unusable}
+    targets = {}
+    for key, leaf in leaves_of(eager).items():
+        if leaf.numbers is not None:
+            # A shape that depends on the data may differ in the reference.
+            twin = numbers_like(leaf, precise.get(key))
+            aim = leaf.numbers if twin is None else twin
+            targets[key] = Target(key, leaf, leaf.numbers, aim, compute, multiplier)
+    gradient_size = _median_size(targets.values(), Kind.GRADIENT)
+    input_size = min(1.0, _median_size(targets.values(), Kind.INPUT))
+    for target in targets.values():
+        if target.leaf.kind is Kind.GRADIENT:
+            target.peers_rms = gradient_size
+        elif target.leaf.kind is Kind.OUTPUT and math.prod(target.leaf.shape) <= _FEW_ELEMENTS:
+            target.peers_rms = input_size
+    return targets
+
+
+def pair_with_targets(targets: Targets, run: Observation) -> Iterator[tuple[Target, torch.Tensor]]:
+    """The run's numbers that need measuring.
+
+    A leaf of another form than eager's is left out, since it is a structural mismatch.
+    So are state and inputs that equal eager's.
+    """
+    for key, leaf in leaves_of(run).items():
+        target = targets.get(key)
+        if target is None or target.leaf.form != leaf.form or leaf.numbers is None:
+            continue
+        if leaf.kind in (Kind.OUTPUT, Kind.GRADIENT) or not same_leaf(leaf, target.leaf):
+            yield target, leaf.numbers
+
+
+def numbers_like(leaf: Leaf, other: Leaf | None) -> torch.Tensor | None:
+    """The numbers of `other`, if they pair up with those of `leaf`."""
+    if other is None or other.numbers is None or leaf.numbers is None:
+        return None
+    same_kind = other.numbers.is_floating_point() == leaf.numbers.is_floating_point()
+    fits = other.shape == leaf.shape and len(other.numbers) == len(leaf.numbers)
+    return other.numbers if same_kind and fits else None
+
+
+def without_state(observation: Observation) -> Observation:
+    """The run as it would look if the model's own state could not be seen."""
+    stateless = []
+    for snapshot in observation:
+        leaves = {n: leaf for n, leaf in snapshot.leaves.items() if leaf.kind is not Kind.STATE}
+        aliases = frozenset(pair for pair in snapshot.aliases if pair[1] in leaves)
+        stateless.append(Snapshot(leaves, aliases))
+    return stateless
+
+
+def _median_size(targets: Iterable[Target], kind: Kind) -> float:
+    sizes = [t.yardsticks[0].rms for t in targets if t.leaf.kind is kind and t.is_float]
+    return statistics.median(filter(None, sizes)) if any(sizes) else 0.0
+
+
+def _changed_in_only_one(
+    eager: Observation, reference: Observation, compute: torch.dtype
+) -> set[str]:
+    """The state and inputs that only one of the two runs changed. The reference is no guide there.
+
+    For example, x.float() is x itself in float32 but a copy in fp64, so writing to it changes x in
+    eager alone. A cache that is filled again with the same values is the reverse: it changes in
+    fp64 alone. That change is no more than rounding, so there the reference is still used.
+    """
+    names = set()
+    for plain, precise in zip(eager, reference, strict=False):
+        for name in (plain.mutated ^ precise.mutated) & plain.leaves.keys():
+            leaf = plain.leaves[name]
+            twin = numbers_like(leaf, precise.leaves.get(name))
+            if name in precise.mutated and twin is not None and twin.is_floating_point():
+                assert leaf.numbers is not None
+                stick = Yardstick.for_tensor(twin, leaf.numbers)[0]
+                if stick.relative(stick.eager_deviation) <= _ROUNDING_FLOORS * FLOORS[compute]:
+                    continue
+            names.add(name)
+    return names

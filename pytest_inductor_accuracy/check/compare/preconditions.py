@@ -1,0 +1,73 @@
+"""Decides whether eager's runs are good enough for a compiled run to be held to them."""
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.assessment import summarise
+from pytest_inductor_accuracy.check.compare.bounds import Yardstick
+from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
+from pytest_inductor_accuracy.check.compare.pairing import Target, Targets
+from pytest_inductor_accuracy.check.runs.observation import (
+    Kind,
+    Leaf,
+    Observation,
+    leaves_of,
+    same_leaf,
+)
+
+NOTHING_TO_COMPARE = "the outputs hold no element or number that can be compared"
+
+# Two eager runs that differ by more than this share of the RMS are too unsteady to compare with.
+_MOST_SPREAD_IN_FLOAT32 = 0.01
+_MOST_SPREAD_IN_HALF = 0.1
+# For integers the spread is the share of elements that differ, and they may differ this many times
+# as much.
+_INTEGER_LENIENCE = 10
+
+
+def why_nothing_to_compare(eager: Observation) -> str | None:
+    outputs = [leaf for leaf in leaves_of(eager).values() if leaf.kind is Kind.OUTPUT]
+    filled = [n for leaf in outputs if (n := leaf.numbers) is not None and n.numel()]
+    if filled and all(numbers.isnan().all() for numbers in filled):
+        return "every output is NaN in eager, so there is nothing to compare"
+    if not filled and (any(leaf.opaque for leaf in outputs) or not _has_side_effects(eager)):
+        return NOTHING_TO_COMPARE
+    return None
+
+
+def why_eager_is_unsteady(
+    first: Observation, second: Observation, targets: Targets, compute: torch.dtype
+) -> str | None:
+    for mismatch in structural_mismatches(first, second, "the second run"):
+        return mismatch.sentence
+    again = leaves_of(second)
+    spreads = [
+        (target, spread)
+        for key, target in targets.items()
+        if target.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT)
+        and (spread := _spread(target, again[key])) is not None
+    ]
+    allowed = _MOST_SPREAD_IN_FLOAT32 if compute == torch.float32 else _MOST_SPREAD_IN_HALF
+    if (summarise(spreads) or 0.0) > allowed:
+        index, name = max(spreads, key=lambda entry: entry[1])[0].key
+        return f"{name} differs between two eager runs on call {index + 1}, beyond rounding"
+    return None
+
+
+def _spread(target: Target, again: Leaf) -> float | None:
+    """How far the second run is from the first. None if the true value is zero."""
+    if again.numbers is None or same_leaf(again, target.leaf):
+        return 0.0
+    if not target.is_float:
+        return float(again.numbers.ne(target.eager).double().mean()) / _INTEGER_LENIENCE
+    if target.vanishes:
+        return None
+    stick = Yardstick.for_tensor(target.eager, target.eager)[0]
+    return stick.relative(stick.measure(again.numbers))
+
+
+def _has_side_effects(eager: Observation) -> bool:
+    """Whether a call changes state or an input, or gives a gradient other than zero."""
+    return any(snapshot.mutated for snapshot in eager) or any(
+        leaf.kind is Kind.GRADIENT and leaf.numbers is not None and leaf.numbers.any()
+        for leaf in leaves_of(eager).values()
+    )

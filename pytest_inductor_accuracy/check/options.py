@@ -1,0 +1,35 @@
+"""What a caller tells the check, besides the workload."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED, Configuration
+from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """How to compile and run a model. `child/cells.py` makes these from a job."""
+
+    config: Configuration = field(default_factory=Configuration)
+    seed: int = DEFAULT_SEED
+    inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    threads: int = field(default_factory=torch.get_num_threads)
+    card: int = 0
+    # Given for the upstream protocol, and only for that.
+    upstream_rules: UpstreamRules | None = None
+    # Lets Inductor reuse the graphs that it compiled earlier under this key and configuration.
+    # With None, every graph is compiled anew.
+    graph_cache_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.config.protocol == "upstream") != (self.upstream_rules is not None):
+            raise ValueError("give upstream_rules if and only if the protocol is upstream")
+
+    @property
+    def forced_dtype(self) -> str | None:
+        """The upstream harness runs a few models in a dtype other than the one asked for."""
+        return self.upstream_rules.dtype if self.upstream_rules else None

@@ -1,0 +1,39 @@
+"""The phases of a check, such as the eager run, and how an exception in one ends the check."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from pytest_inductor_accuracy.check.blame import result_of_exception
+from pytest_inductor_accuracy.core.result import Result, Status
+
+# Told the name of each phase as it starts, so that a crash or a timeout can be placed.
+Announce = Callable[[str], None]
+
+
+class CheckEnded(Exception):
+    """Carries the result of a check that cannot go on."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+def announce_nothing(name: str) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def phase(announce: Announce, name: str, blame: Status) -> Iterator[None]:
+    announce(name)
+    with blaming(blame):
+        yield
+
+
+@contextlib.contextmanager
+def blaming(status: Status) -> Iterator[None]:
+    """Turns an exception into `CheckEnded`, by default with this status. Ctrl-C passes through."""
+    try:
+        yield
+    except (CheckEnded, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # sys.exit() and pytest.skip() in a model are not Exceptions.
+        raise CheckEnded(result_of_exception(error, status)) from None

@@ -1,0 +1,1 @@
+"""Plans the calls, and makes the eager, reference and compiled runs."""

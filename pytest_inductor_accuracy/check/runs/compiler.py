@@ -1,0 +1,141 @@
+"""Compiles a model in the way that a configuration says. Most variants take effect here."""
+
+import contextlib
+import dataclasses
+import pkgutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.runs.plan import Dimensions
+from pytest_inductor_accuracy.check.subject import Calls
+from pytest_inductor_accuracy.core.workload import Inputs
+from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.calls import split_inputs
+from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
+
+
+def resolve_backend(name: str) -> Any:
+    return pkgutil.resolve_name(name) if ":" in name else name
+
+
+class Compiler:
+    """torch.compile, or AOTInductor, set up for one compiled run.
+
+    A protocol's `compiler()` makes it. Inside `active()`, call `compile` and then what it returns:
+    kernels are built on the first call, not before. Afterwards, read `counters` and `symbolic`.
+    """
+
+    def __init__(
+        self,
+        options: CheckOptions,
+        dynamic: Dimensions,
+        protocol_settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._options = options
+        self._config = options.config
+        self._dynamic = dynamic
+        self._protocol_settings = protocol_settings or {}
+        self._packages: list[_Package] = []
+
+    def inductor_settings(self) -> dict[str, Any]:
+        config = self._config
+        return {
+            "fallback_random": True,  # Draws the random numbers that eager draws.
+            "cpp_wrapper": config.wrapper == "cpp",
+            "freezing": config.freezing,
+            "triton.cudagraphs": config.cudagraphs,
+            **(internals.max_autotune_options() if config.max_autotune else {}),
+            **self._protocol_settings,
+            **self._options.inductor_config,
+        }
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with internals.fresh_compiler(self.inductor_settings(), self._cache_tag()):
+            yield
+
+    def compile(self, function: Callable[..., Any], calls: Calls) -> Callable[..., Any]:
+        if self._config.wrapper == "aoti":
+            assert isinstance(function, torch.nn.Module)
+            return lambda *args, **kwargs: self._run_package(function, kwargs or args)
+        for inputs in calls:
+            for path, tensor in tensors_in(inputs):
+                for dim in self._dynamic.get(path, ()):
+                    internals.mark_dynamic(tensor, dim)
+        compiled = torch.compile(function, backend=resolve_backend(self._config.backend))
+        if not self._config.cudagraphs:
+            return compiled
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return compiled(*args, **kwargs)
+
+        return step
+
+    def counters(self) -> dict[str, int]:
+        counted = internals.counters()
+        if self._packages:
+            counted["unique_graphs"] = len(self._packages)
+            counted["calls_captured"] = sum(package.operators for package in self._packages)
+        return counted
+
+    def symbolic(self) -> bool:
+        if self._packages:
+            return any(package.symbolic for package in self._packages)
+        return internals.compiled_a_symbolic_size()
+
+    def _cache_tag(self) -> str:
+        """Inductor reuses a cached graph only if it was compiled under the same tag."""
+        options, config = self._options, self._config
+        if options.graph_cache_key is None:
+            return uuid.uuid4().hex
+        if not self._dynamic:  # With no dimension marked, it compiles just as a static one does.
+            config = dataclasses.replace(config, shape="static")
+        return f"{options.graph_cache_key} {config.name} {options.threads}"
+
+    def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
+        package = next((known for known in self._packages if known.accepts(inputs)), None)
+        if package is None:
+            package = _Package(model, inputs, self._dynamic)
+            self._packages.append(package)
+        args, kwargs = split_inputs(inputs)
+        return package.run(*args, **kwargs)
+
+
+class _Package:
+    """A model exported and built by AOTInductor.
+
+    `run` does not check its inputs, and may crash on the wrong ones. Ask `accepts` first.
+    """
+
+    def __init__(self, model: torch.nn.Module, inputs: Inputs, dynamic: Dimensions) -> None:
+        shapes = torch.export.ShapesCollection()
+        for path, tensor in tensors_in(inputs):
+            shapes[tensor] = dict.fromkeys(dynamic.get(path, ()), torch.export.Dim.AUTO)
+        args, kwargs = split_inputs(inputs)
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+        nodes = program.graph.nodes
+        self.operators = sum(node.op == "call_function" for node in nodes)
+        self.symbolic = bool(program.range_constraints)
+        self._layout = _layout(inputs)
+        self._checked = program.module()
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.run = internals.compile_package(program, str(Path(self._folder.name, "model.pt2")))
+
+    def accepts(self, inputs: Inputs) -> bool:
+        return _layout(inputs) == self._layout and internals.passes_guards(
+            self._checked, *split_inputs(inputs)
+        )
+
+
+def _layout(inputs: Inputs) -> list[Any]:
+    return [
+        (path, leaf.dtype, leaf.dim_order()) if isinstance(leaf, torch.Tensor) else path
+        for path, leaf in walk(inputs, "")
+    ]

@@ -1,0 +1,105 @@
+"""The eager runs of the strict protocol: the first, the second, and those with jittered weights."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
+from pytest_inductor_accuracy.check.runs.float64 import RandomDtypes
+from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights, jittered
+from pytest_inductor_accuracy.check.runs.observation import (
+    Observation,
+    Snapshot,
+    same_leaf,
+    share_equal_leaves,
+)
+from pytest_inductor_accuracy.check.runs.plan import at_least_two, further_calls
+from pytest_inductor_accuracy.check.runs.recorder import observe
+from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject
+from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.tensors.seeding import seed_everything
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EagerRuns:
+    # The calls that were planned, and that the other runs must make too.
+    calls: Calls
+    first: Observation
+    second: Observation
+    # The dtype of each random draw, for the reference to draw the same numbers.
+    random_dtypes: list[torch.dtype]
+    notes: list[str]
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Keeps a run eager even if the model calls torch.compile itself."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
+    with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
+        subject, first, notes = _plan_and_run(given)
+    drew, draws = _drew_random_numbers(subject), RandomDtypes()
+    with phase(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), uncompiled():
+        # A built-in model that repeats its first call bit for bit is spared the other calls.
+        if subject.loaded.read_only_weights and not drew and _repeats_exactly(subject, first[0]):
+            second = first
+        else:
+            instance = subject.instance()
+            with draws if drew else contextlib.nullcontext():
+                second = share_equal_leaves(first, observe(subject, instance))
+    return EagerRuns(subject.calls, first, second, draws.dtypes, notes)
+
+
+def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
+    """One more sample of eager's noise. It is empty if none can be had."""
+    if not jitterable_weights(subject.model):
+        return []
+    announce("measuring noise")
+    instance = subject.instance()
+    try:
+        with uncompiled(), jittered(instance.model, subject.precision.compute, number, steps):
+            return observe(subject, instance)
+    except Exception:
+        log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)
+        return []
+
+
+def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
+    """Planning needs a run, since only eager can tell whether the model takes another size."""
+    notes = []
+    if given.config.shape == "dynamic":
+        try:
+            if further := further_calls(given.calls):
+                subject = given.with_calls([*given.calls, *further])
+                return subject, observe(subject, subject.instance()), []
+        except CheckEnded:
+            raise
+        except Exception as error:
+            why = describe_error(error)
+            notes.append(f"only one size was tried; give another in more_inputs ({why})")
+    subject = given.with_calls(at_least_two(given.calls))
+    return subject, observe(subject, subject.instance()), notes
+
+
+def _drew_random_numbers(subject: Subject) -> bool:
+    """Whether the run that has just ended moved the generators on from their seed."""
+    after_run = subject.device.random_state()
+    seed_everything(subject.options.seed)
+    return after_run != subject.device.random_state()
+
+
+def _repeats_exactly(subject: Subject, first: Snapshot) -> bool:
+    instance = subject.instance()
+    (again,) = observe(subject, Instance(instance.model, instance.calls[:1]))
+    return first.leaves.keys() == again.leaves.keys() and all(
+        same_leaf(leaf, again.leaves[name]) for name, leaf in first.leaves.items()
+    )

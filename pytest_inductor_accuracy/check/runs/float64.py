@@ -1,0 +1,123 @@
+"""Runs a model in float64 operator by operator, with the random numbers that eager drew."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, schema, tree_map_only
+
+aten = torch.ops.aten
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_WIDER = {**dict.fromkeys(_NARROW, torch.float64), torch.complex64: torch.complex128}
+_NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
+_CONVOLUTIONS = (
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+)
+_RANDOM_FILLS = {
+    *(aten.bernoulli_, aten.uniform_, aten.normal_, aten.exponential_),
+    *(aten.cauchy_, aten.log_normal_, aten.geometric_, aten.random_),
+}
+_RANDOM = _RANDOM_FILLS | {
+    *(aten.rand, aten.randn, aten.rand_like, aten.randn_like),
+    *(aten.bernoulli, aten.normal, aten.poisson, aten.native_dropout),
+}
+
+
+class RandomDtypes(TorchDispatchMode):
+    """Notes the dtype of each random draw, since one seed gives other numbers in another dtype."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: list[torch.dtype] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "overloadpacket", None) in _RANDOM:
+            self.dtypes.append((result[0] if isinstance(result, tuple) else result).dtype)
+        return result
+
+
+class Float64(TorchDispatchMode):
+    """Runs every operator in float64, whatever dtype the weights have or the model asks for."""
+
+    def __init__(self, random_dtypes: Iterable[torch.dtype]) -> None:
+        super().__init__()
+        self._random_dtypes = iter(random_dtypes)
+        self.narrow_operators: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is aten.view.dtype and args[0].dtype in _WIDER.values():
+            raise NotImplementedError("the model reinterprets the bits of a float")
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func.overloadpacket in _RANDOM:
+            dtype = next(self._random_dtypes, None)
+            if dtype in _NARROW:
+                return _draw_as_eager_did(func, args, kwargs, dtype)
+        if kwargs.get("dtype") in _WIDER:
+            kwargs["dtype"] = _WIDER[kwargs["dtype"]]
+        if func is aten.embedding.default:  # Spares a float64 copy of the whole table.
+            return _widen(func(*args, **kwargs))
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
+        try:
+            result = func(*wide_args, **wide_kwargs)
+        except RuntimeError as error:
+            if schema(func).is_mutable or not _NO_FP64_KERNEL.search(str(error)):
+                raise
+            self.narrow_operators.add(func.overloadpacket.__name__)
+            args, kwargs = tree_map_only(torch.Tensor, _to_float32, (args, kwargs))
+            return tree_map_only(torch.Tensor, _widen, func(*args, **kwargs))
+        if args and result is wide_args[0] and result is not args[0]:
+            return args[0].copy_(result)  # An in-place operator, on a tensor that stayed narrow.
+        return result
+
+
+class WideConvolutions(TorchFunctionMode):
+    """Widens a convolution's arguments early: torch rejects mixed dtypes before it dispatches."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CONVOLUTIONS:
+            args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def in_float64(mode: Float64) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with mode, WideConvolutions():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+def _to_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _draw_as_eager_did(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    narrow = tree_map_only(
+        torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args
+    )
+    if func.overloadpacket in _RANDOM_FILLS:
+        return args[0].copy_(func(*narrow, **kwargs))
+    if func.overloadpacket is aten.native_dropout:
+        _, mask = func(*narrow, **kwargs)
+        kept = 1 if args[2] is False else 1 - args[1]
+        return _widen(args[0]) * mask / (kept or 1), mask
+    if any(argument.name == "dtype" for argument in schema(func).arguments):
+        kwargs["dtype"] = dtype
+    return _widen(func(*narrow, **kwargs))

@@ -1,0 +1,128 @@
+"""The values that a run leaves behind for the comparison."""
+
+import enum
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_inductor_accuracy.tensors.aliasing import Aliases
+from pytest_inductor_accuracy.tensors.leaves import (
+    Container,
+    Opaque,
+)
+
+
+class Kind(enum.Enum):
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    STATE = "state"
+    INPUT = "input"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A copy of one value.
+
+    `form` describes its type, dtype and shape, and must be the same in every run. `numbers` holds
+    its elements, flat and on the CPU, which may differ within a limit.
+    """
+
+    kind: Kind
+    form: str
+    numbers: torch.Tensor | None = None
+    shape: tuple[int, ...] = ()
+    stride: tuple[int, ...] | None = None
+    opaque: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that the model's caller could see after one call. Leaves go by paths like output[0]."""
+
+    leaves: dict[str, Leaf]
+    aliases: Aliases
+    # The state and inputs that this call changed.
+    mutated: frozenset[str] = frozenset()
+
+
+# One run: a snapshot for each of its calls.
+Observation = list[Snapshot]
+# Names one leaf of a run: the index of the call, and the leaf's path.
+Key = tuple[int, str]
+
+
+def leaves_of(observation: Observation) -> dict[Key, Leaf]:
+    return {
+        (index, name): leaf
+        for index, snapshot in enumerate(observation)
+        for name, leaf in snapshot.leaves.items()
+    }
+
+
+def share_equal_leaves(first: Observation, second: Observation) -> Observation:
+    """Saves memory: where the two runs agree, `second` is made to point at the leaf of `first`."""
+    for known, snapshot in zip(first, second, strict=True):
+        for name, leaf in snapshot.leaves.items():
+            if name in known.leaves and same_leaf(leaf, known.leaves[name]):
+                snapshot.leaves[name] = known.leaves[name]
+    return second
+
+
+def same_leaf(first: Leaf, second: Leaf) -> bool:
+    if first is second:
+        return True
+    if first.form != second.form:
+        return False
+    if first.numbers is None or second.numbers is None or first.numbers.equal(second.numbers):
+        return True
+    return torch.allclose(first.numbers, second.numbers, rtol=0, atol=0, equal_nan=True)
+
+
+def make_leaf(kind: Kind, value: Any) -> Leaf:
+    if isinstance(value, Container | Opaque):
+        return Leaf(kind, f"a {value.type_name}", opaque=isinstance(value, Opaque))
+    if isinstance(value, torch.Tensor):
+        return make_tensor_leaf(kind, value.detach())
+    if isinstance(value, np.ndarray | np.generic | numbers.Number):
+        array = np.array(value)
+        if array.dtype.kind in "biufc":
+            form = f"a {type(value).__name__}"
+            if isinstance(value, np.ndarray):
+                form += f" of {array.dtype}, shape {array.shape}"
+            return Leaf(kind, form, _flat_numbers(torch.from_numpy(array)), array.shape)
+    if isinstance(value, set | frozenset):
+        return Leaf(kind, f"a set of {sorted(map(repr, value))}")
+    return Leaf(kind, repr(value))
+
+
+def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Leaf:
+    if tensor.is_meta:
+        return Leaf(kind, "a meta tensor", opaque=True)
+    form = f"a {tensor.dtype} tensor on {tensor.device.type}"
+    stride = None
+    if tensor.is_nested:
+        form += f", nested shapes {[tuple(part.shape) for part in tensor.unbind()]}"
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    elif kind is Kind.OUTPUT:
+        stride = tuple(
+            s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    shape = tuple(tensor.shape)
+    return Leaf(kind, f"{form}, shape {shape}", _flat_numbers(tensor, copy), shape, stride)
+
+
+def _flat_numbers(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
+    flat = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format).reshape(-1)
+    if flat.is_complex():
+        return torch.view_as_real(flat.resolve_conj()).reshape(-1)
+    # torch has few operators for the 8-bit floats and the wide unsigned integers.
+    if flat.is_floating_point():
+        return flat.bfloat16() if flat.element_size() == 1 else flat
+    return flat.long() if flat.dtype in (torch.uint16, torch.uint32, torch.uint64) else flat

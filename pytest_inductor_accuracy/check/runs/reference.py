@@ -1,0 +1,83 @@
+"""The run in higher precision that eager and compiled are both measured against."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pytest_inductor_accuracy.check.blame import out_of_memory
+from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
+from pytest_inductor_accuracy.check.runs.observation import Observation
+from pytest_inductor_accuracy.check.runs.recorder import observe
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.errors import describe_error
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reference:
+    # None if every attempt failed, so that eager must stand in for the reference.
+    observation: Observation | None
+    name: str
+    # Why it is less than a plain fp64 run, if it is.
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    name: str
+    # The dtype of the copied weights. With None they are shared, and widened as they are used.
+    dtype: torch.dtype | None
+    # Whether every operator is forced to float64, whatever casts the model makes.
+    forced: bool
+    device: torch.device | None = None
+
+
+def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Reference:
+    """The best reference that can be had."""
+    note = None
+    for attempt in _attempts(subject):
+        name = attempt.name
+        try:
+            # Draws beyond the recorded ones come from a generator of the model's own.
+            draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
+            mode = Float64(draws) if attempt.forced else None
+            observation = _run(subject, attempt, mode)
+            if mode and mode.narrow_operators:
+                name += f" but for {', '.join(sorted(mode.narrow_operators))}"
+                note = "those operators have no fp64 kernel, and ran in float32"
+            return Reference(observation, name, note)
+        except Exception as error:
+            # A full card leaves the host to try. A full host leaves nothing.
+            if out_of_memory(error) and not subject.device.type.is_accelerator:
+                raise
+            log.warning("no %s reference", name, exc_info=True)
+            if attempt.dtype is not None:
+                note = note or f"the fp64 run raised {describe_error(error)}"
+        subject.device.release_memory()
+    return Reference(None, "eager", note)
+
+
+def _attempts(subject: Subject) -> Iterator[_Attempt]:
+    """The most precise first, and of two equally precise the one that needs less memory."""
+    if subject.device.has_fp64():
+        if subject.loaded.read_only_weights and not subject.config.training:
+            yield _Attempt("fp64", None, forced=True)
+        yield _Attempt("fp64", torch.float64, forced=True)
+    if subject.device.type.is_accelerator:
+        yield _Attempt("fp64 on cpu", torch.float64, forced=True, device=torch.device("cpu"))
+    if subject.device.has_fp64():
+        yield _Attempt("fp64 weights and inputs", torch.float64, forced=False)
+    if subject.precision.compute != torch.float32:
+        yield _Attempt("float32", torch.float32, forced=False)
+
+
+def _run(subject: Subject, attempt: _Attempt, mode: Float64 | None) -> Observation:
+    shared = attempt.dtype is None
+    instance = subject.instance(attempt.dtype or torch.float64, attempt.device, shared)
+    with in_float64(mode) if mode else contextlib.nullcontext():
+        return observe(subject, instance, autocast=False)

@@ -1,0 +1,99 @@
+"""A run as the upstream harness makes it: a whole step, with its backward pass, is one function."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.runs.program import call_in_turn
+from pytest_inductor_accuracy.check.subject import Instance, Subject
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+from pytest_inductor_accuracy.core.workload import Inputs
+from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.seeding import seed_everything
+
+# The upstream harness runs each step twice, and keeps the results of the second.
+ITERATIONS = 2
+
+_LEARNING_RATE = 0.01
+_TRAINING_RESULTS = ("prediction", "loss", "gradients", "parameters", "buffers")
+
+# It takes the model, the inputs, and whether this is the last iteration.
+Step = Callable[[torch.nn.Module, Inputs, bool], Any]
+
+
+def run_steps(
+    subject: Subject,
+    rules: UpstreamRules,
+    instance: Instance,
+    compile_step: Callable[[Step], Step] = lambda step: step,
+) -> Any:
+    """The results of the last iteration."""
+    seed_everything(subject.options.seed)
+    model, training = instance.model, subject.config.training
+    step = _training_step(subject, rules, model) if training else _inference_step(subject)
+    calls = [(model, instance.calls[0], n == ITERATIONS) for n in range(1, ITERATIONS + 1)]
+    with torch.set_grad_enabled(training):
+        *_, results = call_in_turn(compile_step(step), calls)
+    subject.device.synchronize()
+    if not training:
+        return results
+    named = dict(zip(_TRAINING_RESULTS, results, strict=False))
+    return {**named, "input gradients": results[len(_TRAINING_RESULTS) :]}
+
+
+def instance_for_steps(subject: Subject, rules: UpstreamRules) -> Instance:
+    """An optimizer writes to the weights, so a run that has one cannot share them."""
+    return subject.instance(share_weights=False if _optimizes(subject, rules) else None)
+
+
+def _optimizes(subject: Subject, rules: UpstreamRules) -> bool:
+    wanted = subject.device.type.upstream_steps_optimizer and rules.optimizer != "none"
+    return subject.config.training and wanted
+
+
+def _autocast(subject: Subject) -> Callable[[], torch.autocast]:
+    """Plain torch.autocast, which Dynamo can trace when it compiles the whole step."""
+    kind, dtype = subject.device.kind, subject.precision.autocast
+    return lambda: torch.autocast(kind, dtype=dtype, enabled=dtype is not None)
+
+
+def _inference_step(subject: Subject) -> Step:
+    autocast = _autocast(subject)
+
+    def step(model: torch.nn.Module, inputs: Inputs, last: bool) -> Any:
+        with autocast():
+            return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+
+    return step
+
+
+def _training_step(subject: Subject, rules: UpstreamRules, trained: torch.nn.Module) -> Step:
+    autocast, divisor = _autocast(subject), rules.loss_divisor
+    loss_of = subject.loaded.workload.loss or internals.reduce_to_scalar_loss
+    optimizer = _optimizer(rules, trained) if _optimizes(subject, rules) else None
+
+    def step(model: torch.nn.Module, inputs: Inputs, last: bool) -> Any:
+        own = internals.clone_inputs(inputs)
+        (optimizer or model).zero_grad(True)
+        with autocast():
+            loss = loss_of(model(**own) if isinstance(own, Mapping) else model(*own))
+            if divisor != 1:
+                loss = loss / divisor
+        loss.backward()
+        if optimizer is not None:
+            optimizer.step()
+        return internals.collect_results(model, None, loss, own) if last else None
+
+    return step
+
+
+def _optimizer(rules: UpstreamRules, model: torch.nn.Module) -> torch.optim.Optimizer:
+    weights = list(model.parameters())
+    if rules.optimizer == "adam":
+        capturable = device_type(weights[0].device.type).has_cudagraphs
+        return torch.optim.Adam(weights, _LEARNING_RATE, capturable=capturable, foreach=True)
+    optimizer = torch.optim.SGD(weights, _LEARNING_RATE, foreach=True)
+    optimizer.step = torch.compiler.disable(optimizer.step)  # type: ignore[method-assign]
+    return optimizer

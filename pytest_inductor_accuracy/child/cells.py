@@ -1,0 +1,63 @@
+"""Joins a job to the check: its suite's loader, its options, and the runs that it may share."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing
+from pytest_inductor_accuracy.check.pipeline import check_loaded, open_subject
+from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
+from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.child.disk_runs import DiskRuns
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.result import Result
+from pytest_inductor_accuracy.core.workload import Loaded
+from pytest_inductor_accuracy.suites.loaders import load
+
+
+def check_cell(
+    job: Job, announce: Announce = announce_nothing, loader: Callable[[Job], Loaded] = load
+) -> Result:
+    return check_loaded(lambda: loader(job), options_for(job), shared_runs_for(job), announce)
+
+
+def open_cell(
+    job: Job, loader: Callable[[Job], Loaded] = load
+) -> contextlib.AbstractContextManager[Subject]:
+    """For callers that drive the steps of `check/pipeline.py` themselves."""
+    return open_subject(lambda: loader(job), options_for(job))
+
+
+@contextlib.contextmanager
+def open_for_diagnosis(job: Job) -> Iterator[StrictCheck]:
+    """A diagnosis uses the strict check under either protocol, as only that sees every value."""
+    if job.cell.config.protocol != "strict":  # Its shared runs are those of the other protocol.
+        job = dataclasses.replace(job, shared_runs=None)
+    try:
+        with open_cell(job) as subject:
+            yield prepare_strict(subject, shared_runs_for(job))
+    except CheckEnded as ended:
+        raise RuntimeError(f"{ended.result.status}: {ended.result.reason}") from None
+
+
+def options_for(job: Job) -> CheckOptions:
+    cell, config = job.cell, job.cell.config
+    # A user's model or backend may patch the compiler, which Inductor's cache would not notice.
+    reuses_graphs = job.reuse and cell.built_in and ":" not in config.backend
+    return CheckOptions(
+        config,
+        job.seed,
+        job.inductor_config,
+        job.threads,
+        job.card,
+        upstream_rules=catalog.upstream_rules(cell) if config.protocol == "upstream" else None,
+        graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
+    )
+
+
+def shared_runs_for(job: Job) -> SharedRuns:
+    return DiskRuns(job, Path(job.shared_runs)) if job.shared_runs else SharedRuns()

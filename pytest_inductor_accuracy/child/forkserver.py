@@ -1,0 +1,65 @@
+"""Imports torch once, then forks a keeper for each connection. It ends when its stdin closes."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+import psutil
+
+from pytest_inductor_accuracy.child.keeper import keep
+
+
+def serve(listener: socket.socket) -> None:
+    warm = _warm_up()
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        connection, _ = listener.accept()
+        with connection:
+            if line := connection.makefile().readline():
+                request = json.loads(line)
+                for module in request["preload"]:
+                    with contextlib.suppress(Exception):  # The child will say what is wrong.
+                        importlib.import_module(module)
+                gc.freeze()  # Or each child's first collection would copy the whole heap.
+                # Threads do not survive a fork, and the locks that they hold stay locked.
+                fork = warm and psutil.Process().num_threads() == 1
+                _start_keeper(Path(request["folder"]), listener, connection, fork)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _warm_up() -> bool:
+    """Whether forking is safe: a device that torch has looked at cannot be used after a fork."""
+    try:
+        from pytest_inductor_accuracy.child import cells  # noqa: F401
+        from pytest_inductor_accuracy.tensors import devices, internals
+
+        internals.warm_up()
+        return not devices.any_accelerator_is_visible()
+    except Exception:
+        traceback.print_exc()
+        return False
+
+
+def _start_keeper(
+    folder: Path, listener: socket.socket, connection: socket.socket, fork: bool
+) -> None:
+    if os.fork():
+        return
+    try:
+        listener.close()
+        keep(folder, connection.fileno(), fork)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)

@@ -1,0 +1,135 @@
+"""The parent of one child. It ends the child and its compilers when pytest lets go of a pipe.
+
+The child cannot watch that pipe itself: it may be stuck in a kernel that holds the GIL.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from pytest_inductor_accuracy.child.main import main as run_child
+from pytest_inductor_accuracy.core.plumbing import handoff
+from pytest_inductor_accuracy.core.plumbing.files import write_atomically, write_json
+from pytest_inductor_accuracy.core.plumbing.handoff import LOG_LIMIT
+from pytest_inductor_accuracy.core.plumbing.processes import (
+    ENDING_SIGNALS,
+    kill_group,
+    kill_tree,
+    python_command,
+)
+
+# Linux's PR_SET_PDEATHSIG and PR_SET_CHILD_SUBREAPER.
+_SIGNAL_ON_PARENTS_DEATH = 1
+_ADOPT_ORPHANS = 36
+_SECONDS_FOR_ORPHANS_TO_DIE = 5
+_SECONDS_FOR_LAST_OUTPUT = 2
+
+
+def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
+    """Start the child, and write its `pid` and then its `exit` code into the folder."""
+    _set_process_option(_ADOPT_ORPHANS, 1)
+    output, output_of_child = os.pipe()
+    if fork:
+        pid = _fork_child(folder, output_of_child, unused=(lifeline, output))
+    else:
+        spawned = subprocess.Popen(
+            python_command("child.main", folder),
+            stdin=subprocess.DEVNULL,
+            stdout=output_of_child,
+            stderr=output_of_child,
+            start_new_session=True,
+            preexec_fn=_die_with_keeper if sys.platform == "linux" else None,
+        )
+        pid = spawned.pid
+    os.close(output_of_child)
+    received: list[int] = []
+
+    def end_child(number: int, frame: object) -> None:
+        received.append(number)
+        kill_tree(pid)
+
+    # A job's whole process group may be told to end, and the child is in a group of its own.
+    for name in ENDING_SIGNALS:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), end_child)
+
+    def kill_once_abandoned() -> None:
+        with contextlib.suppress(OSError):
+            os.read(lifeline, 1)
+        kill_tree(pid)
+
+    threading.Thread(target=kill_once_abandoned, daemon=True).start()
+    logger = threading.Thread(
+        target=_keep_end_of_log, args=(output, folder / handoff.LOG), daemon=True
+    )
+    logger.start()
+    with contextlib.suppress(OSError):
+        write_json(folder / handoff.PID, pid)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if fork else spawned.wait()
+    kill_group(pid)
+    _kill_adopted()
+    logger.join(_SECONDS_FOR_LAST_OUTPUT)
+    with contextlib.suppress(OSError):
+        write_json(folder / handoff.EXIT_CODE, -received[0] if received else code)
+    os._exit(0)
+
+
+def _keep_end_of_log(output: int, log: Path) -> None:
+    """A model that prints without end must not fill the disk."""
+    while chunk := os.read(output, LOG_LIMIT):
+        # On a full disk the output is dropped, since the child would otherwise block.
+        with contextlib.suppress(OSError):
+            with log.open("ab") as file:
+                file.write(chunk)
+            if log.stat().st_size > 2 * LOG_LIMIT:
+                write_atomically(log, log.read_bytes()[-LOG_LIMIT:])
+
+
+def _kill_adopted() -> None:
+    """What a model started in a session of its own. Each that dies leaves its children to us."""
+    deadline = time.monotonic() + _SECONDS_FOR_ORPHANS_TO_DIE
+    while (orphans := psutil.Process().children()) and time.monotonic() < deadline:
+        for orphan in orphans:
+            with contextlib.suppress(psutil.Error):
+                orphan.kill()
+        psutil.wait_procs(orphans, timeout=1)
+
+
+def _die_with_keeper() -> None:
+    _set_process_option(_SIGNAL_ON_PARENTS_DEATH, signal.SIGKILL)
+
+
+def _set_process_option(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _fork_child(folder: Path, log: int, unused: tuple[int, ...]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        _die_with_keeper()
+        for descriptor in unused:
+            os.close(descriptor)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        run_child(folder)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    keep(Path(sys.argv[1]), sys.stdin.fileno(), fork=False)

@@ -1,0 +1,123 @@
+"""The child process, which does one task and exits. `core/plumbing/handoff.py` lists its files.
+
+Each task imports torch only when it runs. The keeper imports this module and needs no torch, and
+a torch that fails to import must end in an answer like any other error.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytest_inductor_accuracy.child import sources
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing import handoff
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.text import clip
+from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result
+
+# Compiling makes millions of small objects, and Python's default collects after every 700.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
+
+def main(folder: Path) -> NoReturn:
+    request = read_json(folder / handoff.REQUEST)
+    os.chdir(request["cwd"])
+    sys.path[:] = request["sys_path"]
+    importlib.invalidate_caches()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    faulthandler.enable()
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1)  # Shows where a cell hangs.
+    with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        answer = {"value": _TASKS[request["task"]](folder, **request["arguments"])}
+    except BaseException as error:
+        traceback.print_exc()
+        answer = {"error": clip(f"{type(error).__name__}: {error}", LINE_LIMIT)}
+    gc.collect()  # Removes temporary files, and gives a corrupted heap the chance to show.
+    write_json(folder / handoff.ANSWER, answer)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # An orderly exit takes a second, and waits for threads that a model left behind.
+
+
+def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    from pytest_inductor_accuracy.child.cells import check_cell
+    from pytest_inductor_accuracy.core.workload import Loaded
+    from pytest_inductor_accuracy.suites.loaders import load
+    from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
+
+    checked = Job.from_dict(job)
+    files_read: set[str] = set()
+
+    def announce(phase: str) -> None:
+        with contextlib.suppress(PermissionError):
+            write_json(folder / handoff.PHASE, phase)
+
+    def load_and_list_sources(job: Job) -> Loaded:
+        with sources.noting_reads(files_read):
+            loaded = load(job)
+        # Now as well as at the end, since a cell that crashes has a verdict too.
+        write_json(folder / handoff.SOURCES, sources.list_sources(job, files_read))
+        return loaded
+
+    build_atomically()
+    share_header_lookups(folder.parent)
+    result = check_cell(checked, announce, load_and_list_sources)
+    write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read))
+    return result.clipped().to_dict()
+
+
+def _diagnose(
+    folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
+) -> None:
+    from pytest_inductor_accuracy.child.cells import open_for_diagnosis
+    from pytest_inductor_accuracy.diagnosis.steps import Steps
+    from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
+
+    build_atomically()
+    write_json(folder / handoff.PHASE, "diagnosing")
+    steps = Steps(Job.from_dict(job), Result.from_dict(failure), Path(work), open_for_diagnosis)
+    getattr(steps, step)()
+
+
+def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
+    from pytest_inductor_accuracy.child.probe import describe_device
+
+    return describe_device(kind)
+
+
+def _find_option_problem(folder: Path, config_keys: list[str], backends: list[str]) -> str | None:
+    from pytest_inductor_accuracy.child.probe import find_option_problem
+
+    return find_option_problem(config_keys, backends)
+
+
+def _known_names(folder: Path, suite: str) -> list[str]:
+    from pytest_inductor_accuracy.suites.loaders import loader_of
+
+    try:
+        return loader_of(suite).known_names()
+    except (CannotRunHere, BrokenEnvironment):
+        return []
+
+
+_TASKS: dict[str, Any] = {
+    "check": _check,
+    "diagnose": _diagnose,
+    "describe_device": _describe_device,
+    "find_option_problem": _find_option_problem,
+    "known_names": _known_names,
+}
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

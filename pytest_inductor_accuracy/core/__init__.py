@@ -1,0 +1,1 @@
+"""Plain values that every process shares. Nothing here imports pytest or torch."""

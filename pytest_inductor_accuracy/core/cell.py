@@ -1,0 +1,39 @@
+"""A cell, and its id."""
+
+from dataclasses import dataclass
+
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from pytest_inductor_accuracy.core.suites import SUITES
+
+
+@dataclass(frozen=True)
+class Cell(PlainData):
+    """One model in one configuration, which pytest runs as one test.
+
+    `suite` is the name of a built-in suite, or the test file that declares a user's own model.
+    """
+
+    suite: str
+    model: str
+    config: Configuration
+
+    @property
+    def id(self) -> str:
+        return f"{self.suite}::{self.model}::{self.config.name}"
+
+    @property
+    def built_in(self) -> bool:
+        return self.suite in SUITES
+
+    @classmethod
+    def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
+        """The cell that a pytest node id names; None for any other kind of test."""
+        parts = node_id.split("::")
+        if len(parts) != 3 or not parts[2].startswith(("inference-", "training-")):
+            return None
+        try:
+            return cls(parts[0], parts[1], Configuration.parse(parts[2], backend))
+        except InputError:
+            return None

@@ -1,0 +1,170 @@
+"""The axes and variants that say how a model is compiled and run."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, HOST, device_type
+from pytest_inductor_accuracy.core.errors import InputError, suggest
+
+DEFAULT_SEED = 1337
+
+AXES: dict[str, tuple[str, ...]] = {
+    "mode": ("inference", "training"),
+    "dtype": ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16"),
+    "shape": ("static", "dynamic"),
+    "wrapper": ("default", "cpp", "aoti"),
+    "device": tuple(DEVICE_TYPES),
+}
+AXIS_DEFAULTS: dict[str, tuple[str, ...]] = {
+    "mode": ("inference",),
+    "dtype": ("float32",),
+    "shape": ("static", "dynamic"),
+    "wrapper": ("default", "cpp"),
+    "device": (HOST.name,),
+}
+SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# The variants that are either on or off, in the order of their tokens in an id.
+SWITCHES = ("freezing", "max_autotune", "cudagraphs", "channels_last", "pretrained")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """Everything in a cell's id but the suite and the model.
+
+    The first five fields are the axes, which every id names. The others are variants, which add a
+    token to the id only when they differ from their default.
+    """
+
+    mode: str = "inference"
+    dtype: str = "float32"
+    shape: str = "static"
+    wrapper: str = "default"
+    device: str = HOST.name
+    freezing: bool = False
+    max_autotune: bool = False
+    cudagraphs: bool = False
+    channels_last: bool = False
+    pretrained: bool = False
+    threads: int | None = None
+    batch_size: int | None = None
+    backend: str = "inductor"
+    scale: str = "full"
+    protocol: str = "strict"
+
+    @property
+    def training(self) -> bool:
+        return self.mode == "training"
+
+    @property
+    def name(self) -> str:
+        """The last part of the id."""
+        tokens = [getattr(self, axis) for axis in AXES]
+        tokens += [switch for switch in SWITCHES if getattr(self, switch)]
+        if self.threads is not None:
+            tokens.append(f"threads{self.threads}")
+        if self.batch_size is not None:
+            tokens.append(f"batch{self.batch_size}")
+        if self.backend != "inductor":
+            tokens.append(_backend_token(self.backend))
+        if self.scale != "full":
+            tokens.append(self.scale)
+        if self.protocol != "strict":
+            tokens.append(self.protocol)
+        return "-".join(tokens)
+
+    @property
+    def conflict(self) -> str | None:
+        """Why this combination cannot run, if it cannot."""
+        if self.training and self.wrapper == "aoti":
+            return "the aoti wrapper is for inference only"
+        if self.training and self.freezing:
+            return "freezing is for inference only"
+        if self.cudagraphs and not device_type(self.device).has_cudagraphs:
+            return "cudagraphs need the cuda device"
+        if self.cudagraphs and self.wrapper == "aoti":
+            return "the aoti wrapper does not use cudagraphs"
+        tunes_inductor = self.freezing or self.max_autotune or self.cudagraphs
+        if self.backend != "inductor" and (self.wrapper != "default" or tunes_inductor):
+            return "wrappers, freezing, max-autotune and cudagraphs are for the inductor backend"
+        return None
+
+    @classmethod
+    def parse(cls, name: str, backend: str = "inductor") -> "Configuration":
+        """Read the last part of an id.
+
+        An id spells the backend `my.module:function` with underscores. Pass that as `backend` to
+        get the real name back.
+        """
+        tokens = name.split("-")
+        if len(tokens) < len(AXES):
+            raise InputError(f"{name!r} is not of the form <{'>-<'.join(AXES)}>")
+        fields: dict[str, Any] = {
+            axis: parse_choice(axis, token, AXES[axis])
+            for axis, token in zip(AXES, tokens, strict=False)
+        }
+        for token in tokens[len(AXES) :]:
+            fields.update(_parse_variant(token, backend))
+        return cls(**fields)
+
+
+def parse_choice(what: str, word: str, choices: Sequence[str]) -> str:
+    value = word.strip().lower()
+    value = SPELLINGS.get(value, value)
+    if value not in choices:
+        hint = suggest(word, choices)
+        raise InputError(f"unknown {what} {word!r}.{hint} Choose from {', '.join(choices)}.")
+    return value
+
+
+def parse_choices(what: str, given: str | Iterable[str], choices: Sequence[str]) -> tuple[str, ...]:
+    """Read comma-separated values, or `all`."""
+    words = split_list(given)
+    if not words:
+        raise InputError(f"no {what} given. Choose from {', '.join(choices)}.")
+    values = [parse_choice(what, word, (*choices, "all")) for word in words]
+    return tuple(choices) if "all" in values else tuple(dict.fromkeys(values))
+
+
+def split_list(given: str | Iterable[str]) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    return [word.strip() for text in texts for word in text.split(",") if word.strip()]
+
+
+def multiply(axes: Mapping[str, Sequence[str]], variants: Configuration) -> list[Configuration]:
+    """Every combination of the axes that can run. Raises InputError if none can."""
+    combinations = [
+        dataclasses.replace(variants, mode=mode, dtype=dtype, shape=shape, wrapper=wrap, device=on)
+        for mode, dtype, shape, wrap, on in itertools.product(*(axes[axis] for axis in AXES))
+    ]
+    possible = [config for config in combinations if config.conflict is None]
+    if not possible:
+        raise InputError(f"{combinations[0].name} cannot run: {combinations[0].conflict}")
+    return possible
+
+
+def _backend_token(backend: str) -> str:
+    return "backend_" + re.sub(r"[^A-Za-z0-9]", "_", backend)
+
+
+def _parse_variant(token: str, backend: str) -> dict[str, Any]:
+    if token in SWITCHES:
+        return {token: True}
+    if counted := re.fullmatch(r"(threads|batch)([1-9][0-9]*)", token):
+        return {"threads" if counted[1] == "threads" else "batch_size": int(counted[2])}
+    if re.fullmatch(r"backend_\w+", token):
+        return {
+            "backend": backend
+            if token == _backend_token(backend)
+            else token.removeprefix("backend_")
+        }
+    if token == "small":
+        return {"scale": token}
+    if token == "upstream":
+        return {"protocol": token}
+    raise InputError(
+        f"unknown variant {token!r}.{suggest(token, (*SWITCHES, 'small', 'upstream'))}"
+    )

@@ -1,0 +1,39 @@
+"""Errors that cross module boundaries, and helpers that word them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_LONGEST_DESCRIPTION = 400
+
+
+class InputError(ValueError):
+    """An option or a file is wrong. The message names it; pytest shows it as a usage error."""
+
+
+class CannotRunHere(Exception):
+    """The cell is known not to run on this installation, and is skipped."""
+
+
+class BrokenEnvironment(Exception):
+    """Something that the cell needs is missing or broken; no model or compiler is at fault."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or nothing if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=3)
+    nearest += [name for name in by_lower if word.lower() in name and name not in nearest]
+    if not nearest:
+        return ""
+    return f" Did you mean {' or '.join(by_lower[name] for name in nearest[:3])}?"
+
+
+def describe_error(error: BaseException) -> str:
+    """One line: the type, the start of the message, and a C++ compiler's first complaint."""
+    message = str(error)
+    lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
+    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    if complaint := re.search(r":\d+:\d+: (?:fatal )?(error: .*)", message):
+        text += f": {complaint[1]}"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")[:_LONGEST_DESCRIPTION]

@@ -1,0 +1,33 @@
+"""All that a child process needs to know to run one cell."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+
+
+@dataclass(frozen=True)
+class Job(PlainData):
+    """A cell and the conditions of its run.
+
+    `Runner` makes it from the options. `Machine` fills in the last three fields when the cell is
+    admitted, and sends it to the child.
+    """
+
+    cell: Cell
+    seed: int = DEFAULT_SEED
+    inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    # The clone that the cell's suite takes its models from, if the user named one.
+    checkout: str | None = None
+    # Where a user's own model is defined, and the name that pytest imported that file by.
+    file: str | None = None
+    module: str | None = None
+    # Whether it may reuse runs and graphs that another process made.
+    reuse: bool = False
+    threads: int = 1
+    card: int = 0
+    # The folder in which cells keep eager and fp64 runs for each other.
+    shared_runs: str | None = None

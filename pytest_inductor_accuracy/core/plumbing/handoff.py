@@ -1,0 +1,27 @@
+"""The names of the files through which pytest and a child process talk.
+
+Each child has a temporary folder. Files, unlike a pipe, keep what a child said before it died.
+"""
+
+# Written by pytest before the child starts: the task and its arguments.
+REQUEST = "request"
+
+# Written by the child: what it is doing now, the files that its verdict rests on, and at the very
+# end either {"value": ...} or {"error": ...}.
+PHASE = "phase"
+SOURCES = "sources"
+ANSWER = "answer"
+
+# Written by the child's keeper: the child's process id, the end of its output, and its exit code.
+PID = "pid"
+LOG = "log"
+LOG_LIMIT = 1 << 20
+EXIT_CODE = "exit"
+
+# The steps of one diagnosis are separate children, which share a further folder. It holds what
+# they have found so far, the compiler stage being tried (in case the child dies of it), and the
+# standalone script with its data.
+DIAGNOSIS = "diagnosis.json"
+SUSPECT = "suspect.json"
+SCRIPT = "repro.py"
+SCRIPT_DATA = "repro.pt"

@@ -1,0 +1,21 @@
+"""Converts dataclasses to and from built-in types, for JSON and for xdist's channel."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+_Self = TypeVar("_Self", bound="PlainData")
+
+
+class PlainData:
+    """The base of each dataclass that passes from one process to another."""
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+    @classmethod
+    def from_dict(cls: type[_Self], fields: Mapping[str, Any]) -> _Self:
+        """Raises msgspec.ValidationError, which names the field, if a value has the wrong type."""
+        return msgspec.convert(fields, cls)

@@ -1,0 +1,32 @@
+"""Which of the compiler's environment variables reach a cell, and which are removed."""
+
+import os
+
+_COMPILER_PREFIXES = (
+    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
+    *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY"),
+)
+# Each would make a cell something other than its id says.
+_OVERRIDING = (
+    *("TORCHINDUCTOR_CPP_WRAPPER", "TORCHINDUCTOR_FX_WRAPPER", "TORCHINDUCTOR_FREEZING"),
+    *("TORCHINDUCTOR_MAX_AUTOTUNE", "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM"),
+    *("TORCHINDUCTOR_MAX_AUTOTUNE_POINTWISE", "TORCHINDUCTOR_CUDAGRAPHS"),
+    *("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS"),
+    *("TORCH_COMPILE_BACKEND", "TORCH_COMPILE_DYNAMIC_SOURCES", "TORCH_COMPILE_UNBACKED_SOURCES"),
+)
+_OVERRIDING_PREFIXES = ("TORCH_BISECT_", "TORCH_COMPILE_OVERRIDE_")
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def ignored_variables() -> list[str]:
+    return sorted(n for n in os.environ if n in _OVERRIDING or n.startswith(_OVERRIDING_PREFIXES))
+
+
+def inherited_variables() -> dict[str, str]:
+    """The compiler's settings that reach the cells."""
+    left_out = {*ignored_variables(), CACHE_VARIABLE}
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_COMPILER_PREFIXES) and name not in left_out
+    }

@@ -1,0 +1,78 @@
+"""A line of results.jsonl: a result, with all that is needed to judge and to repeat it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.result import Result
+
+FORMAT_VERSION = 1
+# The key under which version 1 of the format stores `Record.checkout`.
+_CHECKOUT_KEY = "torchbench_dir"
+
+Outcome = Literal["passed", "failed", "xfailed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A cell's result, its outcome in pytest, and the conditions that it ran under.
+
+    `Runner` makes it, and `Controller` appends it to results.jsonl. A stored line is flat: the
+    fields of the cell and of the result stand beside the record's own.
+    """
+
+    cell: Cell
+    result: Result
+    outcome: Outcome
+    expected: str | None = None
+    expected_from: str | None = None
+    surprise: str = ""
+    expected_reason: str = ""
+    seed: int = DEFAULT_SEED
+    inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    checkout: str | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    platform: Mapping[str, str] = field(default_factory=dict)
+    repro: str = ""
+    # Whether --resume took the result from an earlier run.
+    resumed: bool = field(default=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        own = msgspec.to_builtins(self)
+        cell, result = own.pop("cell"), own.pop("result")
+        own[_CHECKOUT_KEY] = own.pop("checkout")
+        # JSON has no infinity, so such a figure is stored as the text "inf".
+        result |= {
+            name: str(value)
+            for name, value in result.items()
+            if isinstance(value, float) and not math.isfinite(value)
+        }
+        return {"format_version": FORMAT_VERSION, "id": self.cell.id, **cell, **result, **own}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Record":
+        """Unknown fields are ignored, since a later release may have stored more."""
+        cell = Cell.from_dict(fields)
+        # An unknown variant cannot be ignored: two different cells would then have one id.
+        if unknown := fields["config"].keys() - vars(cell.config).keys():
+            raise ValueError(f"unknown variant {min(unknown)!r}")
+        result = msgspec.convert(fields, Result, strict=False)  # Not strict, to read "inf".
+        parts = {"cell": cell, "result": result, "checkout": fields.get(_CHECKOUT_KEY)}
+        return msgspec.convert({**fields, **parts}, cls)
+
+    def to_json(self) -> str:
+        """The line as ASCII text, which is also how a record travels between xdist's processes.
+
+        Sent as a dictionary, it would fail on a file name that is not valid UTF-8.
+        """
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls, line: str) -> "Record":
+        return cls.from_dict(json.loads(line))

@@ -1,0 +1,121 @@
+"""What running a cell found."""
+
+import dataclasses
+import enum
+from collections import Counter
+from dataclasses import dataclass, field
+
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from pytest_inductor_accuracy.core.plumbing.text import clip
+
+# A pass that uses more than this share of its limit is pointed out.
+CLOSE_MARGIN = 0.8
+
+# A model's error may hold a whole tensor or data file. These limits are in characters.
+LINE_LIMIT = 1000
+DETAIL_LIMIT = 64_000
+_MOST_NOTES = 200
+# The sizes of the faults that benchmarks/detection.py injects.
+_POOR_RESOLUTION_IN_FLOAT32 = 0.01
+_POOR_RESOLUTION_IN_HALF = 0.25
+
+
+class Status(str, enum.Enum):
+    PASS = "pass"
+    FAIL_ACCURACY = "fail_accuracy"
+    FAIL_TO_RUN = "fail_to_run"
+    NOT_COMPILED = "not_compiled"
+    MODEL_FAIL_TO_LOAD = "model_fail_to_load"
+    EAGER_1ST_RUN_FAIL = "eager_1st_run_fail"
+    EAGER_2ND_RUN_FAIL = "eager_2nd_run_fail"
+    EAGER_TWO_RUNS_DIFFER = "eager_two_runs_differ"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    OOM = "OOM"
+    INFRA_ERROR = "infra_error"
+    SKIPPED = "skipped"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def recordable(self) -> bool:
+        """Whether it is a verdict: it speaks of the model or the compiler, not of this machine."""
+        return self not in (Status.INFRA_ERROR, Status.SKIPPED)
+
+    @property
+    def blames_compiler(self) -> bool:
+        """Whether eager and the reference ran, or may have, and the compiled run went wrong."""
+        compiled = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.NOT_COMPILED)
+        return self in (*compiled, Status.CRASH, Status.TIMEOUT, Status.OOM)
+
+
+@dataclass
+class Diagnosis(PlainData):
+    """What `--diagnose` found in its time. docs/triage.md describes each field."""
+
+    stage: str | None = None
+    layer: str | None = None
+    # Empty for the whole model.
+    submodule: str | None = None
+    script: str | None = None
+    script_fails: bool | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Result(PlainData):
+    """What one run of a cell found. docs/running.md describes each field.
+
+    The check makes it in the child. `Machine` adds the time, the memory and the sources, or makes
+    the whole result if the child died. `Runner` adds the reruns and the diagnosis.
+    """
+
+    status: Status
+    reason: str = ""
+    detail: str = ""
+    notes: list[str] = field(default_factory=list)
+    resolution: float | None = None
+    margin: float | None = None
+    error: float | None = None
+    noise: float | None = None
+    counters: dict[str, int] = field(default_factory=dict)
+    symbolic: bool | None = None
+    reference: str | None = None
+    reused: list[str] = field(default_factory=list)
+    source: str | None = None
+    batch_size: int | None = None
+    seconds: float = 0.0
+    peak_memory: int = 0
+    reruns: list[Status] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def statuses_seen(self) -> list[Status]:
+        """The verdicts of the first run and of its reruns, with a pass first."""
+        return [s for s in Status if s.recordable and s in (self.status, *self.reruns)]
+
+    @property
+    def steadiness(self) -> str:
+        """What `--confirm` found; empty without it."""
+        if not self.reruns:
+            return ""
+        counts = Counter((self.status, *self.reruns))
+        seen = ", ".join(
+            f"{status} in {n} of {counts.total()} runs" for status, n in counts.items()
+        )
+        return f"{'flaky' if len(self.statuses_seen) > 1 else 'steady'}: {seen}"
+
+    def clipped(self) -> "Result":
+        notes = [clip(note, LINE_LIMIT) for note in self.notes[:_MOST_NOTES]]
+        if len(self.notes) > _MOST_NOTES:
+            notes.append(f"and {len(self.notes) - _MOST_NOTES} more notes")
+        reason, detail = clip(self.reason, LINE_LIMIT), clip(self.detail, DETAIL_LIMIT)
+        return dataclasses.replace(self, reason=reason, detail=detail, notes=notes)
+
+
+def is_poor_resolution(resolution: float, dtype: str) -> bool:
+    """Whether an error as large as those of the detection benchmark could pass unseen."""
+    poor = _POOR_RESOLUTION_IN_FLOAT32 if dtype == "float32" else _POOR_RESOLUTION_IN_HALF
+    return resolution > poor

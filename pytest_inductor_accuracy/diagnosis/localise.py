@@ -1,0 +1,101 @@
+"""Finds the layer at which a compiled model goes wrong, and the smallest part that fails alone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.phases import CheckEnded
+from pytest_inductor_accuracy.check.runs.eager import uncompiled
+from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import Result
+from pytest_inductor_accuracy.diagnosis.trials import Trial, check_of, check_of_part, try_compiled
+from pytest_inductor_accuracy.tensors.calls import invoke
+
+_TAP = "tapped_output"
+
+Part = tuple[str, StrictCheck, Trial]
+
+
+def modules_that_run(subject: Subject) -> list[str]:
+    """The paths of the submodules that a call runs, in the order in which they last finish."""
+    instance = subject.instance()
+    finished: list[str] = []
+    for path, module in instance.model.named_modules():
+        module.register_forward_hook(lambda *_, path=path: finished.append(path))
+    with (
+        torch.no_grad(),
+        uncompiled(),
+        subject.device.autocast(subject.precision.autocast),
+    ):
+        invoke(instance.model, instance.calls[0])
+    return [path for path in reversed(dict.fromkeys(reversed(finished))) if path]
+
+
+def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Trial) -> str | None:
+    """Looks within the whole model, because some faults vanish when a layer is compiled alone."""
+    if not order or not whole.wrong:
+        return None
+    if any(name.startswith("output") for name in whole.wrong):
+        return _first_wrong_output(subject, order)
+    owners = [path for path in order if any(_owner(name) == path for name in whole.wrong)]
+    # The backward pass runs from the last layer to the first.
+    backward = all(name.endswith(".grad") for name in whole.wrong)
+    return owners[-1 if backward else 0] if owners else None
+
+
+def failing_parts(
+    subject: Subject, order: Sequence[str], layer: str | None, failure: Result
+) -> Iterator[Part]:
+    """Ever smaller submodules that fail on their own."""
+    if layer is None:
+        parent = ""
+        while part := _first_failing(subject, _outermost_within(parent, order), failure):
+            yield part
+            parent = part[0]
+    else:
+        around = [path for path in order if f"{layer}.".startswith(f"{path}.")]
+        if part := _first_failing(subject, sorted(around, key=len, reverse=True), failure):
+            yield part
+
+
+def _first_failing(subject: Subject, paths: Sequence[str], failure: Result) -> Part | None:
+    for path in paths:
+        check = check_of_part(subject, path)
+        if check is not None and (trial := try_compiled(check)).repeats(failure):
+            return path, check, trial
+    return None
+
+
+def _outermost_within(parent: str, order: Sequence[str]) -> list[str]:
+    inside = [path for path in order if path.startswith(f"{parent}.") or not parent]
+    return [path for path in inside if not any(path.startswith(f"{o}.") for o in inside)]
+
+
+def _first_wrong_output(subject: Subject, order: Sequence[str]) -> str | None:
+    """Each module keeps its output in an attribute, which the check then compares as state."""
+    model = subject.instance().model
+    for path in order:
+        model.get_submodule(path).register_forward_hook(_keep_output)
+    with contextlib.suppress(CheckEnded):
+        tapped = check_of(subject, model, subject.calls, subject.loaded.workload.loss)
+        wrong = set(try_compiled(tapped).wrong)
+        # Keeping the outputs changes what is fused, so the fault may be gone.
+        if any(name.startswith("output") for name in wrong):
+            return next((path for path in order if f"model.{path}.{_TAP}" in wrong), None)
+    return None
+
+
+def _keep_output(module: torch.nn.Module, args: Any, output: Any) -> None:
+    if isinstance(output, dict):
+        output = list(output.values())
+    if isinstance(output, list | tuple) and output:
+        output = output[0]
+    if isinstance(output, torch.Tensor):
+        setattr(module, _TAP, output.detach().clone())
+
+
+def _owner(name: str) -> str:
+    return name.removesuffix(".grad").removeprefix("model.").rpartition(".")[0]

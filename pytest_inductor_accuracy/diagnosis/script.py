@@ -1,0 +1,185 @@
+"""Writes a script that shows a failure with only torch, NumPy and the model's own library."""
+
+import ast
+import base64
+import inspect
+import io
+import os
+import pprint
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.noise import limit_of
+from pytest_inductor_accuracy.check.runs import program
+from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.observation import Key
+from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
+from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, write_atomically
+from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT, SCRIPT_DATA
+from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.diagnosis import script_body
+from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
+from pytest_inductor_accuracy.tensors import calls, internals, leaves
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+_EMBEDDED_LIMIT = 1 << 20
+_DATA_LIMIT = 1 << 30
+# The modules of the check that the script runs too, by the names that `script_body` gives them.
+_COPIED = {"_leaves": leaves, "_calls": calls, "_program": program}
+
+
+class CannotWrite(Exception):
+    pass
+
+
+def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | None) -> None:
+    """`check` is of the submodule at `path`, and `wrong` the name of the value to compare."""
+    part = check.subject
+    source = Excerpt("", [], set())
+    if job.file and job.module:
+        source = excerpt(Path(job.file), job.module, job.cell.model)
+    data = _data(check, with_code=job.cell.built_in)
+    packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
+    if job.cell.built_in:
+        packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
+    variables = inherited_variables()
+    variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+    head = [
+        f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
+        "# It exits with 1 while the failure is there, and with 0 once it is mended.",
+        *source.futures,
+        "import os\nimport sys\n",
+    ]
+    head += [f"os.environ.update({variables!r})"] * bool(variables)
+    head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages)]
+    embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
+    builder = "None" if job.cell.built_in else job.cell.model
+    text = [
+        *head,
+        source.text,
+        _copied_modules(),
+        _standalone_source(script_body),
+        f"_SETTINGS = {pprint.pformat(_settings(part, path, wrong), sort_dicts=False)}",
+        "# What torch.save made of the weights, the inputs, and the bounds on each error.",
+        f"_DATA = _beside_this_script({SCRIPT_DATA!r})"
+        if embedded is None
+        else f"_DATA = {embedded!r}",
+        '\nif __name__ == "__main__":',
+        f"    sys.exit(_Reproduction(_SETTINGS, _DATA, {builder}).run())\n",
+    ]
+    (folder / SCRIPT).unlink(missing_ok=True)  # Or a kill could leave the old script with new data.
+    if embedded is None:
+        write_atomically(folder / SCRIPT_DATA, data)
+    else:
+        (folder / SCRIPT_DATA).unlink(missing_ok=True)
+    write_atomically(folder / SCRIPT, "\n".join(text).encode())
+
+
+def shows(status: Status, exit_code: int, output: str) -> bool:
+    """Whether a run of the script failed in the cell's way, and not of a fault of its own."""
+    died = "compiling" in output and exit_code != 0 and "REPRODUCED" not in output
+    if status is Status.FAIL_TO_RUN:
+        return "REPRODUCED, an error" in output
+    return "REPRODUCED, a wrong value" in output or (died and exit_code != 1)
+
+
+def _copied_modules() -> str:
+    """They go inside one function, so that their names cannot clash with those of the model."""
+    code = "".join(_standalone_source(module) for module in _COPIED.values())
+    body = textwrap.indent(
+        f"{code}import types\n\nreturn types.SimpleNamespace(**locals())", "    "
+    )
+    return f"\n\ndef _the_checks_code():\n{body}\n\n\n{' = '.join(_COPIED)} = _the_checks_code()\n"
+
+
+def _standalone_source(module: ModuleType) -> str:
+    """Without its docstring, and without its imports from this package."""
+    source = inspect.getsource(module)
+    docstring, *statements = ast.parse(source).body
+    own_imports = [
+        statement
+        for statement in statements
+        if isinstance(statement, ast.ImportFrom)
+        and (statement.module or "").startswith(PACKAGE_FOLDER.name)
+    ]
+    lines = source.splitlines()
+    for statement in reversed([docstring, *own_imports]):
+        del lines[statement.lineno - 1 : statement.end_lineno]
+    return "\n".join(lines).strip() + "\n\n"
+
+
+def _bounds(check: StrictCheck) -> dict[Key, list[tuple[float, float, float, float]]]:
+    """For each float and each of its bands: (from, below, limit of the RMSE, of one element).
+
+    They allow for all the noise that has been sampled so far.
+    """
+    return {
+        key: [
+            (*stick.band, limit.rmse, limit.worst)
+            for band, stick in enumerate(target.yardsticks)
+            for limit in [limit_of(target, band, check.noise.samples(target))]
+        ]
+        for key, target in check.targets.items()
+        if target.is_float
+    }
+
+
+def _data(check: StrictCheck, with_code: bool) -> bytes:
+    """A library's classes are pickled by name. A test file's are rebuilt from its source."""
+    part = check.subject
+    if sum(tensor.nbytes for _, tensor in tensors_in(part.model)) > _DATA_LIMIT:
+        raise CannotWrite(f"its weights pass {_DATA_LIMIT >> 30} GiB; try --scale small")
+    data: dict[str, Any] = {"calls": part.calls, "bounds": _bounds(check)}
+    if with_code:
+        data["model"] = part.model
+    else:
+        data["weights"] = part.model.state_dict()
+        data["training"] = [module.training for module in part.model.modules()]
+    saved = io.BytesIO()
+    try:
+        torch.save(data, saved)
+    except Exception as error:
+        raise CannotWrite(f"it cannot be saved: {describe_error(error)}") from None
+    return saved.getvalue()
+
+
+def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
+    config, precision = part.config, part.precision
+    dynamic = dynamic_dimensions(part.calls) if config.shape == "dynamic" else {}
+    return {
+        "submodule": path,
+        "compare": wrong,
+        "training": config.training,
+        "device": config.device,
+        "dtype": str(precision.storage).removeprefix("torch."),
+        "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
+        "backend": "aoti" if config.wrapper == "aoti" else config.backend,
+        "dynamo_config": internals.recompile_options(),
+        "inductor_config": Compiler(part.options, dynamic).inductor_settings(),
+        "dynamic": {f"inputs{name}": dims for name, dims in dynamic.items()},
+        "threads": part.options.threads,
+        "seed": part.options.seed,
+    }
+
+
+def _uninstalled_roots(packages: Iterable[str]) -> list[str]:
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    roots = set()
+    for package in packages:
+        module = sys.modules.get(package)
+        place = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
+        if place and not place.startswith(tuple(folder + os.sep for folder in installed)):
+            roots.add(str(Path(place).parent))
+    return sorted(roots)

@@ -1,0 +1,227 @@
+"""The main part of every script. `script.py` copies it there, after the model's own code.
+
+Its names start with underscores, to keep clear of the model's. The modules that it imports from
+this package are copied into the script too.
+"""
+
+import base64 as _base64
+import io as _io
+import numbers as _numbers
+import pathlib as _pathlib
+import pkgutil as _pkgutil
+import random as _random
+import traceback as _traceback
+import typing as _typing
+
+import numpy as _numpy
+import torch
+import torch._inductor.config
+
+from pytest_inductor_accuracy.check.runs import program as _program
+from pytest_inductor_accuracy.tensors import calls as _calls
+from pytest_inductor_accuracy.tensors import leaves as _leaves
+
+_Any = _typing.Any
+
+
+def _beside_this_script(name: str) -> _pathlib.Path:
+    return _pathlib.Path(__file__).with_name(name)
+
+
+def _named(value: _Any, path: str) -> dict[str, _Any]:
+    return dict(_leaves.walk(value, path))
+
+
+def _state(model: torch.nn.Module) -> dict[str, _Any]:
+    """Weights, buffers, and the tensors and numbers that modules keep in attributes."""
+    attributes = {f"model.{name}": value for name, value in _leaves.attribute_state(model)}
+    return dict(_leaves.tensors_in(model, "model")) | attributes
+
+
+def _snapshot(value: _Any) -> _Any:
+    if isinstance(value, _leaves.Container | _leaves.Opaque):
+        return f"a {value.type_name}"
+    if isinstance(value, _numpy.ndarray | _numbers.Number):
+        value = torch.from_numpy(_numpy.array(value))
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    copied = value.detach().to_dense().cpu().clone()
+    return torch.view_as_real(copied.resolve_conj()) if copied.is_complex() else copied
+
+
+def _form(value: _Any) -> str:
+    return f"{value.dtype} {value.shape}" if isinstance(value, torch.Tensor) else str(value)
+
+
+def _classes(values: torch.Tensor) -> torch.Tensor:
+    return values.isnan() + 2 * values.isposinf() + 3 * values.isneginf()
+
+
+def _tensors(leaves: dict[str, _Any]) -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+
+class _Reproduction:
+    """Runs the model eagerly, in fp64 and compiled. The bounds are those that the cell had."""
+
+    def __init__(self, settings: dict[str, _Any], data: _Any, builder: _Any) -> None:
+        self.settings, self.builder = settings, builder
+        self.data = _base64.b64decode(data) if isinstance(data, str) else data.read_bytes()
+        self.bounds: dict[tuple[int, str], _Any] = {}
+
+    def run(self) -> int:
+        torch.set_num_threads(self.settings["threads"])
+        torch.backends.cudnn.allow_tf32 = False
+        eager, random = self.observe("eager")
+        try:  # One seed draws other numbers in fp64.
+            reference = eager if random else self.observe("fp64")[0]
+        except Exception:
+            reference = eager
+        print("compiling", flush=True)
+        try:
+            with (
+                torch._dynamo.config.patch(self.settings["dynamo_config"]),
+                torch._inductor.config.patch(self.settings["inductor_config"]),
+            ):
+                compiled = self.observe("compiled")[0]
+        except Exception as error:
+            _traceback.print_exc()
+            print(f"REPRODUCED, an error: {type(error).__name__}")
+            return 1
+        name = self.settings["compare"]
+        keys = [key for key in eager | compiled if name in (None, key[1])]
+        if not keys:
+            print(f"this script cannot see {name}, so it cannot tell whether the fault is there")
+            return 2
+        for key in keys:
+            runs = (run.get(key, ("absent", [])) for run in (compiled, eager, reference))
+            if problem := self.compare(self.bounds.get(key, []), *runs):
+                print(f"REPRODUCED, a wrong value: {key[1]} on call {key[0] + 1} {problem}")
+                return 1
+        print("compiled agrees with eager")
+        return 0
+
+    def build(self, how: str) -> tuple[_Any, list[_Any], _Any]:
+        settings, loss = self.settings, None
+        torch.set_grad_enabled(True)
+        data = torch.load(_io.BytesIO(self.data), settings["device"], weights_only=False)
+        model, self.bounds = data.get("model"), data["bounds"]
+        if model is None:
+            self.seed()
+            model, loss = self.builder()
+            model = _calls.as_module(model).get_submodule(settings["submodule"])
+            model.to(settings["device"], getattr(torch, settings["dtype"]))
+            model.load_state_dict(data["weights"], assign=True)
+            for module, training in zip(model.modules(), data["training"], strict=True):
+                module.training = training
+        if how == "fp64":
+            model.double()
+            for tensor in _tensors(_named(data["calls"], "")).values():
+                tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
+        return model, data["calls"], None if settings["submodule"] else loss
+
+    def seed(self) -> None:
+        _random.seed(self.settings["seed"])
+        _numpy.random.seed(self.settings["seed"])
+        torch.manual_seed(self.settings["seed"])
+
+    def compile(self, model: _Any, calls: list[_Any]) -> _Any:
+        backend, shapes = self.settings["backend"], torch.export.ShapesCollection()
+        for inputs in calls:
+            for name, tensor in _tensors(_named(inputs, "inputs")).items():
+                dims = self.settings["dynamic"].get(name, [])
+                if backend == "aoti":
+                    shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
+                else:
+                    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+        if backend != "aoti":
+            own = ":" in backend
+            return torch.compile(model, backend=_pkgutil.resolve_name(backend) if own else backend)
+        packages: dict[str, _Any] = {}
+
+        def exported(*args: _Any, **kwargs: _Any) -> _Any:
+            sizes = [t.shape for t in _tensors(_named((args, kwargs), "")).values()]
+            key = "" if self.settings["dynamic"] else str(sizes)
+            if key not in packages:
+                program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+                package = torch._inductor.aoti_compile_and_package(program)
+                packages[key] = torch._inductor.aoti_load_package(package)
+            return packages[key](*args, **kwargs)
+
+        return exported
+
+    def observe(self, how: str) -> tuple[dict[tuple[int, str], _Any], bool]:
+        """All that each call returns or changes, and whether the model drew random numbers."""
+        settings = self.settings
+        model, calls, loss_of = self.build(how)
+        forward = self.compile(model, calls) if how == "compiled" else model
+        amp = getattr(torch, settings["autocast"]) if settings["autocast"] else None
+        self.seed()
+        torch.set_grad_enabled(settings["training"])
+        before, seen = torch.get_rng_state(), {}
+        earlier: dict[str, _Any] = {}
+        program = _program.call_in_turn(
+            forward,
+            calls,
+            lambda: torch.autocast(settings["device"], amp, amp is not None and how != "fp64"),
+            loss_of,
+            _program.backpropagate if settings["training"] else None,
+        )
+        for index, returned in enumerate(program):
+            outputs = _named(returned, "output")
+            others = _named(calls[index], "inputs") | _state(model)
+            grads = {
+                f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
+                for name, t in _tensors(others).items()
+                if settings["training"] and t.requires_grad and t.is_leaf
+            }
+            for name, value in (outputs | others | grads).items():
+                shared = self.sharers(value, outputs | others | earlier) if name in outputs else []
+                seen[index, name] = _snapshot(value), [other for other in shared if other != name]
+            for tensor in _tensors(others).values():
+                tensor.grad = None
+            if not settings["inductor_config"]["triton.cudagraphs"]:  # They reuse their outputs.
+                earlier = {f"the previous call's {name}": value for name, value in outputs.items()}
+        return seen, not before.equal(torch.get_rng_state())
+
+    def sharers(self, value: _Any, others: dict[str, _Any]) -> list[str]:
+        """Separate results may lie in one buffer, so their ranges of addresses must overlap."""
+
+        def span(tensor: _Any) -> range:
+            dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+            if not dense or not tensor.numel():
+                return range(0)
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+        own, spans = span(value), {name: span(other) for name, other in others.items()}
+        return sorted(n for n, s in spans.items() if s.start < own.stop and own.start < s.stop)
+
+    def compare(self, bounds: list[_Any], *runs: _Any) -> str | None:
+        (got, got_shared), (plain, plain_shared), (aim, _) = runs
+        if _form(got) != _form(plain):
+            return f"is {_form(got)}, but {_form(plain)} in eager"
+        if got_shared != plain_shared:
+            return f"shares memory with {got_shared}, but with {plain_shared} in eager"
+        if not isinstance(plain, torch.Tensor):
+            return None
+        aim = aim if getattr(aim, "shape", None) == plain.shape else plain
+        if not plain.is_floating_point():
+            wrong = (got != plain) & (got != aim)
+            return f"differs in {int(wrong.sum())} elements" if wrong.any() else None
+        largest = torch.finfo(plain.dtype).max
+        got, plain, aim = got.double(), plain.double(), aim.double()
+        if ((_classes(got) != _classes(plain)) & (_classes(got) != _classes(aim))).any():
+            return "disagrees with eager on where NaN and infinity are"
+        aim = torch.where(aim.isfinite(), aim.clamp(-largest, largest), plain)
+        for lowest, below, rmse_limit, worst_limit in bounds:
+            counted = got.isfinite() & (aim.abs() >= lowest) & (aim.abs() < below)
+            error, size = (got - aim)[counted].abs(), aim[counted].abs()
+            rmse, rms = error.square().mean().sqrt(), size.square().mean().sqrt()
+            if rmse > rmse_limit:
+                return f"has an RMSE of {rmse:.3e}, over {rmse_limit:.3e}, at an RMS of {rms:.3e}"
+            if (error > worst_limit * (size + rms)).any():
+                return f"has an element that is off by {error.max():.3e}, and an RMS of {rms:.3e}"
+        return None

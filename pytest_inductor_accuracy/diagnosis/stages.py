@@ -1,0 +1,75 @@
+"""Finds the stage of the compiler that is at fault."""
+
+import re
+from collections.abc import Callable
+
+from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.diagnosis.trials import try_compiled
+from pytest_inductor_accuracy.tensors import internals
+
+_STAGES = {
+    "eager": "Dynamo",
+    "aot_eager": "AOTAutograd",
+    "aot_eager_decomp_partition": "AOTAutograd's decompositions or partitioner",
+    "aot_eager_decomp_partition_crossref": "fake tensors",
+    "inductor": "Inductor",
+}
+_SUBSYSTEMS = {
+    "decomposition": "a decomposition",
+    "pre_grad_passes": "a pre-grad pass",
+    "joint_graph_passes": "a joint-graph pass",
+    "post_grad_passes": "a post-grad pass",
+    "lowerings": "a lowering",
+    "aot_eager_decomp_partition_cse": "gone without common subexpression elimination",
+    "inductor_emulate_precision_casts": "gone with emulate_precision_casts=True",
+    "inductor_layout_optimization": "gone with layout_optimization=False",
+    "inductor_comprehensive_padding": "gone with comprehensive_padding=False",
+}
+_WRAPPERS = {"cpp": "Inductor's C++ wrapper", "aoti": "AOTInductor"}
+_LONGEST_STAGE = 300
+_OVERLOAD = re.compile(r"<OpOverload\(op='(.*?)', overload='(.*?)'\)>")
+_CACHE = "the graph cache: gone under the bisector, which bypasses it"
+
+Note = Callable[[str], None]
+
+
+def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) -> None:
+    """`suspect` is told of each stage before it is tried, and `found` of each closer answer."""
+    config = check.subject.config
+    if config.backend != "inductor":
+        named = _STAGES.get(config.backend, f"the backend {config.backend}")
+        for backend, name in (("eager", _STAGES["eager"]), (config.backend, named)):
+            suspect(name)
+            if try_compiled(check, backend=backend).repeats(failure):
+                found(name)
+                return
+        return
+
+    def is_good(backend: str) -> bool:
+        name = _STAGES.get(backend, backend)
+        suspect(name)
+        trial = try_compiled(check, wrapper="default")
+        if trial.repeats(failure):
+            found(name)
+            return False
+        # A different error clears a stage before Inductor. Within Inductor only a pass counts,
+        # since a switch that changes the error has not mended it.
+        return trial.result.status is Status.PASS or backend != "inductor"
+
+    culprit = internals.bisect_compiler(is_good)
+    if culprit is not None:
+        backend, subsystem, detail = culprit
+        detail = _OVERLOAD.sub(r"\1.\2", detail or "")
+        parts = [_STAGES.get(backend, backend), _SUBSYSTEMS.get(subsystem or "", subsystem)]
+        found(
+            ": ".join(filter(None, [*parts, detail if detail != subsystem else None]))[
+                :_LONGEST_STAGE
+            ]
+        )
+    elif try_compiled(check, wrapper="default").repeats(failure):
+        found(_CACHE)
+    elif config.wrapper in _WRAPPERS:
+        suspect(_WRAPPERS[config.wrapper])
+        if try_compiled(check).repeats(failure):
+            found(_WRAPPERS[config.wrapper])

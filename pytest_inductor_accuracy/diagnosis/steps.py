@@ -1,0 +1,105 @@
+"""The steps of a diagnosis, as a child runs them. Each saves its findings as it goes."""
+
+import contextlib
+import dataclasses
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, SCRIPT, SUSPECT
+from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+from pytest_inductor_accuracy.diagnosis import localise, script, stages
+from pytest_inductor_accuracy.diagnosis.trials import check_of_part, try_compiled
+
+_LONGEST_QUOTE = 300
+# Runs a script with pytest and this package blocked, to show that it needs neither.
+_RUN_ALONE = (
+    "import runpy, sys; sys.modules.update(pytest=None, pytest_inductor_accuracy=None); "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+
+
+class Steps:
+    """The steps of one diagnosis: `localise`, then `run_script`, then `find_stage`.
+
+    `execution/diagnosing.py` starts a new child for each, since a step may crash or run out of
+    time. The child makes this, and calls one step. What earlier steps found is read from `work`.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        failure: Result,
+        work: Path,
+        open_check: Callable[[Job], contextlib.AbstractContextManager[StrictCheck]],
+    ) -> None:
+        self._job = job
+        self._failure = failure
+        self._work = work
+        self._open_check = open_check
+        self._found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
+
+    def localise(self) -> None:
+        with self._open_check(self._job) as whole:
+            self._localise(whole)
+
+    def _localise(self, whole: StrictCheck) -> None:
+        self._write_script(whole, "", None)
+        if self._failure.status is Status.CRASH:  # Any trial could kill this process.
+            return
+        trial = try_compiled(whole)
+        if not trial.repeats(self._failure):
+            strict = self._job.cell.config.protocol == "strict"
+            self._note(f"it did not fail {'again' if strict else 'under the strict protocol'}")
+            return
+        self._write_script(whole, "", next(iter(trial.wrong), None))
+        order = localise.modules_that_run(whole.subject)
+        self._save(submodule="")
+        self._save(layer=localise.first_wrong_layer(whole.subject, order, trial))
+        parts = localise.failing_parts(whole.subject, order, self._found.layer, self._failure)
+        for path, part, trial in parts:
+            self._write_script(part, path, next(iter(trial.wrong), None))
+            self._save(submodule=path)
+
+    def run_script(self) -> None:
+        # A backend of the user's own may import this package, so nothing is blocked for it.
+        alone = () if ":" in self._job.cell.config.backend else ("-c", _RUN_ALONE)
+        command = [sys.executable, "-u", *alone, SCRIPT]
+        ran = subprocess.run(command, cwd=self._work, capture_output=True, errors="replace")
+        print(ran.stdout, ran.stderr)
+        fails = script.shows(self._failure.status, ran.returncode, ran.stdout)
+        self._save(script_fails=fails)
+        if not fails:
+            last = ((ran.stderr if ran.returncode else ran.stdout).splitlines() or [""])[-1]
+            self._note(
+                f"the script does not show the failure; it ended with: {last[:_LONGEST_QUOTE]}"
+            )
+
+    def find_stage(self) -> None:
+        path = self._found.submodule
+        with self._open_check(self._job) as whole:
+            stages.find_stage(
+                (check_of_part(whole.subject, path) if path else None) or whole,
+                self._failure,
+                lambda stage: write_json(self._work / SUSPECT, stage),
+                lambda stage: self._save(stage=stage),
+            )
+
+    def _write_script(self, part: StrictCheck, path: str, wrong: str | None) -> None:
+        try:
+            script.write(self._work, self._job, part, path, wrong)
+        except script.CannotWrite as error:
+            (self._work / SCRIPT).unlink(missing_ok=True)
+            self._note(f"no script for {path or 'the whole model'}: {error}")
+
+    def _note(self, note: str) -> None:
+        self._save(notes=list(dict.fromkeys([*self._found.notes, note])))
+
+    def _save(self, **found: Any) -> None:
+        self._found = dataclasses.replace(self._found, **found)
+        write_json(self._work / DIAGNOSIS, self._found.to_dict())

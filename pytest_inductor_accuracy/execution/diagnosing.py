@@ -1,0 +1,39 @@
+"""Drives `--diagnose`. Each step is a child of its own, and leaves what it has found on disk."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.plumbing.files import read_json
+from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, SCRIPT, SCRIPT_DATA, SUSPECT
+from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+
+DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
+# Each step's share of the time that is left when it starts.
+_STEPS = {"localise": 0.5, "run_script": 0.5, "find_stage": 1.0}
+_DOING = {
+    "localise": "looking for the smallest submodule",
+    "run_script": "running the script",
+    "find_stage": "looking for the stage",
+}
+
+
+def diagnose(
+    run_step: Callable[[str, float], Result | None], work: Path, seconds: float
+) -> tuple[Diagnosis, dict[str, bytes]]:
+    """`run_step` returns what cut a step short, if anything. The files go beside the results."""
+    deadline = time.monotonic() + seconds
+    endings = {}
+    for step, share in _STEPS.items():
+        if (work / SCRIPT).exists() or step != "run_script":
+            endings[step] = run_step(step, max(0.0, deadline - time.monotonic()) * share)
+    found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
+    for step, ending in endings.items():
+        if ending is None:
+            continue
+        if step == "find_stage" and ending.status is Status.CRASH and found.stage is None:
+            found.stage = read_json(work / SUSPECT)
+        why = "--diagnose-timeout ran out" if ending.status is Status.TIMEOUT else ending.reason
+        found.notes.append(f"while {_DOING[step]}, {why}")
+    names = (SCRIPT, SCRIPT_DATA) if (work / SCRIPT).exists() else ()
+    return found, {name: (work / name).read_bytes() for name in names if (work / name).exists()}

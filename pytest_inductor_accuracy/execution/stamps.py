@@ -1,0 +1,71 @@
+"""Stamps the sources of a verdict, so that --resume can tell when the verdict is stale.
+
+A source is a file, a folder or an installed library, as `child/sources.py` lists them. Its stamp is
+a digest of its content, or its version.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+
+_CODE_SUFFIXES = (".py", ".toml", ".h", ".so", ".dylib", ".dll", ".pyd")
+# A larger file, such as a checkpoint, is known by its size and time.
+_LARGEST_HASHED = 16 << 20
+_CHANGED_MEANWHILE = "changed during the run"
+
+
+def stamp_all(sources: Iterable[str], started: float) -> dict[str, str]:
+    """`started` is when the run did: of a file written since, a cell may have either version."""
+    stamps = {source: _stamp(source, started) for source in sources}
+    return {source: stamp for source, stamp in stamps.items() if stamp}
+
+
+def unchanged(stamps: Mapping[str, str], job: Job) -> bool:
+    # The same id may stand for another file, as in a second checkout.
+    if str(PACKAGE_FOLDER) not in stamps or (job.file and job.file not in stamps):
+        return False
+    return all(_stamp(source) == stamp for source, stamp in stamps.items())
+
+
+def _stamp(source: str, started: float | None = None) -> str:
+    """Empty for a module whose distribution goes by another name."""
+    path = Path(source)
+    if not path.is_absolute():
+        return _version(source)
+    hashed = hashlib.sha256()
+    try:
+        for file in _code_in(path) if path.is_dir() else [path]:
+            status = file.stat()
+            if started is not None and status.st_mtime > started:
+                return _CHANGED_MEANWHILE
+            content = _digest(file, status.st_size, status.st_mtime_ns) if file.is_file() else ""
+            hashed.update(os.fsencode(f"{file}:{content}"))
+    except OSError:
+        return "unreadable"
+    return hashed.hexdigest()[:16]
+
+
+def _code_in(folder: Path) -> list[Path]:
+    paths = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+    return sorted(path for path in paths if path.suffix in _CODE_SUFFIXES and path.is_file())
+
+
+@functools.cache
+def _digest(file: Path, size: int, modified: int) -> str:
+    if size > _LARGEST_HASHED:
+        return f"{size} {modified}"
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+@functools.cache
+def _version(library: str) -> str:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,1 @@
+"""One module for each way of arranging the files in a folder of expectations."""

@@ -1,0 +1,16 @@
+"""Our layout: <suite>/<last part of the id>.csv."""
+
+from pathlib import Path, PurePosixPath
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.expectations.sheet import Place
+
+
+def locate(folder: Path, cell: Cell) -> Place:
+    return Place(suite_folder(folder, cell.suite) / f"{cell.config.name}.csv")
+
+
+def suite_folder(folder: Path, suite: str) -> Path:
+    # A test file outside pytest's rootdir must not lead out of the folder.
+    steps = [step for step in PurePosixPath(suite.removesuffix(".py")).parts if step.strip("./")]
+    return folder.joinpath(*steps)

@@ -1,0 +1,64 @@
+"""PyTorch's ci_expected_accuracy/: a file for each job, named by words in varying order."""
+
+import re
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.expectations.sheet import Place
+
+_WORD = re.compile(
+    "(max_autotune|aot_inductor|aot_eager|dynamo_eager|inductor|dynamic|cpu|amp|freezing"
+    f"|{'|'.join(SUITES)}|inference|training)(?:_|$)"
+)
+_BACKENDS = {"inductor": "inductor", "aot_eager": "aot_eager", "eager": "dynamo_eager"}
+
+
+def holds(folder: Path) -> bool:
+    return any(_words(path) & set(SUITES) for path in folder.glob("*.csv"))
+
+
+def locate(folder: Path, cell: Cell, rocm: bool) -> Place | None:
+    """None for a cell that PyTorch's file names cannot express."""
+    names = _possible_names(cell)
+    if not names:
+        return None
+    if rocm and cell.config.device == "cuda" and (folder / "rocm").is_dir():
+        folder /= "rocm"
+    files = {_words(path): path for path in sorted(folder.glob("*.csv"))}
+    existing = (files[frozenset(name)] for name in names if frozenset(name) in files)
+    path = next(existing, folder / f"{'_'.join(names[0])}.csv")
+    same_counts = cell.config.protocol == "upstream" and cell.config.scale == "full"
+    return Place(path, counts_apply=same_counts, own_layout=False)
+
+
+def _possible_names(cell: Cell) -> list[list[str]]:
+    config = cell.config
+    backend = "aot_inductor" if config.wrapper == "aoti" else _BACKENDS.get(config.backend)
+    # A name mentions AMP only where it is not the job's usual dtype.
+    says_amp = {
+        ("cpu", config.mode, "float32"): [False],
+        ("cpu", config.mode, "amp_bf16"): [True],
+        ("cuda", "inference", "bfloat16"): [False],
+        ("cuda", "inference", "amp_fp16"): [True],
+        ("cuda", "training", "amp_fp16"): [False, True],
+    }.get((config.device, config.mode, config.dtype), [])
+    return [
+        [
+            *["dynamic"] * (config.shape == "dynamic"),
+            *["cpu"] * (config.device == "cpu"),
+            *["max_autotune"] * config.max_autotune,
+            backend,
+            *["amp"] * amp,
+            *["freezing"] * config.freezing,
+            cell.suite,
+            config.mode,
+        ]
+        for amp in says_amp
+        if backend
+    ]
+
+
+def _words(path: Path) -> frozenset[str]:
+    """Empty unless the whole name is made of known words."""
+    return frozenset() if _WORD.sub("", path.stem) else frozenset(_WORD.findall(path.stem))

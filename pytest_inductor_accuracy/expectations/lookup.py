@@ -1,0 +1,72 @@
+"""The folders of expectations that a run uses, and each cell's row in them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from pytest_inductor_accuracy.expectations.expectation import Expectation
+from pytest_inductor_accuracy.expectations.layouts import own as own_layout
+from pytest_inductor_accuracy.expectations.layouts import pytorch as pytorch_layout
+from pytest_inductor_accuracy.expectations.layouts import xpu as xpu_layout
+from pytest_inductor_accuracy.expectations.platforms import Platform, difference, read_platforms
+from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
+
+# In a folder with this file, rows bind only on the platform that they were recorded on.
+ADVISORY_MARKER = "ADVISORY"
+
+
+def shipped_folder() -> Path:
+    """Inside the package when it comes from a wheel, and beside it in a checkout."""
+    package = PACKAGE_FOLDER.resolve()
+    return package / "expected" if (package / "expected").is_dir() else package.parent / "expected"
+
+
+class ExpectedFolder:
+    def __init__(self, path: Path, copy_of: Path | None = None) -> None:
+        self.path = path
+        self.original = copy_of or path
+        self._sheet = functools.cache(Sheet)
+        self._platforms = functools.cache(read_platforms)
+
+    @functools.cached_property
+    def layout(self) -> str:
+        if xpu_layout.holds(self.path):
+            return "torch-xpu-ops"
+        return "pytorch" if pytorch_layout.holds(self.path) else "own"
+
+    def locate(self, cell: Cell, platform: Platform) -> Place | None:
+        own = own_layout.locate(self.path, cell)
+        if not cell.built_in or self.layout == "own" or own.path.exists():
+            return own
+        if self.layout == "pytorch":
+            return pytorch_layout.locate(self.path, cell, rocm="rocm" in platform)
+        return xpu_layout.locate(self.path, cell)
+
+    def find(self, cell: Cell, platform: Platform) -> Expectation | None:
+        place = self.locate(cell, platform)
+        if place is None:
+            return None
+        sheet = self._sheet(place)
+        recorded = self._platforms(place.path).get(cell.model)
+        rows = sheet.rows(cell.model, any_case=cell.built_in)
+        found = sheet.expectation(rows[0], place.column) if rows else None
+        if found is None:
+            return None
+        advisory = (self.path / ADVISORY_MARKER).exists()
+        return dataclasses.replace(
+            found,
+            origin=str(self.original) + found.origin.removeprefix(str(self.path)),
+            counters=found.counters if place.counts_apply else {},
+            advisory=difference(recorded, platform) if advisory else "",
+        )
+
+
+def find_expectation(
+    folders: Sequence[ExpectedFolder], cell: Cell, platform: Platform
+) -> Expectation | None:
+    """Later folders win. All are read, so that a malformed file never goes unnoticed."""
+    found = [folder.find(cell, platform) for folder in folders]
+    return next((expectation for expectation in reversed(found) if expectation), None)

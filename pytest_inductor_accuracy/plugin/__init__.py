@@ -1,0 +1,112 @@
+"""The entry point. It declares the options, and loads the rest only for a run that has cells."""
+
+import os
+from collections.abc import Generator, Sequence
+from pathlib import PurePath
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXES
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.core.workload import DECLARATION_ATTRIBUTE
+from pytest_inductor_accuracy.plugin import options
+
+if TYPE_CHECKING:
+    from pytest_inductor_accuracy.plugin.session import AccuracySession
+
+_SESSION = pytest.StashKey["AccuracySession"]()
+_TAKEN_ALIASES = pytest.StashKey[list[str]]()
+_RUN_ID = pytest.StashKey[str]()
+_SHARED = "inductor_accuracy"
+# How an argument that selects built-in cells can start: with a suite's name, or with its list.
+_ANCHORS = {
+    anchor
+    for name, suite in SUITES.items()
+    for anchor in (name, suite.upstream_name or name, f"{name}.toml")
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    yield
+    early_config.stash[_TAKEN_ALIASES] = options.add_typed_aliases(parser, args)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    shared = getattr(config, "workerinput", {}).get(_SHARED, {})
+    config.stash[_RUN_ID] = shared.get("run_id") or os.urandom(6).hex()
+    if config.getoption("help"):
+        return
+    typed = any(config.getoption(option.key) for option in options.OPTIONS)
+    pasted = any(_may_be_ours(argument) for argument in config.args)
+    selects = pasted or any(
+        config.getoption(f"inductor_{name}") for name in ("suite", "model", *AXES)
+    )
+    rerun = [] if selects else _last_failures(config)
+    if typed or pasted or rerun:
+        from pytest_inductor_accuracy.plugin.session import usage_errors
+
+        with usage_errors():
+            _session(config).select_built_in_cells(rerun)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> Any:
+    if type(obj) is FunctionType and hasattr(obj, DECLARATION_ATTRIBUTE):
+        if not isinstance(collector, pytest.Module):
+            raise collector.CollectError(f"{name}: accuracy_model cannot be used inside a class")
+        return _session(collector.config).collect_own_model(collector, name, obj)
+    return None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    stash = node.config.stash
+    if not node.gateway.spec.popen or node.gateway.spec.chdir:  # It will need our expectations.
+        _session(node.config)
+    shared = stash[_SESSION].share_with_worker(node) if _SESSION in stash else {}
+    node.workerinput[_SHARED] = {"run_id": stash[_RUN_ID], **shared}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
+    """Under xdist, this is how the controlling process first learns of users' own models."""
+    if any(Cell.from_id(node_id) for node_id in ids):
+        from pytest_inductor_accuracy.plugin.session import usage_errors
+
+        with usage_errors():
+            _session(node.config).start(ids)
+
+
+def _session(config: pytest.Config) -> "AccuracySession":
+    if _SESSION not in config.stash:
+        from pytest_inductor_accuracy.plugin.session import AccuracySession, usage_errors
+
+        with usage_errors():
+            taken = config.stash.get(_TAKEN_ALIASES, [])
+            config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken)
+        config.pluginmanager.register(config.stash[_SESSION], "inductor-accuracy-session")
+    return config.stash[_SESSION]
+
+
+def _may_be_ours(argument: str) -> bool:
+    anchor, colons, _ = argument.partition("::")
+    return PurePath(anchor).name in _ANCHORS and bool(colons or anchor.endswith(".toml"))
+
+
+def _last_failures(config: pytest.Config) -> list[str]:
+    """What `--lf` will rerun, if a cell is among it."""
+    if not config.getoption("lf", False):
+        return []
+    failed = list(config.cache.get("cache/lastfailed", {}))
+    return failed if any(Cell.from_id(node_id) for node_id in failed) else []

@@ -1,0 +1,247 @@
+"""The run as a whole, in the one pytest process that sees every result."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import pytest
+
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
+from pytest_inductor_accuracy.core.plumbing.text import for_terminal
+from pytest_inductor_accuracy.core.plumbing.variables import ignored_variables
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.expectations.update import Update, update_expectations
+from pytest_inductor_accuracy.plugin.progress import Progress, long_run_warning
+from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
+from pytest_inductor_accuracy.plugin.unmatched import unmatched_rows
+from pytest_inductor_accuracy.reports.terminal import summary
+from pytest_inductor_accuracy.reports.writing import write_reports
+from pytest_inductor_accuracy.results.baseline import Baseline
+from pytest_inductor_accuracy.results.findings import Findings, absent_devices, plural
+from pytest_inductor_accuracy.results.folder import ResultsFolder
+
+# The attribute of a test report that carries a record from a worker.
+PAYLOAD = "inductor_accuracy"
+
+
+class Controller:
+    """A pytest plugin, registered once the cells to run are known. Creating it checks them."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        runner: Runner,
+        cells: Sequence[Cell],
+        open_results: Callable[[], ResultsFolder],
+        baseline: Baseline | None,
+        local_workers: int | None,
+        own_models: Mapping[str, Collection[str]],
+    ) -> None:
+        """`local_workers` is None if some are remote, and this machine may then lack torch.
+
+        `own_models` has the models of each collected file, once the workers have ended.
+        """
+        self._own_models = own_models
+        self._baseline = baseline
+        self._config = config
+        self._runner = runner
+        self._settings = runner.settings
+        self._cells = {cell.id: cell for cell in cells}
+        # A cell has several if another plugin reruns it.
+        self._attempts: list[Record] = []
+        self._marked_skips: set[str] = set()
+        self._other_tests_ran = False
+        self._failures = 0
+        self._problems: list[str] = []
+        # The cells of the folder's plan that have no result.
+        self._lost: list[str] = []
+        self._write_errors: dict[str, OSError] = {}
+        self._update: Update | None = None
+        self._findings = Findings([])
+        # Check the expected files first, because probing the compiler takes seconds.
+        for cell in cells:
+            runner.expectation(cell, {})
+        to_run = [cell for cell in cells if not _has_verdict(runner.earlier.get(cell.id))]
+        if local_workers:
+            self._check_machine(cells)
+            to_run = [cell for cell in to_run if not self._will_be_skipped(cell)]
+            self._warn_if_long(to_run, min(local_workers, usable_cores()))
+        self._results = open_results()
+        tickets = runner.machine.queue.tickets if local_workers else list
+        self._progress = Progress(tickets, cells, to_run)
+
+    @property
+    def _records(self) -> list[Record]:
+        return list({record.cell.id: record for record in self._attempts}.values())
+
+    def _check_machine(self, cells: Sequence[Cell]) -> None:
+        """What would fail every cell alike is said once."""
+        runner = self._runner
+        outdated = [_why_library_is_too_old(cell) for cell in cells]
+        if all(outdated):
+            raise InputError(outdated[0])
+        try:
+            devices = {
+                kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}
+            }
+            runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]
+            backends = sorted({cell.config.backend for cell in runnable} - {"inductor"})
+            keys = list(self._settings.inductor_config)
+            if (keys or backends) and (
+                problem := runner.machine.ask(
+                    "find_option_problem", config_keys=keys, backends=backends
+                )
+            ):
+                raise InputError(problem)
+        except BrokenEnvironment as error:
+            raise InputError(str(error)) from None
+        for cell in runnable:
+            device, config = devices[cell.config.device], cell.config
+            runner.expectation(cell, device["platform"])
+            builds_cpp = (
+                not device_type(config.device).is_accelerator or config.wrapper != "default"
+            )
+            if config.backend == "inductor" and builds_cpp and device["compiler_problem"]:
+                raise InputError(device["compiler_problem"])
+
+    def _will_be_skipped(self, cell: Cell) -> bool:
+        if self._runner.machine.reason_to_skip(cell):
+            return True
+        checkout = SUITES[cell.suite].checkout if cell.built_in else None
+        if checkout is None or catalog.recipe(cell.suite, cell.model).library:
+            return False
+        # A model without a recipe can come only from its suite's checkout.
+        return not (cell.suite in self._settings.checkouts or catalog.is_importable(checkout))
+
+    def _warn_if_long(self, to_run: Sequence[Cell], at_once: int) -> None:
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and (warning := long_run_warning(to_run, at_once)):
+            terminal.write_line(warning, yellow=True)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failures += report.failed
+        if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
+            with contextlib.suppress(OSError):
+                self._runner.machine.stop_admitting()
+        cell = self._cells.get(report.nodeid)
+        if cell is None:
+            self._other_tests_ran |= report.when == "call"
+        elif payload := getattr(report, PAYLOAD, None):
+            self._add(Record.from_json(payload["record"]), payload["attachments"])
+            delattr(report, PAYLOAD)
+        elif report.skipped and report.when == "setup":
+            self._marked_skips.add(cell.id)
+            reason = str(report.longrepr[2] if isinstance(report.longrepr, tuple) else "by a mark")
+            self._add(
+                Record(cell, Result(Status.SKIPPED, reason.removeprefix("Skipped: ")), "skipped")
+            )
+        elif report.failed and report.when != "teardown":
+            lost = Result(Status.INFRA_ERROR, "pytest lost the cell", report.longreprtext).clipped()
+            self._add(Record(cell, lost, "failed"))
+
+    def _add(self, record: Record, attachments: Attachments | None = None) -> None:
+        self._attempts.append(record)
+        if record != self._runner.earlier.get(record.cell.id):
+            with self._writing("some results"):
+                self._results.append(record)
+            with self._writing("some logs or scripts"):
+                self._results.attach(attachments or {})
+        self._progress.count(record.cell, bool(record.result.seconds) and not record.resumed)
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """A full disk fails the run at its end. The verdicts and the update do not need it."""
+        try:
+            yield
+        except OSError as error:
+            self._write_errors.setdefault(what, error)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._progress.stop()
+        records = self._records
+        checkable = [record for record in records if record.cell.id not in self._marked_skips]
+        self._problems += absent_devices(records)
+        all_skipped = records and all(r.result.status is Status.SKIPPED for r in records)
+        if all_skipped and not self._problems and (checkable or not self._other_tests_ran):
+            self._problems.append("nothing was checked: every cell was skipped")
+        if self._settings.update_expected:
+            # Shipped rows change with each release, so one's own must be complete without them.
+            self._update = update_expectations(self._settings.own_expected_dirs, self._attempts)
+            self._problems += (f"not recorded: {refusal}" for refusal in self._update.refusals)
+        self._write_reports()
+        self._problems += (
+            f"{what} were not written to {self._results.path}: {error}"
+            for what, error in self._write_errors.items()
+        )
+        if self._problems and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _write_reports(self) -> None:
+        """The folder's reports cover all that it holds; the terminal, this run's cells."""
+        finished = {record.cell.id: record for record in self._records}
+        only = self._cells if self._settings.shard else None
+        unmatched = self._unmatched_rows()
+        self._findings = Findings(finished.values(), (), self._baseline, only, (), unmatched)
+        everything = {**self._runner.earlier, **finished}
+        self._lost = [cell_id for cell_id in self._results.plan.cells if cell_id not in everything]
+        with self._writing("the reports"):
+            whole = Findings(everything.values(), self._lost, self._baseline, only, (), unmatched)
+            write_reports(self._results.path, whole)
+        with self._writing("the files in upstream's format"):
+            self._results.finish(list(everything.values()))
+
+    def _unmatched_rows(self) -> list[str]:
+        def library_names(suite: str) -> list[str]:
+            try:
+                return self._runner.library_names(suite)
+            except (BrokenEnvironment, OSError):  # With remote workers, torch need not be here.
+                return []
+
+        folders = self._settings.own_expected_dirs
+        return unmatched_rows(folders, self._records, self._own_models, library_names)
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        def write(line: str, **colour: bool) -> None:
+            terminalreporter.write_line(for_terminal(line), **colour)
+
+        terminalreporter.ensure_newline()
+        terminalreporter.section("accuracy of torch.compile")
+        for line in summary(self._findings):
+            write(line)
+        earlier = self._runner.earlier
+        if stale := sum(
+            _has_verdict(earlier.get(r.cell.id)) and not r.resumed for r in self._records
+        ):
+            write(
+                f"{plural(stale, 'earlier verdict')} not reused: files or conditions have changed"
+            )
+        if ignored := ignored_variables():
+            write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
+        for line in self._update.lines() if self._update else ():
+            write(line)
+        write(f"results: {self._results.path}")
+        if missing := len(self._cells) - len(self._records):
+            write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)
+        if left_out := len(set(self._lost) - self._cells.keys()):
+            write(
+                f"still without a result: {plural(left_out, 'cell')} of the earlier run",
+                yellow=True,
+            )
+        for problem in self._problems:
+            write(problem, red=True)
+
+
+def _why_library_is_too_old(cell: Cell) -> str | None:
+    # A checkout's own code may run with a library that is too old for our recipes.
+    if not cell.built_in or SUITES[cell.suite].checkout:
+        return None
+    return catalog.why_too_old(catalog.recipe(cell.suite, cell.model).library)
+
+
+def _has_verdict(earlier: Record | None) -> bool:
+    return earlier is not None and earlier.result.status.recordable

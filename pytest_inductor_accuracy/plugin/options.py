@@ -1,0 +1,111 @@
+"""Declares the options. Each is `--inductor-NAME`, `--NAME` if that is free, and an ini key."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS
+from pytest_inductor_accuracy.core.suites import SUITES
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    # None for a switch.
+    metavar: str | None
+    help: str
+
+    @property
+    def key(self) -> str:
+        """In the ini file, and in pytest's namespace of options."""
+        return "inductor_" + self.name.removeprefix("inductor-").replace("-", "_")
+
+    @property
+    def long_flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+    def declare(self, group: pytest.OptionGroup, flag: str, help: str) -> None:
+        kind: dict[str, Any] = {"action": "append", "metavar": self.metavar}
+        if self.metavar is None:
+            kind = {"action": "store_true"}
+        group.addoption(flag, dest=self.key, default=None, help=help, **kind)
+
+
+OPTIONS = (
+    Option("suite", "LIST", f"{', '.join(SUITES)} (default: all)"),
+    Option("model", "LIST", "exact names; with --suite, any timm name or transformers class"),
+    *(
+        Option(
+            axis, "LIST", f"{', '.join(values)} or all (default: {','.join(AXIS_DEFAULTS[axis])})"
+        )
+        for axis, values in AXES.items()
+    ),
+    Option("freezing", None, "let Inductor treat the weights as constants"),
+    Option("max-autotune", None, "let Inductor try kernel templates and keep the fastest"),
+    Option("cudagraphs", None, "run under CUDA graphs"),
+    Option("channels-last", None, "lay images and their weights out channels last"),
+    Option("pretrained", None, "load real weights, from the hub or a folder"),
+    Option("threads", "N", "single, multiple or a number (default: multiple)"),
+    Option("batch-size", "N", "the batch of a built-in model"),
+    Option("backend", "NAME", "a registered backend, or module:function (default: inductor)"),
+    Option("scale", "SCALE", "full, or small for few blocks and small inputs (default: full)"),
+    Option("protocol", "NAME", "strict, or upstream for benchmarks/dynamo's (default: strict)"),
+    Option("inductor-config", "KEY=VALUE", "a setting of torch._inductor.config; may be repeated"),
+    Option("seed", "N", "the seed of weights and inputs (default: 1337)"),
+    Option("expected-dir", "DIR", "expected statuses; may be repeated, and later folders win"),
+    Option("update-expected", None, "record what this run observes in the last such folder"),
+    Option("graph-breaks", "HOW", "strict, warn or ignore a changed count (default: strict)"),
+    Option("results-dir", "DIR", "where results go (default: a new one in accuracy-results/)"),
+    Option("resume", None, "keep the results that are there, and run the remaining cells"),
+    Option("cell-timeout", "SECONDS", "the time limit of one cell (default: 3600)"),
+    Option("cold", None, "start with empty caches"),
+    Option("shard", "I/N", "run the I-th of N parts of equal cost, counted from 1"),
+    Option("baseline", "DIR", "earlier results, or upstream's result CSVs, to compare with"),
+    Option("confirm", "N", "rerun each unexpected result N times, and call it steady or flaky"),
+    Option("diagnose", None, "find the stage and the submodule behind each unexpected failure"),
+    Option("diagnose-timeout", "SECONDS", "the time limit of one diagnosis (default: 900)"),
+    *(
+        Option(suite.checkout_option, "DIR", f"a checkout of {suite.checkout.repository}")
+        for suite in SUITES.values()
+        if suite.checkout
+    ),
+)
+
+_GROUP = "inductor-accuracy"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup(_GROUP, "accuracy of torch.compile")
+    for option in OPTIONS:
+        alias = "" if option.long_flag == f"--{option.name}" else f"(or --{option.name}) "
+        option.declare(group, option.long_flag, alias + option.help)
+        kind: Any = "string" if option.metavar else "bool"
+        parser.addini(option.key, option.help, kind, default=None)
+
+
+def add_typed_aliases(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
+    """Claim the short spellings that the user typed, and return those that others own.
+
+    Declaring `--device` up front would crash every project whose conftest declares it too.
+    """
+    typed = {arg.partition("=")[0] for arg in args}
+    taken = []
+    for option in OPTIONS:
+        flag = f"--{option.name}"
+        if flag in typed and flag != option.long_flag:
+            if _is_free(flag, parser, args):
+                option.declare(parser.getgroup(_GROUP), flag, argparse.SUPPRESS)
+            else:
+                taken.append(flag)
+    return taken
+
+
+def _is_free(flag: str, parser: pytest.Parser, args: Sequence[str]) -> bool:
+    """Before pytest 9, declaring a flag twice raises only later, so ask the parser first."""
+    try:
+        return flag in parser.parse_known_and_unknown_args([flag, *args])[1]
+    except pytest.UsageError:  # Its owner wanted a value.
+        return False

@@ -1,0 +1,66 @@
+"""Warns when an option has switched a project from its own models to the built-in suites."""
+
+import contextlib
+import fnmatch
+import glob
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_inductor_accuracy.plugin.rerun import shell_command
+
+# The run may have been started in a home folder, or in a checkout of torch.
+_SEARCH_SECONDS = 2
+_MOST_FILES_NAMED = 5
+
+
+def left_out_notice(config: pytest.Config) -> str | None:
+    """None if the project has no models of its own."""
+    here = config.invocation_params.dir
+    patterns = config.getini("testpaths") if here == config.rootpath else []
+    roots = [path for pattern in patterns for path in _expand(here, pattern)] or [here]
+    files = list(_files_with_models(roots, config))
+    if not files:
+        return None
+    paths = [
+        os.path.relpath(p, here) for p in (files if len(files) <= _MOST_FILES_NAMED else roots)
+    ]
+    return (
+        "NOTE: with no path given, this runs the built-in suites and leaves out this project's own "
+        "models. For those, run:\n"
+        f"    {shell_command(['pytest', *paths, *config.invocation_params.args])}"
+    )
+
+
+def _expand(folder: Path, pattern: str) -> list[Path]:
+    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    return [folder / match for match in sorted(matches)]
+
+
+def _files_with_models(roots: Iterable[Path], config: pytest.Config) -> Iterator[Path]:
+    """By their text, since importing them would import torch."""
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for root in roots:
+        for file in [root] if root.is_file() else _test_files(root, config, deadline):
+            with contextlib.suppress(OSError):
+                if b"accuracy_model" in file.read_bytes():
+                    yield file
+
+
+def _test_files(root: Path, config: pytest.Config, deadline: float) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root):
+        if time.monotonic() > deadline:
+            return
+        if "pyvenv.cfg" in names:
+            subfolders.clear()
+        passed_over = config.getini("norecursedirs")
+        subfolders[:] = sorted(name for name in subfolders if not _matches(name, passed_over))
+        wanted = config.getini("python_files")
+        yield from (Path(folder, name) for name in sorted(names) if _matches(name, wanted))
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)

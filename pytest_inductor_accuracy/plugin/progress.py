@@ -1,0 +1,86 @@
+"""Says now and then what is running, in which phase, and how much is left."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.text import for_terminal
+from pytest_inductor_accuracy.execution.admission import Ticket
+
+INTERVAL_SECONDS = 30
+
+_HOURS = 2 * 3600
+
+
+def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
+    full = [cell for cell in cells if cell.built_in and cell.config.scale == "full"]
+    seconds = sum(map(estimate_seconds, full)) / at_once
+    if seconds < _HOURS:
+        return None
+    return (
+        f"With empty caches, these {len(full)} full-size cells take roughly {_duration(seconds)}, "
+        f"{at_once} at a time. --scale small keeps each kind of block, at a fraction of that."
+    )
+
+
+class Progress:
+    """Create it while pytest is not capturing: it keeps a copy of the real stderr."""
+
+    def __init__(
+        self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell], to_run: Sequence[Cell]
+    ) -> None:
+        """The cells that are not in `to_run` are expected to be skipped or resumed."""
+        self._tickets = tickets
+        self._total = len(cells)
+        # By estimate: the longest cells go first, so a count would mislead.
+        self._costs_left = {cell.id: 0 for cell in cells}
+        self._costs_left |= {cell.id: estimate_seconds(cell) for cell in to_run}
+        self._cost_done = 0
+        self._started = time.monotonic()
+        self._stopped = threading.Event()
+        self._stream = os.fdopen(os.dup(2), "w", encoding="utf-8")
+        self._thread = threading.Thread(target=self._repeat, daemon=True)
+        self._thread.start()
+
+    def count(self, cell: Cell, really_ran: bool) -> None:
+        self._cost_done += self._costs_left.pop(cell.id, 0) * really_ran
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        with contextlib.suppress(OSError):
+            self._stream.close()
+
+    def _repeat(self) -> None:
+        while not self._stopped.wait(INTERVAL_SECONDS):
+            with contextlib.suppress(OSError):
+                if lines := self._lines():
+                    print(for_terminal("\n".join(["", *lines])), file=self._stream, flush=True)
+
+    def _lines(self) -> list[str]:
+        tickets = self._tickets()
+        running = [ticket for ticket in tickets if ticket.admitted]
+        costs = list(self._costs_left.values())
+        if not costs:
+            return []
+        elapsed, done = time.monotonic() - self._started, self._total - len(costs)
+        summary = f"[{_duration(elapsed)}] {done} of {self._total} cells done, {len(costs)} left"
+        if self._cost_done and any(costs):
+            summary += f" (about {_duration(sum(costs) * elapsed / self._cost_done)})"
+        if waiting := len(tickets) - len(running):
+            summary += f"; {waiting} waiting for a core or for memory"
+        now = time.time()
+        return [
+            summary,
+            *(f"  {t.cell_id}: {t.phase()}, {_duration(now - t.since)}" for t in running),
+        ]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

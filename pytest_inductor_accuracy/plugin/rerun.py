@@ -1,0 +1,63 @@
+"""The shell command that runs one cell again, under the conditions of this run."""
+
+import ast
+import contextlib
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.plugin.settings import Settings
+
+
+def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir: Path) -> str:
+    """With `=`, since pytest would take a bare path for a place to collect from."""
+    suite = _shortest(file, working_dir) if file else cell.suite
+    words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
+    if not cell.config.backend.isidentifier():
+        words.append(f"--inductor-backend={cell.config.backend}")
+    if settings.chosen_ini:
+        words.append(f"-c{_shortest(settings.chosen_ini, working_dir)}")
+    # Even a default value is repeated if it was given: it may have overridden the ini file.
+    if "seed" in settings.given:
+        words.append(f"--inductor-seed={settings.seed}")
+    for key, value in settings.inductor_config.items():
+        words.append(f"--inductor-config={key}={_literal(value)}")
+    if "cell-timeout" in settings.given:
+        words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
+    if "graph-breaks" in settings.given:
+        words.append(f"--inductor-graph-breaks={settings.graph_breaks}")
+    if "expected-dir" in settings.given:
+        for folder in settings.expected_dirs:
+            words.append(f"--inductor-expected-dir={_shortest(folder, working_dir)}")
+    if checkout := settings.checkouts.get(cell.suite):
+        option = SUITES[cell.suite].checkout_option
+        words.append(f"--inductor-{option}={_shortest(checkout, working_dir)}")
+    return shell_command(words, inherited_variables().items())
+
+
+def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = ()) -> str:
+    if os.name == "nt":
+        settings = "".join(f'set "{name}={value}" && ' for name, value in variables)
+        return settings + subprocess.list2cmdline(words)
+    return "".join(f"{name}={shlex.quote(value)} " for name, value in variables) + shlex.join(words)
+
+
+def _shortest(path: Path, working_dir: Path) -> str:
+    with contextlib.suppress(ValueError):  # On another drive.
+        return min(Path(os.path.relpath(path, working_dir)).as_posix(), str(path), key=len)
+    return str(path)
+
+
+def _literal(value: object) -> str:
+    """Text goes bare, unless it would then be read back as something else."""
+    if isinstance(value, str) and value.lower() not in ("true", "false"):
+        try:
+            ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            return value
+    return repr(value)

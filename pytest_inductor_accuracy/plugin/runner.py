@@ -1,0 +1,154 @@
+"""Turns one cell into a judged record, in whichever pytest process was given it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT
+from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.execution import stamps
+from pytest_inductor_accuracy.execution.diagnosing import DIAGNOSED
+from pytest_inductor_accuracy.execution.machine import Machine, RunStopped
+from pytest_inductor_accuracy.expectations import mirror
+from pytest_inductor_accuracy.expectations.expectation import Expectation
+from pytest_inductor_accuracy.expectations.judge import judge
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
+from pytest_inductor_accuracy.plugin.rerun import rerun_command
+from pytest_inductor_accuracy.plugin.settings import Settings
+from pytest_inductor_accuracy.results.folder import diagnosis_path, log_path
+
+# Files for the results folder, by their paths within it.
+Attachments = dict[str, bytes]
+
+
+class Runner:
+    def __init__(
+        self,
+        settings: Settings,
+        make_machine: Callable[[], Machine],
+        working_dir: Path,
+        earlier: Mapping[str, Record],
+        mirrored: Sequence[Mapping[str, bytes]] | None = None,
+    ) -> None:
+        """A remote worker reads `mirrored`, the files of each folder of expectations."""
+        self.settings = settings
+        self.earlier = earlier
+        self._make_machine = make_machine
+        self._working_dir = working_dir
+        self._library_names: dict[str, list[str]] = {}
+        paths = settings.expected_dirs
+        self._folders = [ExpectedFolder(path) for path in paths]
+        if mirrored is not None:
+            copies = [mirror.unpack(files, self.machine.new_folder()) for files in mirrored]
+            self._folders = list(map(ExpectedFolder, copies, paths))
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return self._make_machine()
+
+    def close(self) -> None:
+        if "machine" in vars(self):
+            self.machine.close()
+
+    def library_names(self, suite: str) -> list[str]:
+        """Every name that a suite's library can build."""
+        if suite not in self._library_names:
+            self._library_names[suite] = self.machine.ask("known_names", suite=suite)
+        return self._library_names[suite]
+
+    def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
+        folders = self._folders
+        if not cell.built_in and self.settings.default_expected_dirs:
+            # The shipped rows of this project's examples say nothing of a user's examples/.
+            folders = folders[-1:]
+        return find_expectation(folders, cell, platform)
+
+    def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, Attachments]:
+        """`source` is the file and module of a user's model."""
+        settings, platform = self.settings, {}
+        attachments: Attachments = {}
+        job, resumed = self._job(cell, source), False
+        try:
+            platform = self.machine.describe(cell.config.device).get("platform", {})
+            result = self._earlier_result(job, platform)
+            resumed = result is not None
+            if result is None:
+                result, log = self.machine.run(job, settings.cell_timeout)
+                attachments = {log_path(cell): log.encode()} if log.strip() else {}
+        except (BrokenEnvironment, OSError) as error:
+            result = Result(Status.INFRA_ERROR, str(error))
+        expected = self.expectation(cell, platform)
+        if judge(result, expected, settings.graph_breaks).outcome == "failed":
+            result = self._investigate(job, result, attachments)
+        judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
+        record = Record(
+            cell,
+            result,
+            judgement.outcome,
+            expected.text if expected else None,
+            expected.origin if expected else None,
+            judgement.surprise,
+            expected_reason=expected.reason if expected else "",
+            repro=rerun_command(cell, source[0] if source else None, settings, self._working_dir),
+            resumed=resumed,
+            **_conditions(job, platform),
+        )
+        return record, attachments
+
+    def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
+        """Add what --confirm and --diagnose ask for, and a resumed result does not have yet."""
+        settings = self.settings
+        result = dataclasses.replace(first, reruns=list(first.reruns))
+        # Whatever cuts this short, the cell keeps its verdict.
+        with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
+            while len(result.reruns) < settings.confirm:
+                again, _ = self.machine.run(
+                    dataclasses.replace(job, reuse=False), settings.cell_timeout
+                )
+                result.reruns.append(again.status)
+            if settings.diagnose_timeout and result.status in DIAGNOSED and not result.diagnosis:
+                result.diagnosis, files = self.machine.diagnose(
+                    job, result, settings.diagnose_timeout
+                )
+                attachments.update({diagnosis_path(job.cell, name): files[name] for name in files})
+                result.diagnosis.script = diagnosis_path(job.cell, SCRIPT) if files else None
+        return result
+
+    def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
+        """A verdict to resume with, if it was reached from the same files and conditions."""
+        earlier = self.earlier.get(job.cell.id)
+        if earlier is None or not earlier.result.status.recordable:
+            return None
+        if any(getattr(earlier, name) != now for name, now in _conditions(job, platform).items()):
+            return None
+        if not stamps.unchanged(earlier.result.sources, job):
+            return None
+        timeout = earlier.result.status is Status.TIMEOUT
+        more_time = timeout and self.settings.cell_timeout > earlier.result.seconds
+        return None if more_time else earlier.result
+
+    def _job(self, cell: Cell, source: tuple[Path, str] | None) -> Job:
+        settings = self.settings
+        checkout = str(settings.checkouts[cell.suite]) if cell.suite in settings.checkouts else None
+        file, module = (str(source[0]), source[1]) if source else (None, None)
+        return Job(
+            cell, settings.seed, settings.inductor_config, checkout, file, module, reuse=True
+        )
+
+
+def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "seed": job.seed,
+        "inductor_config": job.inductor_config,
+        "checkout": job.checkout,
+        "environment": inherited_variables(),
+        "platform": platform,
+    }

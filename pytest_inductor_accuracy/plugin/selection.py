@@ -1,0 +1,131 @@
+"""From options and pasted ids to cells."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration, multiply
+from pytest_inductor_accuracy.core.errors import InputError, suggest
+from pytest_inductor_accuracy.core.suites import SUITES, suite_called
+from pytest_inductor_accuracy.plugin.settings import Settings
+
+# Every name that a suite's library can build. It takes seconds, so listed names never ask.
+LibraryNames = Callable[[str], Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Selector:
+    """An id on the command line, or the start of one."""
+
+    suite: str
+    model: str | None = None
+    config: str | None = None
+
+    @classmethod
+    def parse(cls, argument: str) -> "Selector | None":
+        """None for an ordinary path. Editors put the list's path in place of the suite."""
+        first, *rest = argument.split("::")
+        name = re.sub(r"^(\.\.[/\\])+", "", first)  # As pytest prints it from a subfolder.
+        suite = suite_called(name) if rest else None
+        if first.endswith(".toml"):
+            suite = next((s for s in SUITES if Path(first).resolve() == catalog.list_path(s)), None)
+        if suite not in SUITES or len(rest) > 2:
+            return None
+        return cls(suite, *(part or None for part in rest))
+
+
+def built_in_cells(
+    settings: Settings, selectors: Sequence[Selector], library_names: LibraryNames
+) -> list[Cell]:
+    """Exactly what the selectors name; or, without any, the matrix of the options."""
+    cells = []
+    for selector in selectors or [Selector(suite) for suite in settings.suites]:
+        if selector.model is not None:
+            pretrained = settings.variants.pretrained or "-pretrained" in (selector.config or "")
+            models = _resolve([selector.model], [selector.suite], library_names, pretrained)
+        elif settings.models:
+            suites = [selector.suite] if selectors else settings.suites
+            unlisted = library_names if selectors or "suite" in settings.typed else None
+            models = _resolve(settings.models, suites, unlisted, settings.variants.pretrained)
+        else:
+            models = {selector.suite: catalog.model_names(selector.suite)}
+        if selector.config is None:
+            configs = multiply(settings.axes, settings.variants)
+        else:
+            configs = [pasted_configuration(selector.config, settings)]
+        cells += [Cell(selector.suite, m, c) for m in models[selector.suite] for c in configs]
+    return list(dict.fromkeys(cells))
+
+
+def own_configurations(
+    settings: Settings, declared: Mapping[str, tuple[str, ...]]
+) -> list[Configuration]:
+    """For a user's model, whose weights and inputs no option changes."""
+    axes = {
+        axis: values if axis in settings.typed else declared.get(axis, values)
+        for axis, values in settings.axes.items()
+    }
+    variants = dataclasses.replace(
+        settings.variants, pretrained=False, batch_size=None, scale="full"
+    )
+    if variants.backend != "inductor" and "wrapper" not in settings.typed:
+        axes["wrapper"] = ("default",)
+    return multiply(axes, variants)
+
+
+def pasted_configuration(name: str, settings: Settings) -> Configuration:
+    try:
+        config = Configuration.parse(name, settings.variants.backend)
+    except InputError as error:
+        raise InputError(f"in the id ...::{name}: {error}") from None
+    if config.conflict:
+        raise InputError(f"{name} cannot run: {config.conflict}")
+    return config
+
+
+def _resolve(
+    names: Sequence[str],
+    suites: Sequence[str],
+    library_names: LibraryNames | None,
+    pretrained: bool,
+) -> dict[str, list[str]]:
+    """The names that each suite serves. It is an error if no suite serves one."""
+    served: dict[str, list[str]] = {suite: [] for suite in suites}
+    for name in names:
+        known = {suite: catalog.model_names(suite) for suite in suites}
+        open_suites = [s for s in suites if SUITES[s].takes_unlisted_models and library_names]
+        owners = [suite for suite in suites if name in known[suite]]
+        if not owners and pretrained and ("/" in name or Path(name).is_dir()):
+            if len(open_suites) != 1:
+                choices = (f"--suite {s.name}" for s in SUITES.values() if s.takes_unlisted_models)
+                raise InputError(f"--model {name}: say {' or '.join(choices)}")
+            owners = open_suites
+        if not owners and library_names:
+            for suite in open_suites:
+                known[suite] += library_names(suite)
+            owners = [suite for suite in suites if name in known[suite]]
+        if not owners:
+            raise InputError(_unknown_model(name, known, library_names is None))
+        for suite in owners:
+            served[suite].append(name)
+    return served
+
+
+def _unknown_model(name: str, known: Mapping[str, list[str]], only_listed: bool) -> str:
+    message = f"unknown model {name!r} in {', '.join(known)}."
+    if elsewhere := [suite for suite in SUITES if name in catalog.model_names(suite)]:
+        return f"{message} It is in --suite {elsewhere[0]}."
+    for suite in () if only_listed else known:
+        if problem := catalog.why_too_old(catalog.recipe(suite, name).library):
+            return f"{message} For names that are not listed, {problem}"
+    listed = [model for suite in known for model in catalog.model_names(suite)]
+    hint = suggest(name, listed) or suggest(name, (m for names in known.values() for m in names))
+    if "/" in name:
+        hint += " A hub id or a folder needs --pretrained."
+    elif only_listed:
+        hint += " With --suite, any timm name or transformers class will do."
+    return message + hint

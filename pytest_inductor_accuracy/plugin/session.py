@@ -1,0 +1,265 @@
+"""The hooks of a run that has cells. Every pytest process of the run has one of these."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import pytest
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError, suggest
+from pytest_inductor_accuracy.core.plumbing.text import for_terminal
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.workload import DECLARATION_ATTRIBUTE
+from pytest_inductor_accuracy.execution import schedule
+from pytest_inductor_accuracy.execution.machine import Machine
+from pytest_inductor_accuracy.expectations import mirror
+from pytest_inductor_accuracy.plugin.controller import PAYLOAD, Controller
+from pytest_inductor_accuracy.plugin.nodes import (
+    MARKER,
+    CellItem,
+    built_in_suites,
+    own_model,
+    own_suite,
+    pasted_names,
+)
+from pytest_inductor_accuracy.plugin.own_files import left_out_notice
+from pytest_inductor_accuracy.plugin.runner import Runner
+from pytest_inductor_accuracy.plugin.selection import (
+    Selector,
+    built_in_cells,
+    own_configurations,
+    pasted_configuration,
+)
+from pytest_inductor_accuracy.plugin.settings import read_settings, share_expected
+from pytest_inductor_accuracy.results.baseline import read_baseline
+from pytest_inductor_accuracy.results.folder import ResultsFolder, latest_folder
+from pytest_inductor_accuracy.results.plan import Plan
+from pytest_inductor_accuracy.results.saved import read_records
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BrokenEnvironment, OSError) as error:
+        raise pytest.UsageError(for_terminal(str(error))) from None
+
+
+class AccuracySession:
+    def __init__(self, config: pytest.Config, run_id: str, taken_aliases: Sequence[str]) -> None:
+        self._config = config
+        self._taken_aliases = taken_aliases
+        self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self._cells: list[Cell] = []
+        # Every model of each collected file, whether or not it is selected.
+        self._own_models: dict[str, list[str]] = {}
+        self._notice: str | None = None
+        self._left_out: list[str] = []
+        self._rerun: Sequence[str] = ()
+        self._controller: Controller | None = None
+        self._in_other_shards = 0
+        shared = self._worker.get(PAYLOAD, {}) if self._worker else {}
+        self._settings = settings = read_settings(config, shared.get("expected"))
+        self._results_dir = settings.results_dir
+        earlier: dict[str, Record] = {}
+        if self._worker is not None:
+            self._cells = [Cell.from_dict(cell) for cell in shared.get("cells", ())]
+            earlier = {r.cell.id: r for r in map(Record.from_json, shared.get("earlier", ()))}
+        elif settings.resume:
+            self._results_dir = self._results_dir or latest_folder(config.invocation_params.dir)
+            earlier = read_records(self._results_dir) if self._results_dir else {}
+        self._baseline = None
+        if settings.baseline and self._worker is None:
+            self._baseline = read_baseline(settings.baseline)
+        self._remote = False
+        self._workers = workers = (
+            self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
+        )
+        machine = functools.partial(Machine, run_id, workers, settings.cold, bool(self._worker))
+        self._runner = Runner(
+            settings, machine, config.invocation_params.dir, earlier, shared.get("mirrored")
+        )
+        config.add_cleanup(self._runner.close)
+        config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
+
+    def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
+        """Take our ids out of pytest's arguments. `rerun` stands in for them under --lf."""
+        config = self._config
+        self._rerun = rerun
+        explicit = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
+        ids = explicit or rerun
+        selectors = [selector for argument in ids if (selector := Selector.parse(argument))]
+        paths = [argument for argument in ids if Selector.parse(argument) is None]
+        if not selectors and paths and "suite" not in self._settings.typed:
+            return
+        if explicit or not paths:
+            config.args[:] = paths
+        if self._worker is None:
+            self._cells = built_in_cells(self._settings, selectors, self._runner.library_names)
+            if not ids and not {"suite", "model"} & self._settings.typed:
+                self._notice = left_out_notice(config)
+
+    def share_with_worker(self, node: Any) -> dict[str, Any]:
+        spec, folders = node.gateway.spec, self._settings.expected_dirs
+        self._remote |= not spec.popen
+        # Cells take minutes, so xdist must not deal them out in long runs.
+        if self._cells and self._config.option.maxschedchunk is None:
+            self._config.option.maxschedchunk = 1
+        return {
+            "expected": share_expected(self._settings),
+            "mirrored": None if spec.popen and not spec.chdir else list(map(mirror.pack, folders)),
+            "cells": [cell.to_dict() for cell in self._cells],
+            "earlier": [record.to_json() for record in self._runner.earlier.values()],
+        }
+
+    def collect_own_model(self, module: pytest.Module, name: str, builder: Any) -> list[Any]:
+        settings = self._settings
+        self._own_models.setdefault(own_suite(module), []).append(name)
+        if "model" in settings.typed and settings.models and name not in settings.models:
+            return []
+        try:
+            start = f"{module.nodeid}::{name}::"
+            failed = [old.removeprefix(start) for old in self._rerun if old.startswith(start)]
+            names = (*pasted_names(module, name), *failed)
+            configs = [pasted_configuration(text, settings) for text in names]
+        except InputError as error:
+            raise module.CollectError(str(error)) from None
+        try:
+            configs[:0] = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
+        except InputError as error:  # Options that suit other models may leave this one nothing.
+            self._left_out.append(f"{name}: {error}")
+        return [own_model(module, name, builder, configs, self._runner)]
+
+    def start(self, node_ids: Sequence[str]) -> None:
+        """Called in the controlling process, with everything that pytest is about to run."""
+        if self._controller or self._worker or self._config.getoption("collectonly"):
+            return
+        backend = self._settings.variants.backend
+        cells = [cell for node_id in node_ids if (cell := Cell.from_id(node_id, backend))]
+        if cells:
+            self._controller = Controller(
+                self._config,
+                self._runner,
+                cells,
+                open_results=lambda: self._open_results(cells),
+                baseline=self._baseline,
+                local_workers=None if self._remote else max(1, self._workers),
+                own_models=self._own_models,
+            )
+            self._config.pluginmanager.register(self._controller, "inductor-accuracy-controller")
+
+    def _open_results(self, cells: Sequence[Cell]) -> ResultsFolder:
+        config, settings = self._config, self._settings
+        files = [PurePath(argument).name for argument in config.args if not self._cells]
+        chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
+        chosen += [settings.models, dict(settings.axes), settings.variants.name]
+        selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:12]
+        plan = Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
+        return ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume, plan)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            report.result += built_in_suites(collector, self._cells, self._runner)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        self._check_own_models(session, items)
+        yield  # -k and other plugins select first.
+        by_cell = {item.cell: item for item in items if isinstance(item, CellItem)}
+        if self._settings.shard:
+            own = schedule.shard(list(by_cell), *self._settings.shard)
+            others = [by_cell.pop(cell) for cell in list(by_cell) if cell not in own]
+            self._config.hook.pytest_deselected(items=others)
+            items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in own]
+            self._in_other_shards = len(others)
+        if self._worker:
+            collected = {"in_other_shards": self._in_other_shards, "own_models": self._own_models}
+            self._config.workeroutput[PAYLOAD] = collected  # type: ignore[attr-defined]
+            ordered = schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers)
+            rest = [i for i in items if not (isinstance(i, CellItem) and i.cell.built_in)]
+            items[:] = [*(by_cell[cell] for cell in ordered), *rest]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if collected := getattr(node, "workeroutput", {}).get(PAYLOAD):
+            self._in_other_shards += collected["in_other_shards"]
+            self._own_models.update(collected["own_models"])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None, None, None]:
+        yield  # Not as a line of the header, which -q would hide.
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and self._notice:
+            terminal.write_line(for_terminal(self._notice), yellow=True, bold=True)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """With more shards than cells, an empty one has done its part."""
+        if self._in_other_shards and not self._controller and not self._worker:
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
+            if not self._config.getoption("collectonly"):
+                self._open_results([]).finish([])
+
+    def _check_own_models(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        if self._worker or self._cells or session.testsfailed:
+            return
+        own_names = [name for names in self._own_models.values() for name in names]
+        for name in self._settings.models if "model" in self._settings.typed else ():
+            if name not in own_names:
+                hint = suggest(name, own_names)
+                raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
+        if self._left_out and not any(isinstance(item, CellItem) for item in items):
+            raise pytest.UsageError(*self._left_out)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if not session.testsfailed or self._config.getoption("continue_on_collection_errors"):
+            items = getattr(session, "items", ())  # Under xdist, pytest 7 leaves it unset here.
+            with usage_errors():
+                self.start([item.nodeid for item in items if isinstance(item, CellItem)])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not isinstance(item, CellItem) or call.when != "call":
+            return report
+        record = item.record
+        # An xfail mark excuses a verdict, and a cell that could not be checked has none.
+        no_verdict = record is None or record.result.status is Status.INFRA_ERROR
+        if no_verdict and hasattr(report, "wasxfail"):
+            del report.wasxfail
+            report.outcome = "failed"
+        if record is not None:
+            setattr(report, PAYLOAD, {"record": record.to_json(), "attachments": item.attachments})
+            item.record, item.attachments = None, {}
+            if isinstance(report.longrepr, tuple):  # A skip: point at the model, not at us.
+                report.longrepr = (item.cell.suite, 0, report.longrepr[2])
+        return report
+
+    def pytest_report_header(self) -> list[str]:
+        return self._alias_warnings()
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        for warning in self._alias_warnings():
+            terminalreporter.write_line(warning, red=True, bold=True)
+
+    def _alias_warnings(self) -> list[str]:
+        return [
+            f"WARNING: {flag} belongs to another plugin or a conftest here, and does NOT apply to "
+            f"accuracy cells. For those, use --inductor-{flag[2:]}."
+            for flag in self._taken_aliases
+        ]

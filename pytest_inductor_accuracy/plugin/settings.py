@@ -1,0 +1,270 @@
+"""The options of a run, read from the command line and the ini file, and checked."""
+
+import ast
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_inductor_accuracy.core.configuration import (
+    AXES,
+    AXIS_DEFAULTS,
+    DEFAULT_SEED,
+    SWITCHES,
+    Configuration,
+    parse_choice,
+    parse_choices,
+    split_list,
+)
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.suites import SUITES, suite_called
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, shipped_folder
+from pytest_inductor_accuracy.expectations.update import check_writable
+from pytest_inductor_accuracy.plugin.options import OPTIONS
+from pytest_inductor_accuracy.results.plan import MOST_SHARDS
+
+T = TypeVar("T")
+
+_DEFAULT_TIMEOUT = 3600.0
+_DEFAULT_DIAGNOSE_TIMEOUT = 900.0
+_LARGEST_BATCH = 1 << 24
+_LARGEST_SEED = (1 << 32) - 1  # NumPy takes no larger one.
+_MOST_RERUNS = 1000
+_MOST_THREADS = 4096
+# The id must say what ran, so these go through their own options.
+_SETTINGS_IN_THE_ID = {
+    "cpp_wrapper": "--wrapper cpp",
+    "fx_wrapper": "--wrapper",
+    "freezing": "--freezing",
+    "max_autotune": "--max-autotune",
+    "triton.cudagraphs": "--cudagraphs",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The names of the options on the command line, as opposed to in the ini file.
+    typed: frozenset[str]
+    # Those, and the options that the ini file or -o gives.
+    given: frozenset[str]
+    # The argument of pytest's -c.
+    chosen_ini: Path | None
+    suites: tuple[str, ...]
+    models: tuple[str, ...]
+    axes: Mapping[str, tuple[str, ...]]
+    variants: Configuration
+    inductor_config: Mapping[str, Any]
+    seed: int
+    # Read in this order, so that the last wins. By default: the shipped rows, then expected/.
+    expected_dirs: tuple[Path, ...]
+    default_expected_dirs: bool
+    update_expected: bool
+    graph_breaks: str
+    results_dir: Path | None
+    resume: bool
+    cell_timeout: float
+    cold: bool
+    # By suite, the clone that its models come from.
+    checkouts: Mapping[str, Path]
+    # (I, N), counted from 1.
+    shard: tuple[int, int] | None
+    baseline: Path | None
+    confirm: int
+    # None without --diagnose.
+    diagnose_timeout: float | None
+
+    @property
+    def own_expected_dirs(self) -> tuple[Path, ...]:
+        """Without the shipped rows."""
+        return self.expected_dirs[-1:] if self.default_expected_dirs else self.expected_dirs
+
+
+def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = None) -> Settings:
+    """A worker is told what the controller made of `expected`: it may not have those folders."""
+    given = _Given(config)
+    updating = given.is_set("update-expected")
+    expected = expected or _find_expected(config, given, updating)
+    variants = Configuration(
+        **{switch: given.is_set(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
+        threads=given.last("threads", _threads, None),
+        batch_size=given.last("batch-size", lambda text: _whole(text, 1, _LARGEST_BATCH), None),
+        backend=given.last("backend", str.strip, "inductor"),
+        scale=given.choice("scale", ("full", "small"), "full"),
+        protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
+    )
+    diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
+    return Settings(
+        typed=given.typed,
+        given=frozenset(option.name for option in OPTIONS if given.is_set(option.name)),
+        chosen_ini=config.inipath if config.getoption("inifilename") else None,
+        suites=given.parse("suite", _suites, tuple(SUITES)),
+        models=tuple(given.parse("model", _names, [])),
+        axes={axis: given.choices(axis, AXES[axis], AXIS_DEFAULTS[axis]) for axis in AXES},
+        variants=variants,
+        inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
+        seed=given.last("seed", lambda text: _whole(text, 0, _LARGEST_SEED), DEFAULT_SEED),
+        expected_dirs=tuple(map(Path, expected["folders"])),
+        default_expected_dirs=expected["default"],
+        update_expected=updating,
+        graph_breaks=given.choice("graph-breaks", ("strict", "warn", "ignore"), "strict"),
+        results_dir=next(reversed(given.paths("results-dir")), None),
+        resume=given.is_set("resume"),
+        cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
+        cold=given.is_set("cold"),
+        checkouts=_checkouts(given),
+        shard=given.last("shard", _shard, None),
+        baseline=next(reversed(given.paths("baseline", files_too=True)), None),
+        confirm=given.last("confirm", lambda text: _whole(text, 0, _MOST_RERUNS), 0),
+        diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
+    )
+
+
+def share_expected(settings: Settings) -> dict[str, Any]:
+    """What `read_settings` takes in a worker."""
+    return {
+        "folders": list(map(str, settings.expected_dirs)),
+        "default": settings.default_expected_dirs,
+        "protocol": settings.variants.protocol,
+    }
+
+
+def _find_expected(config: pytest.Config, given: "_Given", updating: bool) -> dict[str, Any]:
+    chosen = given.paths("expected-dir")
+    for folder in chosen[:-1] if updating else chosen:
+        if not folder.is_dir():
+            raise InputError(f"--expected-dir: there is no folder {folder}")
+    folders = chosen or [shipped_folder(), config.rootpath.resolve() / "expected"]
+    if updating:
+        check_writable(folders[-1])
+    theirs = any(ExpectedFolder(folder).layout != "own" for folder in chosen)
+    return {
+        "folders": folders,
+        "default": not chosen,
+        "protocol": "upstream" if theirs else "strict",
+    }
+
+
+class _Given:
+    """The command line wins over the ini file. An error names whichever gave the value."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._keys = {option.name: option.key for option in OPTIONS}
+        self.typed = frozenset(name for name, key in self._keys.items() if config.getoption(key))
+
+    def is_set(self, name: str) -> bool:
+        return name in self.typed or bool(self._ini(name))
+
+    def parse(self, name: str, parse: Callable[[list[str]], T], default: T) -> T:
+        if name in self.typed:
+            source, texts = f"--{name}", self._config.getoption(self._keys[name])
+        else:
+            value = self._ini(name)
+            source = f"{self._config.inipath or '-o'}: {self._keys[name]}"
+            texts = value if isinstance(value, list) else (value or "").strip().splitlines()
+        try:
+            return parse(texts) if texts else default
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+
+    def last(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        return self.parse(name, lambda texts: parse(texts[-1]), default)
+
+    def choice(self, name: str, choices: tuple[str, ...], default: str) -> str:
+        return self.last(name, lambda text: parse_choice("value", text, choices), default)
+
+    def choices(
+        self, name: str, choices: tuple[str, ...], default: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        return self.parse(name, lambda texts: parse_choices(name, texts, choices), default)
+
+    def paths(self, name: str, files_too: bool = False) -> list[Path]:
+        config = self._config
+        in_ini = name not in self.typed and config.inipath
+        base = in_ini.parent if in_ini else config.invocation_params.dir
+        return self.parse(name, lambda texts: [_path(base, t, files_too) for t in texts], [])
+
+    def _ini(self, name: str) -> Any:
+        try:
+            return self._config.getini(self._keys[name])
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise InputError(f"{self._keys[name]} in the ini file: {error}") from None
+
+
+def _suites(texts: list[str]) -> tuple[str, ...]:
+    return parse_choices("suite", map(suite_called, split_list(texts)), tuple(SUITES))
+
+
+def _names(texts: list[str]) -> list[str]:
+    names = split_list(texts)
+    if not names:
+        raise InputError("no name given")
+    return [] if "all" in names else list(dict.fromkeys(names))
+
+
+def _path(base: Path, text: str, files_too: bool) -> Path:
+    if not text.strip():
+        raise InputError("no folder given")
+    path = (base / Path(text.strip()).expanduser()).resolve()
+    if path.is_file() and not files_too:
+        raise InputError(f"{path} is a file, not a folder")
+    return path
+
+
+def _whole(text: str, lowest: int, highest: int) -> int:
+    if not (text.strip().isdecimal() and lowest <= int(text) <= highest):
+        raise InputError(f"{text!r} is not a whole number from {lowest} to {highest}")
+    return int(text)
+
+
+def _threads(text: str) -> int | None:
+    if text.strip().lstrip("-").isdecimal():
+        return _whole(text, 1, _MOST_THREADS)
+    return 1 if parse_choice("value", text, ("single", "multiple")) == "single" else None
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, slash, count = text.partition("/")
+    if not slash:
+        raise InputError(f"{text!r} is not of the form I/N, such as 1/4")
+    shards = _whole(count, 1, MOST_SHARDS)
+    return _whole(index, 1, shards), shards
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise InputError(f"{text!r} is not a positive number of seconds")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """The value is a Python literal if it reads as one, and otherwise text."""
+    key, equals, written = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"{text!r} is not of the form KEY=VALUE")
+    if key in _SETTINGS_IN_THE_ID:
+        raise InputError(f"{key} is part of a cell's id: use {_SETTINGS_IN_THE_ID[key]}")
+    if written.lower() in ("true", "false", "none"):
+        written = written.capitalize()
+    try:
+        return key, json.loads(json.dumps(ast.literal_eval(written), allow_nan=False))
+    except (ValueError, SyntaxError, TypeError):
+        return key, written
+
+
+def _checkouts(given: _Given) -> dict[str, Path]:
+    checkouts = {}
+    for suite in SUITES.values():
+        if suite.checkout and (paths := given.paths(suite.checkout_option)):
+            models = f"{suite.checkout.package}/models"
+            if not (paths[-1] / models).is_dir():
+                raise InputError(f"--{suite.checkout_option}: {paths[-1]} has no {models}")
+            checkouts[suite.name] = paths[-1]
+    return checkouts

@@ -1,0 +1,80 @@
+"""Finds the rows that can apply to no cell, as after a typo or a model's renaming."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.errors import InputError, suggest
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.expectations.layouts import own as own_layout
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
+from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
+
+# Finding a near name takes milliseconds, and a file may have thousands of stale rows.
+_ROWS_WITH_A_HINT = 20
+
+
+def unmatched_rows(
+    folders: Sequence[Path],
+    records: Sequence[Record],
+    own_models: Mapping[str, Collection[str]],
+    library_names: Callable[[str], Sequence[str]],
+) -> list[str]:
+    """`own_models` has all the models of each collected file, whether or not they were selected."""
+    models = {suite: set(names) for suite, names in own_models.items()}
+    for suite in {record.cell.suite for record in records if record.cell.built_in}:
+        ran = {record.cell.model for record in records if record.cell.suite == suite}
+        models[suite] = {*catalog.model_names(suite), *ran}
+    unmatched: list[str] = []
+    for suite, places in _places(folders, records, models).items():
+        known = models[suite]
+        rows = [row for place in sorted(places, key=str) for row in _rows(place)]
+        if suite in SUITES:
+            rows = _unknown_to_suite(rows, known, suite, library_names)
+        for origin, name in rows:
+            if name not in known:
+                hint = suggest(name, known) if len(unmatched) < _ROWS_WITH_A_HINT else ""
+                unmatched.append(f"{origin}: {suite} has no model {name}.{hint}")
+    return unmatched
+
+
+def _places(
+    folders: Sequence[Path], records: Sequence[Record], suites: Collection[str]
+) -> dict[str, set[Place]]:
+    """Every file of a suite in our layout, and in the other layouts those that the run read."""
+    places: dict[str, set[Place]] = defaultdict(set)
+    for folder in map(ExpectedFolder, folders):
+        for suite in sorted(suites):
+            files = own_layout.suite_folder(folder.path, suite).glob("*.csv")
+            places[suite].update(map(Place, files))
+        for record in records if folder.layout != "own" else ():
+            place = folder.locate(record.cell, record.platform)
+            if place and not place.own_layout:
+                places[record.cell.suite].add(place)
+    return places
+
+
+def _rows(place: Place) -> Iterator[tuple[str, str]]:
+    # A malformed file stops the runs that use it, and no other.
+    with contextlib.suppress(InputError):
+        table = Sheet(place).table
+        yield from ((f"{place.path}:{row.number}", table.get(row, "name")) for row in table.rows)
+
+
+def _unknown_to_suite(
+    rows: Iterable[tuple[str, str]],
+    listed: Collection[str],
+    suite: str,
+    library_names: Callable[[str], Sequence[str]],
+) -> list[tuple[str, str]]:
+    """A built-in suite also serves hub ids, folders, and any name that its library knows."""
+    known = {name.lower() for name in listed}
+    unknown = [row for row in dict.fromkeys(rows) if row[1].lower() not in known]
+    if not SUITES[suite].takes_unlisted_models:
+        return unknown
+    unknown = [row for row in unknown if "/" not in row[1] and not Path(row[1]).is_dir()]
+    known = {name.lower() for name in library_names(suite)} if unknown else set()
+    return [row for row in unknown if row[1].lower() not in known]

@@ -1,0 +1,111 @@
+"""Compares a run with an earlier one, which may come from the upstream harness."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.results.folder import find_folders
+from pytest_inductor_accuracy.results.saved import read_records
+from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upstream_csvs
+
+# Seeds and kernels move an error by less than this.
+SHARP_GROWTH = 4.0
+_GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    records: Mapping[str, Record]
+    rows: Sequence[UpstreamRow] = ()
+
+
+@dataclass(frozen=True)
+class Change:
+    cell_id: str
+    before: str | None
+    now: str | None
+
+
+@dataclass
+class BaselineComparison:
+    groups: dict[str, list[Change]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
+    # Cells that pass on both sides, with their errors.
+    grown: list[Change] = field(default_factory=list)
+    # The baseline's, as `conditions` gives them.
+    conditions: dict[str, str] = field(default_factory=dict)
+
+
+def read_baseline(path: Path) -> Baseline:
+    if not path.exists():
+        raise InputError(f"--baseline: there is no {path}")
+    folders = [path.parent] if path.name == "results.jsonl" else find_folders(path)
+    records = {id: record for folder in folders for id, record in read_records(folder).items()}
+    rows = [] if folders else read_upstream_csvs(path)
+    if not records and not rows:
+        raise InputError(f"--baseline: {path} holds no results, neither ours nor upstream's CSVs")
+    return Baseline(records, rows)
+
+
+def compare(
+    records: Sequence[Record], baseline: Baseline, only: Collection[str] | None
+) -> BaselineComparison:
+    """With `only`, as in a shard, no other cell counts as missing."""
+    comparison = BaselineComparison(conditions=conditions(list(baseline.records.values())))
+    rows: dict[str, list[UpstreamRow]] = defaultdict(list)
+    for row in baseline.rows:
+        rows[row.model.lower()].append(row)
+    # By label: the status, or None for one that gave no verdict on the compiler.
+    earlier = {id: _verdict(record) for id, record in baseline.records.items()}
+    earlier |= {row.label: row.status for row in baseline.rows}
+    unseen = set(earlier)
+    for record in sorted(records, key=lambda record: record.cell.id):
+        cell = record.cell
+        fitting = [row for row in rows[cell.model.lower()] if row.describes(cell)]
+        closest = max(reversed(fitting), key=lambda row: len(row.facts), default=None)
+        unseen -= {cell.id, *(row.label for row in fitting)}
+        before, now = earlier.get(closest.label if closest else cell.id), _verdict(record)
+        if group := _group(before, now):
+            comparison.groups[group].append(Change(cell.id, before, record.result.status))
+        elif now and cell.id in baseline.records:
+            comparison.grown += _growth(baseline.records[cell.id], record)
+    comparison.groups["missing"] += [
+        Change(label, earlier[label], None)
+        for label in sorted(unseen)
+        if earlier[label] and (only is None or label in only)
+    ]
+    return comparison
+
+
+def conditions(records: Sequence[Record]) -> dict[str, str]:
+    """Versions, hardware and settings. One that varies between cells has all its values."""
+    seen: dict[str, set[str]] = defaultdict(set)
+    for record in records:
+        if record.platform:
+            settings = {f"config {key}": repr(v) for key, v in record.inductor_config.items()}
+            named = {**record.platform, "seed": record.seed, **settings, **record.environment}
+            for name, value in named.items():
+                seen[name].add(str(value))
+    return {name: "; ".join(sorted(values)) for name, values in seen.items()}
+
+
+def _verdict(record: Record) -> str | None:
+    return record.result.status.value if record.result.status.recordable else None
+
+
+def _group(before: str | None, now: str | None) -> str | None:
+    if before is None or now is None:
+        return "missing" if before else "new" if now else None
+    if now == Status.PASS:
+        return None if before == Status.PASS else "fixed"
+    return "newly failing" if before == Status.PASS else "still failing"
+
+
+def _growth(old: Record, new: Record) -> Iterator[Change]:
+    before, now = old.result.error, new.result.error
+    # An error that is still below eager's own is no news.
+    if before is not None and now and now > max(SHARP_GROWTH * before, old.result.noise or 0):
+        yield Change(new.cell.id, f"{before:.2g}", f"{now:.2g}")

@@ -1,0 +1,57 @@
+"""Groups failures by what they have in common once the particulars are taken out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.signatures import error_signature, without_particulars
+
+
+@dataclass(frozen=True)
+class Cause:
+    status: Status
+    error: str
+    records: list[Record]
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(record.cell.model for record in self.records))
+
+    @property
+    def title(self) -> str:
+        """In the first cell's own words, if all say the same."""
+        reasons = {record.result.reason or self.error for record in self.records}
+        text = (
+            reasons.pop() if len(reasons) == 1 and " (raised in " not in self.error else self.error
+        )
+        return f"{self.status}: {text}"
+
+
+def group_by_cause(records: Iterable[Record]) -> list[Cause]:
+    """The commonest first."""
+    groups: dict[tuple[Status, str], list[Record]] = defaultdict(list)
+    for record in sorted(records, key=lambda record: record.cell.id):
+        groups[record.result.status, _error_of(record)].append(record)
+    causes = [Cause(*key, members) for key, members in groups.items()]
+    return sorted(causes, key=lambda cause: -len(cause.records))
+
+
+def without_model_name(text: str, cell: Cell) -> str:
+    if not cell.built_in:  # A user's function may be named by an ordinary word.
+        return text
+    return re.sub(rf"(?<!\w){re.escape(cell.model)}(?!\w)", "<model>", text)
+
+
+def _error_of(record: Record) -> str:
+    if record.result.status is Status.PASS:  # It departs from its row.
+        counts = re.findall(r"(\w+) went from", record.surprise)
+        return f"{' and '.join(counts)} changed" if counts else "improved on its expected status"
+    error, diagnosis = error_signature(record.result), record.result.diagnosis
+    # Wrong values all read alike, so only a diagnosis tells their causes apart.
+    if record.result.status is Status.FAIL_ACCURACY and diagnosis and diagnosis.stage:
+        error += f" ({without_particulars(diagnosis.stage)})"
+    return without_model_name(error, record.cell)

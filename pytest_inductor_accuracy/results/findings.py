@@ -1,0 +1,115 @@
+"""What a run's records add up to. Every report is drawn from this."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import CLOSE_MARGIN, Diagnosis, Status, is_poor_resolution
+from pytest_inductor_accuracy.expectations.expectation import claims_nothing
+from pytest_inductor_accuracy.results.baseline import Baseline, compare, conditions
+from pytest_inductor_accuracy.results.causes import group_by_cause
+
+LOST = "planned, but without a result"
+
+
+class Findings:
+    def __init__(
+        self,
+        records: Iterable[Record],
+        lost: Sequence[str] = (),
+        baseline: Baseline | None = None,
+        only: Collection[str] | None = None,
+        conflicts: Sequence[str] = (),
+        unmatched_rows: Sequence[str] = (),
+    ) -> None:
+        """`lost` is what was planned and has no result. `only` limits the baseline to a shard."""
+        self.records = sorted(records, key=lambda record: record.cell.id)
+        self.lost = lost
+        self.conflicts = conflicts
+        self.unmatched_rows = unmatched_rows
+        self.resumed = sum(record.resumed for record in self.records)
+        self.comparison = compare(self.records, baseline, only) if baseline else None
+        self.conditions = conditions(self.records)
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for record in self.records:
+            self.counts[record.cell.suite][record.result.status] += 1
+        causes = group_by_cause(r for r in self.records if r.outcome == "failed")
+        self.causes = [cause for cause in causes if cause.status is not Status.INFRA_ERROR]
+        self.environment_faults = [c for c in causes if c.status is Status.INFRA_ERROR]
+        self.expected_causes = group_by_cause(r for r in self.records if r.outcome == "xfailed")
+        self.passes = [record for record in self.records if record.result.status is Status.PASS]
+        self.close = [
+            (record, f"{margin:.0%} of its limit")
+            for record in sorted(self.passes, key=lambda record: -(record.result.margin or 0))
+            if (margin := record.result.margin) and margin > CLOSE_MARGIN
+        ]
+        self.poor = [
+            (record, f"an error of {resolution:.1%} could pass")
+            for record in self.passes
+            if (resolution := record.result.resolution)
+            and is_poor_resolution(resolution, record.cell.config.dtype)
+        ]
+
+    @property
+    def headline(self) -> str:
+        outcomes = Counter(record.outcome for record in self.records)
+        parts = [
+            f"{outcomes[o]} {o}" for o in ("failed", "xfailed", "passed", "skipped") if outcomes[o]
+        ]
+        if self.lost:
+            parts.append("some without a result")
+        causes = f"; {plural(len(self.causes), 'cause')}" if self.causes else ""
+        resumed = f"; {self.resumed} reused from an earlier run" if self.resumed else ""
+        counts = ", ".join(parts) or "nothing was checked"
+        return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}"
+
+    def caveats(self) -> dict[str, list[str]]:
+        """What the counts do not show, by its title."""
+        excused = [
+            f"{r.cell.id}: {r.result.status}, by {r.expected} at {r.expected_from}"
+            for r in self.records
+            if r.outcome == "xfailed" and r.expected and claims_nothing(r.expected)
+        ]
+        return {
+            LOST: list(self.lost),
+            "conflicting results, of which the worst counts": list(self.conflicts),
+            "failures excused by a row that makes no claim": excused,
+            "rows that match no model": list(self.unmatched_rows),
+        }
+
+    def environments(self) -> list[tuple[str, str, str | None]]:
+        """(what, this run's value, the baseline's or None if it has no record of any)."""
+        before = self.comparison.conditions if self.comparison else {}
+        return [
+            (name, self.conditions.get(name, "-"), before.get(name, "-") if before else None)
+            for name in {**self.conditions, **before}
+        ]
+
+
+def absent_devices(records: Iterable[Record]) -> list[str]:
+    """A sentence for each device that was asked for and is not there."""
+    # Such a cell has no platform. Nor has one that a mark skipped, but that has no command either.
+    absent = [
+        r for r in records if r.result.status is Status.SKIPPED and r.repro and not r.platform
+    ]
+    reasons = {record.cell.config.device: record.result.reason for record in absent}
+    return [f"nothing was checked on {kind}: {why}" for kind, why in reasons.items()]
+
+
+def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
+    if diagnosis is None:
+        return []
+    script_states = {True: "fails by itself", False: "does NOT fail", None: "not run"}
+    part, state = diagnosis.submodule, script_states[diagnosis.script_fails]
+    facts = [
+        ("stage at fault", diagnosis.stage),
+        ("first wrong layer", diagnosis.layer and f"model.{diagnosis.layer}"),
+        ("smallest part that fails", "the whole model" if part == "" else part and f"model.{part}"),
+        ("script", diagnosis.script and f"{diagnosis.script} ({state})"),
+        *(("diagnosis", note) for note in diagnosis.notes),
+    ]
+    return [(name, value) for name, value in facts if value]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,141 @@
+"""The results folder of a run."""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.results.plan import PLAN, Plan, read_plan
+from pytest_inductor_accuracy.results.saved import RESULTS
+from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
+
+DEFAULT_PARENT = "accuracy-results"
+MARKDOWN_REPORT = "report.md"
+HTML_REPORT = "report.html"
+
+_OUR_ENTRIES = (
+    RESULTS,
+    PLAN,
+    MARKDOWN_REPORT,
+    HTML_REPORT,
+    "cell-logs",
+    "diagnoses",
+    "upstream-csv",
+)
+_MOVED_ASIDE = "before-"
+
+
+class ResultsFolder:
+    def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: Plan) -> None:
+        """Without a path, a new folder for this run."""
+        try:
+            self.path = path or _new_folder(working_dir / DEFAULT_PARENT)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / ".lock", timeout=0)
+            self._lock.acquire()
+            if not resume:
+                self._move_aside()
+            earlier = read_plan(self.path) if resume else None
+            self.plan = earlier.continued_by(plan) if earlier else plan
+            self.plan.write(self.path)
+            self._end_torn_line()
+        except Timeout:
+            raise InputError(f"--results-dir: another run is writing to {path}") from None
+        except OSError as error:
+            raise InputError(f"--results-dir: cannot write results: {error}") from None
+
+    def append(self, record: Record) -> None:
+        path = self.path / RESULTS
+        size = path.stat().st_size
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(record.to_json() + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            with contextlib.suppress(OSError):  # Half a line would spoil the next one.
+                os.truncate(path, size)
+            raise
+
+    def attach(self, attachments: Mapping[str, bytes]) -> None:
+        """Attachments go by their paths within the folder."""
+        for name, content in attachments.items():
+            path = self.path.joinpath(*map(_file_name, name.split("/")))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+    def finish(self, records: Sequence[Record]) -> None:
+        try:
+            write_upstream_csvs(self.path / "upstream-csv", records)
+        finally:
+            self._lock.release()
+
+    def _move_aside(self) -> None:
+        if (self.path / RESULTS).exists():
+            aside = _unused_folder(self.path, _MOVED_ASIDE + _timestamp())
+            for name in _OUR_ENTRIES:
+                if (self.path / name).exists():
+                    (self.path / name).rename(aside / name)
+
+    def _end_torn_line(self) -> None:
+        with (self.path / RESULTS).open("ab+") as file:
+            file.seek(max(0, file.tell() - 1))
+            if file.read(1) not in (b"", b"\n"):
+                file.write(b"\n")
+
+
+def log_path(cell: Cell) -> str:
+    return f"cell-logs/{_cell_path(cell)}.log"
+
+
+def diagnosis_path(cell: Cell, name: str) -> str:
+    return f"diagnoses/{_cell_path(cell)}/{name}"
+
+
+def find_folders(path: Path) -> list[Path]:
+    """The folder itself if it holds results, or else those under it, as CI's artifacts arrive."""
+    if (path / RESULTS).is_file():
+        return [path]
+    found = sorted(file.parent for file in path.rglob(RESULTS))
+    return [f for f in found if not (f.name.startswith(_MOVED_ASIDE) and f.parent in found)]
+
+
+def latest_folder(working_dir: Path) -> Path | None:
+    files = (working_dir / DEFAULT_PARENT).glob(f"*/{RESULTS}")
+    latest = max(files, key=lambda file: file.stat().st_mtime, default=None)
+    return latest.parent if latest else None
+
+
+def _new_folder(parent: Path) -> Path:
+    if not parent.exists():
+        parent.mkdir(exist_ok=True)
+        (parent / ".gitignore").write_text("*\n")
+    return _unused_folder(parent, _timestamp())
+
+
+def _unused_folder(parent: Path, name: str) -> Path:
+    try:
+        (parent / name).mkdir()
+    except FileExistsError:
+        return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
+    return parent / name
+
+
+def _timestamp() -> str:
+    return time.strftime("%Y-%m-%d-%H%M%S")
+
+
+def _cell_path(cell: Cell) -> str:
+    return "/".join(map(_file_name, (cell.suite, cell.model, cell.config.name)))
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]|^\.", "_", text)[-200:]

@@ -1,0 +1,67 @@
+"""plan.json: what a run set out to check, so that a lost cell or shard is noticed."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.files import write_json
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from pytest_inductor_accuracy.core.record import FORMAT_VERSION
+
+PLAN = "plan.json"
+MOST_SHARDS = 10_000
+
+
+@dataclass(frozen=True)
+class Plan(PlainData):
+    cells: list[str]
+    shard: int = 1
+    shards: Annotated[int, msgspec.Meta(ge=1, le=MOST_SHARDS)] = 1
+    # The same for all the shards of one job.
+    selection: str = ""
+    # Further shards of that job, which --resume ran into the same folder.
+    other_shards: list[int] = field(default_factory=list)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / PLAN, {"format_version": FORMAT_VERSION, **self.to_dict()})
+
+    def continued_by(self, later: "Plan") -> "Plan":
+        """A resumed run may select fewer cells, but the folder still owes all of them."""
+        same_job = (self.selection, self.shards) == (later.selection, later.shards)
+        shards = {*self.other_shards, *([later.shard] if same_job else [])}
+        return dataclasses.replace(
+            self,
+            cells=list(dict.fromkeys([*self.cells, *later.cells])),
+            other_shards=sorted(shards - {self.shard}),
+        )
+
+
+def read_plan(folder: Path) -> Plan | None:
+    try:
+        return Plan.from_dict(json.loads((folder / PLAN).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{folder / PLAN}: not a plan that can be read: {error}") from None
+
+
+def find_lost(plans: Iterable[Plan], finished: Collection[str]) -> list[str]:
+    jobs: dict[tuple[str, int], set[int]] = defaultdict(set)
+    planned: set[str] = set()
+    for plan in plans:
+        jobs[plan.selection, plan.shards].update([plan.shard, *plan.other_shards])
+        planned.update(plan.cells)
+    shards = [
+        f"all of shard {shard}/{count}"
+        for (_, count), present in sorted(jobs.items())
+        for shard in range(1, count + 1)
+        if shard not in present
+    ]
+    return [*shards, *sorted(cell for cell in planned if cell not in finished)]

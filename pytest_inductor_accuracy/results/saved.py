@@ -1,0 +1,111 @@
+"""Reads results folders, and merges them."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.results.plan import find_lost, read_plan
+
+RESULTS = "results.jsonl"
+
+_LINE_START = '{"format_version": '
+_ID = re.compile(re.escape(_LINE_START) + r'\d+, "id": ("(?:[^"\\]|\\.)*")')
+# What is left of a number, a keyword or an escape that was cut short.
+_CUT_TOKEN = re.compile(r"|[-.]|[eE][-+]?|t|tru?|f|fa|fals?|n|nul?|\\?u[0-9a-f]{0,4}")
+_OUTCOMES_BY_SEVERITY = ("skipped", "passed", "xfailed", "failed")
+
+
+@dataclass
+class SavedResults:
+    """What several folders hold together."""
+
+    # A cell has one for each folder that it is in.
+    all_records: list[Record] = field(default_factory=list)
+    # For each cell, the worst of its verdicts.
+    records: list[Record] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+
+
+def read_saved(folders: Sequence[Path]) -> SavedResults:
+    saved = SavedResults()
+    by_cell: dict[str, dict[Path, Record]] = defaultdict(dict)
+    cut_off = []
+    for folder in folders:
+        records, cut_line = _read_lines(folder / RESULTS)
+        cut_off += [cut_line] if cut_line else []
+        saved.all_records += records.values()
+        for cell_id, record in records.items():
+            by_cell[cell_id][folder] = record
+    for cell_id, by_folder in sorted(by_cell.items()):
+        saved.records.append(max(reversed(by_folder.values()), key=_severity))
+        verdicts = {f: r for f, r in by_folder.items() if r.result.status.recordable}
+        if len({(r.result.status, r.outcome) for r in verdicts.values()}) > 1:
+            seen = (f"{r.result.status} ({r.outcome}) in {f}" for f, r in verdicts.items())
+            saved.conflicts.append(f"{cell_id}: {', '.join(seen)}")
+    saved.lost = find_lost(filter(None, map(read_plan, folders)), by_cell)
+    # The plan names the cell of a line that was cut off, unless the plan is gone too.
+    saved.lost = saved.lost or cut_off
+    return saved
+
+
+def read_records(folder: Path) -> dict[str, Record]:
+    """The last record of each cell. A cell whose last line was cut off has none."""
+    return _read_lines(folder / RESULTS)[0]
+
+
+def _severity(record: Record) -> tuple[bool, int, bool]:
+    """Any verdict outranks a fault of the environment, which a second try may have mended."""
+    status = record.result.status
+    return status.recordable, _OUTCOMES_BY_SEVERITY.index(record.outcome), status is not Status.PASS
+
+
+def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
+    """Also says where the last line is, if it was cut off."""
+    records: dict[str, Record] = {}
+    cut_line = None
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8: {error}") from None
+    for number, padded in enumerate(text.split("\n"), 1):
+        # A power cut can leave zeros where the text should be.
+        if not (line := padded.strip("\0 \t")):
+            continue
+        try:
+            if (fields := _parse_unless_cut_off(line)) is None:
+                cut_line = f"the cell of {path}:{number}, which is cut off"
+                if named := _ID.match(line):
+                    records.pop(json.loads(named[1]), None)
+                continue
+            if fields["format_version"] > FORMAT_VERSION:
+                raise InputError("written by a newer pytest-inductor-accuracy")
+            record = Record.from_dict(fields)
+        except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+            raise InputError(f"{path}:{number}: not a result that can be read: {error}") from None
+        records[record.cell.id], cut_line = record, None
+    return records, cut_line
+
+
+def _parse_unless_cut_off(line: str) -> dict[str, Any] | None:
+    """None only for the start of a line that a run could have written."""
+    try:
+        return msgspec.convert(json.loads(line), dict[str, Any])
+    except json.JSONDecodeError as error:
+        ends_early = error.msg.startswith("Unterminated") or _CUT_TOKEN.fullmatch(line[error.pos :])
+        if (
+            ends_early
+            and error.msg != "Extra data"
+            and _LINE_START.startswith(line[: len(_LINE_START)])
+        ):
+            return None
+        raise

@@ -1,0 +1,41 @@
+"""From a job to its workload, through the loader of its suite."""
+
+import importlib
+import importlib.util
+from typing import Protocol, cast, runtime_checkable
+
+from pytest_inductor_accuracy.catalog import why_too_old
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.workload import Loaded
+from pytest_inductor_accuracy.suites import own_models
+
+
+@runtime_checkable
+class Loader(Protocol):
+    """What the module `suites/<name>.py` of a built-in suite provides."""
+
+    def load(self, job: Job) -> Loaded:
+        """Build the job's model and inputs. The check has seeded torch, and casts them afterwards.
+
+        Raise CannotRunHere to skip the cell, or BrokenEnvironment to blame the installation.
+        """
+
+    def known_names(self) -> list[str]:
+        """The names that the suite can build besides those in its list."""
+
+
+def loader_of(suite: str) -> Loader:
+    return cast(Loader, importlib.import_module(f"{__package__}.{suite}"))
+
+
+def load(job: Job) -> Loaded:
+    return loader_of(job.cell.suite).load(job) if job.cell.built_in else own_models.load(job)
+
+
+def require(library: str) -> None:
+    """For a loader to call before it imports a model library."""
+    if importlib.util.find_spec(library) is None:
+        raise CannotRunHere(f"{library} is not installed: pip install {library}")
+    if problem := why_too_old(library):
+        raise BrokenEnvironment(problem)

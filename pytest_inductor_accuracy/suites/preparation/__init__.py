@@ -1,0 +1,1 @@
+"""What the suites share: calibrated weights, pruned blocks and generated inputs."""

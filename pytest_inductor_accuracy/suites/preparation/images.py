@@ -1,0 +1,51 @@
+"""Turns an image model into a workload."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from pytest_inductor_accuracy.catalog import Recipe
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.workload import Workload
+from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
+from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
+from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
+from pytest_inductor_accuracy.tensors.internals import reduce_to_scalar_loss
+
+SMALL_SIDE = 96
+_SMALL_BATCH = 4
+_CALIBRATION_BATCH = 4
+
+
+def image_workload(
+    model: torch.nn.Module,
+    size: tuple[int, ...],
+    recipe: Recipe,
+    config: Configuration,
+    upstream_images: Callable[[tuple[int, ...]], torch.Tensor] = torch.randn,
+) -> Workload:
+    small = config.scale == "small"
+    if small and not config.pretrained:
+        prune_repeats(model, (torch.zeros(1, *size),))
+    batches = batch_sizes(config, min(recipe.batch, _SMALL_BATCH) if small else recipe.batch)
+    if config.protocol == "upstream":
+        return Workload(model, (upstream_images((batches[0], *size)),), loss=_mean_of_first)
+    silence_dropout(model)
+    if not config.pretrained:
+        give_signal(model, (varied_images(_CALIBRATION_BATCH, size),))
+    first, second = ((varied_images(batch, size),) for batch in batches)
+    return Workload(model, first, [second])
+
+
+def varied_images(batch: int, size: tuple[int, ...]) -> torch.Tensor:
+    """Noise at several scales. White noise alone averages out, and all images pool alike."""
+    images = torch.randn(batch, *size)
+    for cells in (2, 8, 32):
+        images += functional.interpolate(torch.randn(batch, size[0], cells, cells), size[1:])
+    return images / 2
+
+
+def _mean_of_first(outputs: Any) -> Any:
+    return reduce_to_scalar_loss(outputs[0] if isinstance(outputs, tuple) else outputs)

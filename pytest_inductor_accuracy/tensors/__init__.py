@@ -1,0 +1,1 @@
+"""Helpers for torch that know nothing of the check, and all use of torch's private API."""

@@ -1,0 +1,63 @@
+"""Patches to the way that Inductor builds C++. A child applies them for the rest of its life."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+
+
+@functools.cache
+def build_atomically() -> None:
+    """Have the C++ compiler write elsewhere, and move its result into place once that is whole.
+
+    Inductor takes any file at a kernel's path for the kernel. What a killed linker leaves there
+    would otherwise fail every cell that needs it, and look like the compiler's fault.
+    """
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build = CppBuilder.build
+
+    @functools.wraps(build)
+    def build_and_move(builder: Any) -> None:
+        target, flag = Path(builder.get_target_file_path()), getattr(builder, "_output", "")
+        if flag != f"-o {target}":  # MSVC, or a torch that words its command in another way.
+            return build(builder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            unfinished = Path(folder, target.name).absolute()
+            with mock.patch.object(builder, "_output", f"-o {unfinished}"):
+                build(builder)
+            unfinished.replace(target)
+        return None
+
+    CppBuilder.build = build_and_move  # type: ignore[method-assign, assignment]
+
+
+def share_header_lookups(folder: Path) -> None:
+    """Let the cells of a run share, through `folder`, where each precompiled header is.
+
+    Otherwise every cell runs the preprocessor on the header just to compute that path. Inductor
+    notices a changed header by that very step, so `folder` must not outlive the run.
+    """
+    from torch._inductor import codecache
+
+    look_up = getattr(codecache, "_precompile_header", None)
+    if look_up is None:
+        return
+
+    @functools.wraps(look_up)
+    def look_up_once(header: str, command: str, **options: Any) -> str:
+        key = repr([header, command, sorted(os.environ.items())])
+        note = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.header"
+        found: str | None = read_json(note)
+        if found is None or not Path(found).exists():
+            found = look_up(header, command, **options)
+            write_json(note, found)
+        return found
+
+    codecache._precompile_header = look_up_once  # type: ignore[assignment]

@@ -1,0 +1,208 @@
+"""torch's private API. Any release may change it, so only this and `cpp_builds` use it."""
+
+import contextlib
+import importlib
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._dynamo.testing
+import torch._dynamo.utils
+import torch._inductor
+import torch._inductor.config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
+
+__all__ = ["TorchDispatchMode", "tree_map_only"]
+
+clone_inputs: Callable[..., Any] = torch._dynamo.utils.clone_inputs
+collect_results: Callable[..., Any] = torch._dynamo.testing.collect_results
+mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dynamic
+reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
+same: Callable[..., bool] = torch._dynamo.utils.same
+
+_DEFAULT_RECOMPILE_LIMIT = 8
+_IMPORTED_ON_FIRST_USE = (
+    *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),
+    *("torch._inductor.codegen.cpp", "torch._inductor.codegen.cpp_wrapper_cpu"),
+    *("torch._inductor.codegen.triton", "torch._inductor.codegen.cuda_combined_scheduling"),
+    *("torch._inductor.codegen.halide", "torch._inductor.codegen.wrapper_fxir"),
+)
+
+
+def warm_up() -> None:
+    """Do what every compilation starts with, so that forked cells inherit it."""
+    import torch._dynamo.trace_rules
+    import torch._inductor.codecache
+    import torch._inductor.compile_fx
+    import torch._inductor.cpu_vec_isa
+
+    build_atomically()
+    for module in _IMPORTED_ON_FIRST_USE:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    with contextlib.suppress(Exception):  # The cell that needs a compiler reports its absence.
+        torch._inductor.cpu_vec_isa.valid_vec_isa_list()
+        torch._inductor.codecache.torch_key()
+        torch._inductor.codecache.CacheBase.get_system()
+        torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+def build_identity() -> list[Any]:
+    """Identifies this build of torch. Even two builds of one commit differ in it."""
+    from torch._inductor.codecache import torch_key
+
+    libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch*"))
+    built = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
+    return [str(torch.__version__), torch.version.git_version, torch_key(), built]
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def cxx_compiler() -> str:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def inductor_config_keys() -> list[str]:
+    return list(torch._inductor.config.get_config_copy())
+
+
+def registered_backends() -> list[str]:
+    return list(torch._dynamo.list_backends(exclude_tags=()))
+
+
+def max_autotune_options() -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
+
+
+def recompile_options() -> dict[str, Any]:
+    """Dynamo's settings that keep it from running any layer eagerly, and so unchecked.
+
+    A graph break inside a repeated block costs one compilation per layer, which soon passes the
+    default limit. A limit that the user has changed is kept.
+    """
+    config = torch._dynamo.config
+    untouched = config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT
+    limit = config.accumulated_recompile_limit if untouched else config.recompile_limit
+    return {"recompile_limit": limit, "fail_on_recompile_limit_hit": True}
+
+
+@contextlib.contextmanager
+def restoring_inductor_setting(key: str) -> Iterator[None]:
+    with torch._inductor.config.patch({key: getattr(torch._inductor.config, key)}):
+        yield
+
+
+@contextlib.contextmanager
+def borrowed_compiler() -> Iterator[None]:
+    """Call `fresh_compiler` inside this.
+
+    On exit Dynamo has its earlier records of compilations again, and its counters have the earlier
+    counts added back. It is left with no compiled code, so the caller's functions compile anew.
+    """
+    utils = torch._dynamo.utils
+    counted = {group: counts.copy() for group, counts in utils.counters.items()}
+    records = utils._compilation_metrics.copy()
+    try:
+        yield
+    finally:
+        for group, counts in counted.items():
+            utils.counters[group].update(counts)
+        utils._compilation_metrics = records
+        # Resetting frees CUDA graphs, which raises if a kernel has broken the card.
+        with contextlib.suppress(RuntimeError):
+            torch._dynamo.reset()
+
+
+@contextlib.contextmanager
+def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]:
+    """A compiler with no history, that raises where it would otherwise fall back to eager."""
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch._dynamo.utils.clear_compilation_metrics()
+    torch._dynamo.utils.set_compilation_metrics_limit(sys.maxsize)  # The default keeps only 64.
+    dynamo = {"suppress_errors": False, "verbose": True} | recompile_options()
+    with (
+        torch._dynamo.config.patch(dynamo),
+        torch._inductor.config.patch(dict(options)),
+        torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
+        _own_autotune_timings(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _own_autotune_timings() -> Iterator[None]:
+    """With another cell's timings this one would skip autotuning, and miss any fault in it."""
+    from torch._inductor.codecache import CacheBase
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = staticmethod(lambda: Path(folder, "timings.json"))
+        with mock.patch.object(CacheBase, "get_local_cache_path", path):
+            yield
+
+
+def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, str | None] | None:
+    """Runs torch's bisector. Returns the (backend, subsystem, detail) that it blames, if any."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    found = CompilerBisector.do_bisect(lambda: is_good(CompilerBisector.get_backend() or ""))
+    return None if found is None else (found.backend, found.subsystem, found.debug_info)
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str) -> Callable[..., Any]:
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    loaded: Callable[..., Any] = torch._inductor.aoti_load_package(path)
+    return loaded
+
+
+def passes_guards(exported: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether an exported module was made for such inputs, without running it."""
+    try:
+        for hook in exported._forward_pre_hooks.values():
+            hook(exported, args, kwargs)
+        if hasattr(exported, "_guards_fn"):
+            exported._guards_fn(*tree_leaves((args, kwargs)))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def counters() -> dict[str, int]:
+    """What the compiler has counted, under the names of the upstream harness's columns."""
+    counted = torch._dynamo.utils.counters
+    metrics = torch._dynamo.utils.get_compilation_metrics()
+    return {
+        "calls_captured": counted["stats"]["calls_captured"],
+        "unique_graphs": counted["stats"]["unique_graphs"],
+        "fallbacks_to_eager": counted["frames"]["total"] - counted["frames"]["ok"],
+        "graph_breaks": sum(counted["graph_break"].values()),
+        "unique_graph_breaks": len(+counted["graph_break"]),
+        "autograd_captures": counted["compiled_autograd"]["captures"],
+        "autograd_compiles": counted["compiled_autograd"]["compiles"],
+        "cudagraph_skips": counted["inductor"]["cudagraph_skips"],
+        "compile_milliseconds": sum(entry.duration_us or 0 for entry in metrics) // 1000,
+    }
+
+
+def folded_convolutions() -> int:
+    return int(torch._dynamo.utils.counters["inductor"]["binary_folding_conv"])
+
+
+def compiled_a_symbolic_size() -> bool:
+    return any(
+        re.search(r"\bs\d+\b[^']*'[,\]]", getattr(entry, "graph_node_shapes", None) or "")
+        for entry in torch._dynamo.utils.get_compilation_metrics()
+    )
