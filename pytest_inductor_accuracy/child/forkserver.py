@@ -24,10 +24,13 @@ def serve(listener: socket.socket) -> None:
             if line := connection.makefile().readline():
                 request = json.loads(line)
                 for module in request["preload"]:
-                    with contextlib.suppress(Exception):  # The child will say what is wrong.
+                    # If this import fails, the child's will too, and the child reports the error.
+                    with contextlib.suppress(Exception):
                         importlib.import_module(module)
-                gc.freeze()  # Or each child's first collection would copy the whole heap.
-                # Threads do not survive a fork, and the locks that they hold stay locked.
+                # Without this, a child's first garbage collection would write to every object, and
+                # so copy the whole copy-on-write heap.
+                gc.freeze()
+                # Fork the child only if there is no other thread, whose locks would stay locked.
                 fork = warm and psutil.Process().num_threads() == 1
                 _start_keeper(Path(request["folder"]), listener, connection, fork)
         with contextlib.suppress(ChildProcessError):
@@ -36,7 +39,7 @@ def serve(listener: socket.socket) -> None:
 
 
 def _warm_up() -> bool:
-    """Whether forking is safe: a device that torch has looked at cannot be used after a fork."""
+    """Import torch, and return whether children can be forked: not if torch can see a GPU."""
     try:
         from pytest_inductor_accuracy.child import cells  # noqa: F401
         from pytest_inductor_accuracy.tensors import devices, internals

@@ -1,6 +1,7 @@
-"""The parent of one child. It ends the child and its compilers when pytest lets go of a pipe.
+"""The keeper, a small process that starts one child and records its output and exit code.
 
-The child cannot watch that pipe itself: it may be stuck in a kernel that holds the GIL.
+It kills the child and its compilers when the lifeline, a pipe or socket from pytest, closes. The
+child cannot watch the lifeline itself, because it may be stuck in a kernel that holds the GIL.
 """
 
 import contextlib
@@ -58,7 +59,7 @@ def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
         received.append(number)
         kill_tree(pid)
 
-    # A job's whole process group may be told to end, and the child is in a group of its own.
+    # The child has its own process group, so it would miss a signal that ends our whole group.
     for name in ENDING_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), end_child)
@@ -85,7 +86,7 @@ def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
 
 
 def _keep_end_of_log(output: int, log: Path) -> None:
-    """A model that prints without end must not fill the disk."""
+    """Log only the end of the child's output, so that endless printing cannot fill the disk."""
     while chunk := os.read(output, LOG_LIMIT):
         # On a full disk the output is dropped, since the child would otherwise block.
         with contextlib.suppress(OSError):
@@ -96,7 +97,10 @@ def _keep_end_of_log(output: int, log: Path) -> None:
 
 
 def _kill_adopted() -> None:
-    """What a model started in a session of its own. Each that dies leaves its children to us."""
+    """Kill the processes that left the child's process group, and that Linux has reparented to us.
+
+    This loops because the children of each killed process are reparented to us in turn.
+    """
     deadline = time.monotonic() + _SECONDS_FOR_ORPHANS_TO_DIE
     while (orphans := psutil.Process().children()) and time.monotonic() < deadline:
         for orphan in orphans:

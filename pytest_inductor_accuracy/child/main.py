@@ -25,6 +25,7 @@ from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
+_HIGHEST_OOM_SCORE = "1000"
 
 
 def main(folder: Path) -> NoReturn:
@@ -35,19 +36,21 @@ def main(folder: Path) -> NoReturn:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     faulthandler.enable()
     if sys.platform != "win32":
-        faulthandler.register(signal.SIGUSR1)  # Shows where a cell hangs.
+        faulthandler.register(signal.SIGUSR1)  # pytest sends it on a timeout, to log the stack.
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        Path("/proc/self/oom_score_adj").write_text(_HIGHEST_OOM_SCORE)
     try:
         answer = {"value": _TASKS[request["task"]](folder, **request["arguments"])}
     except BaseException as error:
         traceback.print_exc()
         answer = {"error": clip(f"{type(error).__name__}: {error}", LINE_LIMIT)}
-    gc.collect()  # Removes temporary files, and gives a corrupted heap the chance to show.
+    # Collect before answering: finalizers remove temporary files, and a heap that a kernel has
+    # corrupted gets a chance to crash the process.
+    gc.collect()
     write_json(folder / handoff.ANSWER, answer)
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(0)  # An orderly exit takes a second, and waits for threads that a model left behind.
+    os._exit(0)  # A normal exit would take a second, and wait for threads that a model left.
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +69,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     def load_and_list_sources(job: Job) -> Loaded:
         with sources.noting_reads(files_read):
             loaded = load(job)
-        # Now as well as at the end, since a cell that crashes has a verdict too.
+        # Write the sources now as well as at the end, because --resume needs them after a crash.
         write_json(folder / handoff.SOURCES, sources.list_sources(job, files_read))
         return loaded
 

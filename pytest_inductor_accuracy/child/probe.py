@@ -17,9 +17,15 @@ from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.devices import open_device
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."
+_STDERR_LIMIT = 300
 
 
 def describe_device(kind: str) -> dict[str, Any]:
+    """Return {"absent": reason} if this machine has no such device.
+
+    Otherwise return "platform" (versions and hardware), "cards" (the number of devices) and
+    "compiler_problem" (why the C++ compiler is unusable, or None).
+    """
     device = open_device(kind)
     if reason := device.why_absent():
         return {"absent": reason}
@@ -79,5 +85,5 @@ def _find_compiler() -> tuple[str, str | None]:
     if "patchlevel.h" in tried.stderr:
         return version, "Inductor needs Python's C headers. Install python3-dev or its like."
     if tried.returncode:
-        return version, f"The C++ compiler {compiler} does not work: {tried.stderr[:300]}"
+        return version, f"The C++ compiler {compiler} does not work: {tried.stderr[:_STDERR_LIMIT]}"
     return version, None

@@ -30,7 +30,7 @@ _CACHE_VARIABLES = (CACHE_VARIABLE, "TRITON_CACHE_DIR")
 
 @contextlib.contextmanager
 def noting_reads(paths: set[str]) -> Iterator[None]:
-    """Adds the files that Python code opens to read, such as a model's config and weights."""
+    """Add to `paths` each file that Python code opens to read, such as a config or weights."""
     real_open = builtins.open
 
     @functools.wraps(real_open)
@@ -47,9 +47,9 @@ def noting_reads(paths: set[str]) -> Iterator[None]:
 
 
 def list_sources(job: Job, read: Iterable[str]) -> list[str]:
-    """Absolute paths, and the names of installed libraries."""
+    """Return the cell's sources, as absolute paths and the names of installed libraries."""
     installed = _installed_folders()
-    # Generated kernels are imported as modules, but they follow from the sources.
+    # Leave out generated kernels: they are imported as modules, but derive from the other sources.
     generated = _prefixes(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
     by_package: dict[str, set[str]] = defaultdict(set)
     libraries = set()
@@ -64,13 +64,14 @@ def list_sources(job: Job, read: Iterable[str]) -> list[str]:
     found = {*_named_by(job), *(path for path in read if not path.startswith(unwatched))}
     for root, files in by_package.items():
         found.update([root] if len(files) > _MOST_FILES_OF_A_PACKAGE else files)
-    if not job.cell.built_in:  # The versions behind a built-in model are part of its platform.
+    # For a built-in model, the record's platform already has the versions of its libraries.
+    if not job.cell.built_in:
         found.update(libraries - sys.stdlib_module_names)
     return sorted(found)
 
 
 def _named_by(job: Job) -> Iterator[str]:
-    """What the cell may die before it imports, or may read without Python's help."""
+    """Yield sources that could be missed: not yet imported at a crash, or read by native code."""
     yield str(PACKAGE_FOLDER)
     if job.file:
         yield job.file
@@ -85,7 +86,7 @@ def _named_by(job: Job) -> Iterator[str]:
 
 
 def _file_of(module: object) -> str | None:
-    # Not by getattr, which makes a lazy module import what it stands for.
+    # Avoid getattr, because on a lazy module it would trigger the real import.
     with contextlib.suppress(AttributeError):
         file = object.__getattribute__(module, "__dict__").get("__file__")
         if isinstance(file, str) and os.path.isabs(file):  # noqa: PTH117
@@ -99,5 +100,5 @@ def _installed_folders() -> tuple[str, ...]:
 
 
 def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:
-    """How the paths in these folders may start."""
+    """Return the prefixes of paths in these folders, both as given and with symlinks resolved."""
     return tuple(f"{form}{os.sep}" for f in folders for form in (f, os.path.realpath(f)))

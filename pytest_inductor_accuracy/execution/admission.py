@@ -1,4 +1,4 @@
-"""Lets a cell start when a core, its memory and a card are free. Workers queue through files."""
+"""Lets a cell start only when a core, enough memory and, if it needs one, a GPU are free."""
 
 import contextlib
 import dataclasses
@@ -23,6 +23,13 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class Ticket(PlainData):
+    """One cell's place in the `Queue`.
+
+    `Machine` makes it with the cell's estimated `memory` in bytes, and the number of GPUs that the
+    machine has (`cards`). On admission, the queue picks a GPU (`card`) and resets `since`. Once the
+    child starts, `Machine` sets `folder`, where any process can find its phase and process id.
+    """
+
     cell_id: str
     memory: int
     device: str
@@ -42,6 +49,13 @@ class Ticket(PlainData):
 
 
 class Queue:
+    """The waiting and running cells of all the workers on a machine, as one file per `Ticket`.
+
+    Each `Machine` makes one on the same folder, and there is no server. `admit` posts a ticket,
+    polls under a file lock until the cell's turn has come and it fits, and removes the ticket when
+    the cell ends. The tickets of dead processes are ignored.
+    """
+
     def __init__(self, folder: Path, cores: int, memory: int) -> None:
         self._folder = folder
         self._cores = cores
@@ -72,13 +86,13 @@ class Queue:
         with self._lock():
             tickets = self._read()
             running = [other for other in tickets if other.admitted]
-            # First come, first served, or small cells would keep a large one out for ever.
+            # Admit in order of arrival, because otherwise small cells could starve a large one.
             first = next(t for t in tickets if not t.admitted and t.device == ticket.device)
             if first != ticket or len(running) >= self._cores:
                 return False
             free = [0]
             if device_type(ticket.device).is_accelerator:
-                # One cell to a card, so that running out of its memory is that cell's own doing.
+                # Give each cell a GPU to itself, so that no other cell can cause it an OOM.
                 taken = {other.card for other in running if other.device == ticket.device}
                 free = [card for card in range(ticket.cards) if card not in taken]
                 if not free:

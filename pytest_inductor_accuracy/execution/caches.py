@@ -15,12 +15,16 @@ from pytest_inductor_accuracy.execution.tenancy import Tenancy, is_abandoned
 COMPILED_LIMIT = 10 << 30
 
 _NAME = "pytest-inductor-accuracy"
-# Longer than a linker takes to write a library.
+# A file last written this soon before a kill may be incomplete. A linker needs less time than this.
 _WRITING_SECONDS = 10
 
 
 def cache_folder() -> Path:
-    """Our own: a bisection left unfinished in a shared cache silently changes the backend."""
+    """Return a cache folder that only this plugin uses.
+
+    torch's compiler bisector keeps its state in Inductor's cache, so in a shared cache an
+    unfinished bisection would silently change the backend.
+    """
     chosen = Path(os.environ.get(CACHE_VARIABLE, ""))
     # Importing torch in a conftest sets the variable to torch's default.
     default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchind")
@@ -30,7 +34,16 @@ def cache_folder() -> Path:
 
 
 class Caches:
-    """Inductor trusts any file that it finds, so only those known to be whole are left for it."""
+    """Inductor's cache (`compiled`), and the eager and fp64 runs that cells share (`runs`).
+
+    Each `Machine` opens one, and concurrent pytest runs may share the folder. Inductor loads any
+    cached file that it finds, even one that a killed compiler left incomplete. So:
+
+    1. The first process to open the folder deletes compiled files that do not match the inventory.
+    2. `note_kill` records the time whenever a child is killed.
+    3. The last process to close it deletes the files written just before a kill, evicts the oldest
+       files down to `limit` bytes, and writes a new inventory.
+    """
 
     def __init__(self, folder: Path, limit: int = COMPILED_LIMIT) -> None:
         self.compiled = folder / "inductor"
@@ -44,7 +57,7 @@ class Caches:
         self._tenancy = Tenancy(folder, self._drop_unlisted)
 
     def note_kill(self) -> None:
-        """A cell was ended from outside, perhaps while it wrote."""
+        """Record that a child was killed or crashed just now, perhaps while writing a file."""
         with contextlib.suppress(OSError):
             (self._kills / uuid.uuid4().hex).touch()
 
@@ -62,7 +75,8 @@ class Caches:
                 path.unlink(missing_ok=True)
 
     def _take_inventory(self) -> None:
-        if is_abandoned(self._folder):  # Of the new files, any may be the killed run's last.
+        # If another pytest process was killed at an unknown time, any new file may be incomplete.
+        if is_abandoned(self._folder):
             self._drop_unlisted()
         kills = {path: path.stat().st_mtime for path in self._kills.iterdir()}
         files = self._files()
@@ -84,5 +98,5 @@ class Caches:
 
 
 def _stamp(status: os.stat_result) -> list[int]:
-    """The size alone would not show a file that was filled with zeros."""
+    """Include the time, because a file that was overwritten with zeros keeps its size."""
     return [status.st_size, status.st_mtime_ns]

@@ -21,7 +21,10 @@ _DOING = {
 def diagnose(
     run_step: Callable[[str, float], Result | None], work: Path, seconds: float
 ) -> tuple[Diagnosis, dict[str, bytes]]:
-    """`run_step` returns what cut a step short, if anything. The files go beside the results."""
+    """Run the steps. Return the diagnosis, and the script's files for the results folder.
+
+    `run_step(step, seconds)` returns None if the step finished, or else a result that says why not.
+    """
     deadline = time.monotonic() + seconds
     endings = {}
     for step, share in _STEPS.items():

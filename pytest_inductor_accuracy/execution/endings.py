@@ -33,7 +33,7 @@ def read_result(child: Child, phase: str) -> Result:
 
 
 def explain_stack(log_tail: str) -> str:
-    """A damaged heap seldom kills the code that damaged it."""
+    """Warn if the child died while we read its tensors, since a kernel likely corrupted memory."""
     innermost = _INNERMOST_FILE.search(log_tail)
     file = innermost[1].replace("\\", "/") if innermost else ""
     if any(f"{PACKAGE_FOLDER.name}/{reader}" in file for reader in TENSOR_READERS):
@@ -42,14 +42,14 @@ def explain_stack(log_tail: str) -> str:
 
 
 def death(code: int | None, phase: str) -> Result:
-    """For a child that ended without an answer."""
+    """Return the result for a child that ended without an answer. A negative `code` is a signal."""
     if code is None:
         return Result(Status.INFRA_ERROR, "the process that supervises the cell was lost")
     where = f"in its {phase!r} phase"
     if code >= 0:
         return Result(Status.CRASH, f"the process exited with code {code} {where}")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if name == "SIGKILL":  # No program does this to itself by accident.
+    if name == "SIGKILL":  # It comes from outside, so it is no crash of the model or compiler.
         reason = f"the process was killed {where} (SIGKILL), most likely for lack of memory"
         return Result(Status.INFRA_ERROR, reason)
     if name in ENDING_SIGNALS:

@@ -9,7 +9,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE, ign
 
 
 def python_path() -> str:
-    """Lets a child import what this process can."""
+    """Return a PYTHONPATH with which a child can import whatever this process can."""
     return os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
 
 
@@ -22,7 +22,7 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONHASHSEED": "0",
         "PYTHONIOENCODING": "utf-8",
-        # Large tensors get huge pages, which spares most page faults.
+        # Make torch allocate large tensors in huge pages, which avoids most page faults.
         "THP_MEM_ALLOC_ENABLE": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
         **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
@@ -30,7 +30,8 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "PYTHONPATH": python_path(),
     }
     if not device_type(device).is_accelerator:
-        # Once torch has seen a card, its process can no longer be forked.
+        # Hide the GPUs from CPU cells, because once torch has queried a GPU, a forked process fails
+        # when it touches CUDA: https://github.com/pytorch/pytorch/issues/83973
         for accelerator in DEVICE_TYPES.values():
             environment.update(accelerator.hidden_by)
     return environment

@@ -16,7 +16,7 @@ from pytest_inductor_accuracy.execution.tenancy import is_abandoned, is_occupied
 
 _PREFIX = "inductor-accuracy-"
 _POLL_SECONDS = 0.5
-# Keepers end their cells at once, but a cell may write in that moment.
+# When pytest dies, keepers kill their children at once, but a child may still write for a moment.
 _SECONDS_FOR_CELLS_TO_END = 1
 
 
@@ -25,7 +25,12 @@ def scratch_folder(run_id: str) -> Path:
 
 
 class Janitor:
-    """A process that outlives pytest. The first process of a run to use the folder starts it."""
+    """The handle of a process that outlives pytest, to remove the scratch folder after a kill.
+
+    Each `Machine` makes one, but only the first to use the folder calls `start`. The process waits
+    until its stdin closes, by `dismiss` or by pytest's death. It then waits for the folder's other
+    tenants to end, and removes the folder.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -40,7 +45,7 @@ class Janitor:
             env=os.environ | {"PYTHONPATH": python_path()},
             **DETACHED,
         )
-        # What is left of runs whose janitor was killed with them.
+        # Also remove the folders of earlier runs whose janitor was killed along with them.
         for folder in self._scratch.parent.glob(f"{_PREFIX}*"):
             if folder != self._scratch:
                 _remove_if_abandoned(folder)
@@ -55,7 +60,7 @@ class Janitor:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Such as another user's.
+    with contextlib.suppress(OSError):  # The folder may belong to another user.
         if not folder.is_symlink() and is_abandoned(folder):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -30,7 +30,11 @@ CAN_FORK = sys.platform == "linux"
 
 _SET_BY_XDIST = ("PYTHONPATH", "COLUMNS", "LINES")
 _SECONDS_TO_DIE = 10
-# Ctrl-C reaches pytest alone, which then ends the children in good order.
+_SECONDS_TO_DUMP_STACK = 0.3
+_LISTEN_BACKLOG = 128
+# Keep the name short, because the path of a Unix socket is limited to about 100 bytes.
+_SOCKET_NAME_LENGTH = 8
+# Popen options for a new process group, so that Ctrl-C reaches only pytest, which then cleans up.
 DETACHED: dict[str, Any] = (
     {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
     if os.name == "nt"
@@ -39,7 +43,13 @@ DETACHED: dict[str, Any] = (
 
 
 class Child:
-    """The parent's view of a child. `lifeline` is what its keeper watches."""
+    """pytest's handle on one child process, made by `Launcher.start`.
+
+    The caller waits for it, then reads the answer, exit code and log from the files in `folder`.
+    `lifeline` leads to the child's keeper (`child/keeper.py`): it is a socket if the keeper was
+    forked, or else the keeper's process, with a pipe for stdin. When `stop` or pytest's death
+    closes the lifeline, the keeper kills the child.
+    """
 
     def __init__(self, folder: Path, lifeline: socket.socket | subprocess.Popen[bytes]) -> None:
         self.folder = folder
@@ -57,11 +67,11 @@ class Child:
 
     @property
     def sources(self) -> list[str]:
-        """Empty if it died before its model was built."""
+        """The files and libraries that the cell used. Empty if it died before building a model."""
         return read_json(self.folder / handoff.SOURCES) or []
 
     def wait(self, seconds: float) -> bool:
-        """Whether the keeper has ended, which it does only after the child."""
+        """Wait up to `seconds`, and return whether the keeper has ended. It outlives the child."""
         if isinstance(self._lifeline, socket.socket):
             return bool(select.select([self._lifeline], [], [], seconds)[0])
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -72,7 +82,7 @@ class Child:
         if sys.platform != "win32" and (pid := read_json(self.folder / handoff.PID)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
-                time.sleep(0.3)
+                time.sleep(_SECONDS_TO_DUMP_STACK)
 
     def stop(self) -> None:
         if isinstance(self._lifeline, socket.socket):
@@ -82,7 +92,7 @@ class Child:
             self._lifeline.stdin.close()
         pid = read_json(self.folder / handoff.PID)
         if pid and self.wait(_SECONDS_TO_DIE) and self.exit_code is None:
-            kill_tree(pid)  # Its keeper was killed first.
+            kill_tree(pid)  # The keeper died without an exit code, so the child may be alive.
 
     def close(self) -> None:
         self.stop()
@@ -92,7 +102,7 @@ class Child:
             self.wait(_SECONDS_TO_DIE)
 
     def log(self) -> str:
-        """The end of what it printed."""
+        """Return the end of the child's output."""
         with contextlib.suppress(FileNotFoundError), (self.folder / handoff.LOG).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_LIMIT))
             return log.read().decode(errors="replace")
@@ -100,7 +110,7 @@ class Child:
 
 
 def memory_of(folder: Path) -> int:
-    """What the child of this folder and its compilers hold now."""
+    """Return the resident bytes of this folder's child and its subprocesses, such as compilers."""
     total = 0
     with contextlib.suppress(psutil.Error):
         if pid := read_json(folder / handoff.PID):
@@ -111,6 +121,14 @@ def memory_of(folder: Path) -> int:
 
 
 class Launcher:
+    """Starts the children of one pytest process. Each `Machine` makes one.
+
+    `start` writes the request into a new folder, and has a keeper run the child on that folder.
+    Where forking is possible, the keeper comes from a fork server that has imported torch; the
+    first worker to need a server starts it. Otherwise the keeper is a fresh interpreter. Leaving
+    the `with` block kills the child and removes the folder. `close` ends the servers started here.
+    """
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._servers: list[subprocess.Popen[bytes]] = []
@@ -152,16 +170,22 @@ class Launcher:
             server.wait()
 
     def _connect(self, environment: Mapping[str, str]) -> socket.socket | None:
-        """Workers share a server if they agree on the variables, which torch reads on import."""
+        """Connect to a fork server, starting it if need be. Return None if that fails.
+
+        Each set of environment variables has its own server, because torch reads them on import.
+        """
         settings = sorted(item for item in environment.items() if item[0] not in _SET_BY_XDIST)
-        address = self._scratch / hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+        address = (
+            self._scratch
+            / hashlib.sha256(repr(settings).encode()).hexdigest()[:_SOCKET_NAME_LENGTH]
+        )
         connection = socket.socket(socket.AF_UNIX)
         try:
             with FileLock(f"{address}.lock"):
                 if connection.connect_ex(str(address)) != 0:
                     self._start_server(address, environment)
                     connection.connect(str(address))
-        except OSError:  # Such as a temporary folder whose path is too long for a socket.
+        except OSError:  # The temporary folder's path may be too long for a socket, for example.
             connection.close()
             return None
         return connection
@@ -170,7 +194,7 @@ class Launcher:
         address.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(address))
-            listener.listen(128)
+            listener.listen(_LISTEN_BACKLOG)
             command = python_command("child.forkserver", listener.fileno())
             self._servers.append(self._popen(command, environment, pass_fds=[listener.fileno()]))
 
@@ -187,6 +211,7 @@ class Launcher:
                 **DETACHED,
                 **options,
             )
-        # If pytest is killed, a server that is still starting writes to the folder for a while.
+        # Make the janitor wait for this process: if pytest is killed, a server that is still
+        # starting goes on writing to the scratch folder for a while.
         add_tenant(self._scratch, process.pid)
         return process

@@ -29,11 +29,20 @@ from pytest_inductor_accuracy.execution.launcher import Child, Launcher
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
 
 _GIB = 1 << 30
+# When less memory than this is available, the cell that uses the most is stopped.
 _MEMORY_RESERVE = _GIB // 2
+# The queue leaves this much of the available memory out of its budget.
+_MEMORY_HEADROOM = 3 * _MEMORY_RESERVE
+# A diagnosis needs more memory than its cell, because it holds every layer's output, or a submodule
+# beside the whole model.
+_DIAGNOSIS_MEMORY_FACTOR = 2
+_MOST_COMPILE_THREADS = 8
 _QUESTION_SECONDS = 600
 _WATCH_SECONDS = 0.2
 _LOG_TAIL_LINES = 40
-# Importing one model of a library imports what its models share.
+_LOG_LINE_CHARACTERS = 400
+# What the fork server imports for each library, so that its children need not. For transformers,
+# importing one model brings in the code that all its models share.
 _PRELOADS = {
     "transformers": ["transformers.models.bert.modeling_bert"],
     "timm": ["timm"],
@@ -46,19 +55,32 @@ class RunStopped(Exception):
 
 
 class Machine:
+    """Runs cells in child processes, within this machine's cores and memory.
+
+    Each pytest process's `Runner` makes one. Those of one run share a scratch folder, which holds
+    the queue, the fork servers' sockets and the device descriptions. For each cell, `run`:
+
+    1. waits in the `Queue`;
+    2. starts a child through the `Launcher`;
+    3. watches the child's time and memory, and stops it if either runs out;
+    4. turns its answer, or the way it died, into a `Result`.
+
+    `close` ends the fork servers and tidies the caches and the scratch folder.
+    """
+
     def __init__(self, run_id: str, workers: int, cold: bool, in_worker: bool) -> None:
         self._scratch = janitor.scratch_folder(run_id)
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         self._parent = os.getppid() if in_worker else None
         self._cores = resources.usable_cores()
         self._total_memory = resources.total_memory()
-        self._compile_threads = min(8, max(1, self._cores // max(2, workers)))
+        self._compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // max(2, workers)))
         self._janitor = janitor.Janitor(self._scratch)
         self._tenancy = Tenancy(self._scratch, self._janitor.start)
         self._caches = self._open_caches(cold)
         self._launcher = Launcher(self._scratch)
         self._started = self._once("started", time.time)
-        budget = self._once("memory", lambda: resources.available_memory() - 3 * _MEMORY_RESERVE)
+        budget = self._once("memory", lambda: resources.available_memory() - _MEMORY_HEADROOM)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
 
     def ask(self, task: str, on: str = HOST.name, **arguments: Any) -> Any:
@@ -71,7 +93,7 @@ class Machine:
         return answer["value"]
 
     def describe(self, device: str) -> dict[str, Any]:
-        """`absent` with a reason, or else `platform`, `cards` and `compiler_problem`."""
+        """Probe a device type, once per run. `child/probe.py` describes the answer."""
         described: dict[str, Any] = self._once(
             device, lambda: self.ask("describe_device", on=device, kind=device)
         )
@@ -102,11 +124,13 @@ class Machine:
     def diagnose(
         self, job: Job, failure: Result, seconds: float
     ) -> tuple[Diagnosis, dict[str, bytes]]:
-        """What was found, and the files of its script."""
+        """Return the diagnosis of a failure, and the files of its standalone script."""
         device = job.cell.config.device
-        # It holds every layer's output, or a part of the model beside the whole.
         ticket = Ticket(
-            job.cell.id, 2 * estimate_memory(job.cell), device, self.describe(device)["cards"]
+            job.cell.id,
+            _DIAGNOSIS_MEMORY_FACTOR * estimate_memory(job.cell),
+            device,
+            self.describe(device)["cards"],
         )
         work = self.new_folder()
 
@@ -130,7 +154,7 @@ class Machine:
             shutil.rmtree(work, ignore_errors=True)
 
     def new_folder(self) -> Path:
-        """It lasts until the run ends."""
+        """Make a temporary folder that is removed when the run ends."""
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
     def stop_admitting(self) -> None:
@@ -139,7 +163,8 @@ class Machine:
     def close(self) -> None:
         self._launcher.close()
         self._caches.close()
-        if self._parent is None:  # Its workers are done, though some may not have ended yet.
+        # The controlling process need not wait for its workers to exit: their cells are done.
+        if self._parent is None:
             shutil.rmtree(self._scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._tenancy.leave(lambda: shutil.rmtree(self._scratch, ignore_errors=True))
@@ -147,7 +172,7 @@ class Machine:
 
     def _open_caches(self, cold: bool) -> Caches:
         if not cold:
-            with contextlib.suppress(OSError):  # Such as a home folder that is read-only.
+            with contextlib.suppress(OSError):  # The home folder may be read-only, for example.
                 return Caches(cache_folder())
         return Caches(self._scratch / "cache")
 
@@ -157,7 +182,8 @@ class Machine:
     ) -> Iterator[Child]:
         job = dataclasses.replace(
             job,
-            # The count decides the order of sums, so it must not depend on how many workers run.
+            # The thread count decides the order of floating-point sums, so it must not depend on
+            # the number of workers.
             threads=job.cell.config.threads or max(2, self._cores),
             card=ticket.card,
             shared_runs=str(self._caches.runs) if job.reuse else None,
@@ -169,7 +195,11 @@ class Machine:
             yield child
 
     def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:
-        """Also tells whether to try again: others held the memory, or its server was closing."""
+        """Run the cell once. Return its result, its log, and whether it deserves a second try.
+
+        It does if memory ran out while other cells were running, or if its keeper was lost, as
+        happens when another worker is closing the fork server.
+        """
         with (
             self.queue.admit(ticket, self._check_still_wanted),
             self._start_job("check", job, ticket, {}) as child,
@@ -189,7 +219,11 @@ class Machine:
             return result, child.log(), crowded_out or child.exit_code is None
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
-        """Why the child has to be stopped, or None once it has ended; and its peak memory."""
+        """Wait for the child, and return a result and its peak memory.
+
+        The result is None if the child ended by itself. Otherwise it says why the caller must stop
+        the child: time or memory ran out.
+        """
         deadline, peak = time.monotonic() + timeout, 0
         while not child.wait(_WATCH_SECONDS):
             if self._orphaned():
@@ -215,7 +249,7 @@ class Machine:
             raise RunStopped
 
     def _orphaned(self) -> bool:
-        """Whether we are a worker whose pytest was killed. xdist would let us run on a while."""
+        """Whether this is a worker whose controlling process died. xdist is slow to end those."""
         return self._parent is not None and os.getppid() != self._parent
 
     @contextlib.contextmanager
@@ -233,6 +267,7 @@ class Machine:
                     self._caches.note_kill()
 
     def _once(self, name: str, find: Callable[[], Any]) -> Any:
+        """Call `find` in only one process of the run, and give all of them its value."""
         path = self._scratch / f"{name}.json"
         with FileLock(f"{path}.lock"):
             if not path.exists():
@@ -242,7 +277,7 @@ class Machine:
     def _tail(self, child: Child) -> str:
         log = child.log() if child.exit_code is not None else self._launcher.server_log()
         lines = [line for line in log.splitlines() if not line.startswith("Extension modules:")]
-        return "\n".join(line[:400] for line in lines[-_LOG_TAIL_LINES:])
+        return "\n".join(line[:_LOG_LINE_CHARACTERS] for line in lines[-_LOG_TAIL_LINES:])
 
 
 def _preloads(cell: Cell) -> list[str]:

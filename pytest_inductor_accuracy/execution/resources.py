@@ -14,8 +14,8 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 def usable_cores() -> int:
     """The physical cores, within the affinity mask and the quota of every enclosing cgroup.
 
-    loky.cpu_count() would do but for reading only the root cgroup's quota. That misses the limit
-    of a job that Slurm or systemd runs in a nested one.
+    loky.cpu_count() is not enough, because it reads only the root cgroup's quota. That misses the
+    limit of a job that Slurm or systemd runs in a nested cgroup.
     """
     limits = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
     with contextlib.suppress(AttributeError):  # macOS has no affinity.
@@ -40,7 +40,7 @@ def available_memory() -> int:
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """(limit, use) of each enclosing cgroup. The file cache gives way, so it is not counted."""
+    """Yield each enclosing cgroup's (limit, use). Use excludes the page cache: Linux frees that."""
     for group in _cgroups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():

@@ -7,13 +7,17 @@ from collections.abc import Iterable, Sequence
 from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
 from pytest_inductor_accuracy.core.cell import Cell
 
-# Models that are under way at once: enough that a cell seldom waits for a run that its sibling is
-# still making, and few enough that those runs stay in the cache.
+# How many models have their cells interleaved. The cells of one model share eager and fp64 runs.
+# With fewer models, a cell would often wait for a run that another is still computing. With more,
+# those runs would be evicted from the cache before they are reused.
 _MODELS_AT_ONCE = 4
 
 
 def shard(cells: Sequence[Cell], index: int, count: int) -> set[Cell]:
-    """The cells of shard `index`, from 1. A model stays whole unless that would unbalance them."""
+    """Return the cells of shard `index`, counted from 1.
+
+    A model's cells stay together, unless they would take more than half of an average shard's time.
+    """
     largest = _cost(cells) / count / 2
     units = [
         unit
@@ -39,7 +43,9 @@ def order_for_workers(cells: Sequence[Cell], workers: int) -> list[Cell]:
         for cell in turn
         if cell is not None
     ]
-    if len(ordered) >= 2 * workers:  # xdist starts by dealing two in a row to each worker.
+    # xdist starts by sending two consecutive tests to each worker, so spread the longest cells out:
+    # https://github.com/pytest-dev/pytest-xdist/issues/894
+    if len(ordered) >= 2 * workers:
         pairs = zip(ordered[:workers], ordered[workers : 2 * workers], strict=True)
         ordered[: 2 * workers] = itertools.chain.from_iterable(pairs)
     return ordered

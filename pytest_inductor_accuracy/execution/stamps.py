@@ -15,26 +15,32 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 
 _CODE_SUFFIXES = (".py", ".toml", ".h", ".so", ".dylib", ".dll", ".pyd")
-# A larger file, such as a checkpoint, is known by its size and time.
+# A larger file, such as a checkpoint, is stamped by its size and modification time instead.
 _LARGEST_HASHED = 16 << 20
+_STAMP_LENGTH = 16
 _CHANGED_MEANWHILE = "changed during the run"
 
 
 def stamp_all(sources: Iterable[str], started: float) -> dict[str, str]:
-    """`started` is when the run did: of a file written since, a cell may have either version."""
+    """Map each source to its stamp.
+
+    A file modified after `started`, the start of the run, gets a stamp that never matches, because
+    the cell may have read either version.
+    """
     stamps = {source: _stamp(source, started) for source in sources}
     return {source: stamp for source, stamp in stamps.items() if stamp}
 
 
 def unchanged(stamps: Mapping[str, str], job: Job) -> bool:
-    # The same id may stand for another file, as in a second checkout.
+    # The stamps must be of this copy of the plugin and of the model's file. In a second checkout,
+    # the same cell id refers to other files.
     if str(PACKAGE_FOLDER) not in stamps or (job.file and job.file not in stamps):
         return False
     return all(_stamp(source) == stamp for source, stamp in stamps.items())
 
 
 def _stamp(source: str, started: float | None = None) -> str:
-    """Empty for a module whose distribution goes by another name."""
+    """Return the stamp, or "" for a library whose distribution is not named like its module."""
     path = Path(source)
     if not path.is_absolute():
         return _version(source)
@@ -48,7 +54,7 @@ def _stamp(source: str, started: float | None = None) -> str:
             hashed.update(os.fsencode(f"{file}:{content}"))
     except OSError:
         return "unreadable"
-    return hashed.hexdigest()[:16]
+    return hashed.hexdigest()[:_STAMP_LENGTH]
 
 
 def _code_in(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A folder that several processes use, which the first to come and the last to go may tidy."""
+"""Tracks which processes use a shared folder, so that the first and the last can tidy it."""
 
 import os
 import uuid
@@ -12,7 +12,13 @@ _TENANTS = "tenants"
 
 
 class Tenancy:
-    """Each tenant has an entry, which stays behind if its process is killed."""
+    """One process's registration as a user (a tenant) of a shared folder.
+
+    `Machine` makes one for the scratch folder, and `Caches` one for the cache. The constructor
+    calls `if_first` if no other tenant is alive, and then adds an entry file. `leave` removes the
+    entry, and calls `if_last` if no other tenant is alive. Both callbacks run under a lock. A
+    killed process leaves its entry behind, which is how `is_abandoned` detects the kill.
+    """
 
     def __init__(self, folder: Path, if_first: Callable[[], None] = lambda: None) -> None:
         self._folder = folder
@@ -44,7 +50,7 @@ class Tenancy:
 
 
 def add_tenant(folder: Path, pid: int) -> None:
-    """For a helper process. It counts for as long as it lives."""
+    """Register a helper process, which then counts as a tenant until it exits."""
     _new_entry(folder, pid).touch()
 
 
@@ -53,7 +59,7 @@ def is_occupied(folder: Path) -> bool:
 
 
 def is_abandoned(folder: Path) -> bool:
-    """Whether it has tenants, and all of them are dead."""
+    """Whether the folder has tenants, and all of them are dead."""
     return bool(_entries(folder)) and not is_occupied(folder)
 
 
@@ -72,7 +78,7 @@ def _presence(entry: Path) -> FileLock:
 def _is_present(entry: Path) -> bool:
     if is_alive(int(entry.name.partition("-")[0])):
         return True
-    # A tenant in another container has a process id that means nothing here, but holds its lock.
+    # Try the tenant's lock too, because the id of a process in another container is invalid here.
     try:
         with _presence(entry):
             return False

@@ -21,7 +21,7 @@ _SESSION = pytest.StashKey["AccuracySession"]()
 _TAKEN_ALIASES = pytest.StashKey[list[str]]()
 _RUN_ID = pytest.StashKey[str]()
 _SHARED = "inductor_accuracy"
-# How an argument that selects built-in cells can start: with a suite's name, or with its list.
+# An argument that selects built-in cells starts with a suite's name or its catalog file.
 _ANCHORS = {
     anchor
     for name, suite in SUITES.items()
@@ -72,7 +72,8 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     stash = node.config.stash
-    if not node.gateway.spec.popen or node.gateway.spec.chdir:  # It will need our expectations.
+    # A worker on another machine or in another folder needs a session to send it expected files.
+    if not node.gateway.spec.popen or node.gateway.spec.chdir:
         _session(node.config)
     shared = stash[_SESSION].share_with_worker(node) if _SESSION in stash else {}
     node.workerinput[_SHARED] = {"run_id": stash[_RUN_ID], **shared}
@@ -105,7 +106,7 @@ def _may_be_ours(argument: str) -> bool:
 
 
 def _last_failures(config: pytest.Config) -> list[str]:
-    """What `--lf` will rerun, if a cell is among it."""
+    """Return the ids that `--lf` will rerun, or none if there is no cell among them."""
     if not config.getoption("lf", False):
         return []
     failed = list(config.cache.get("cache/lastfailed", {}))

@@ -30,7 +30,15 @@ PAYLOAD = "inductor_accuracy"
 
 
 class Controller:
-    """A pytest plugin, registered once the cells to run are known. Creating it checks them."""
+    """The plugin that gathers every cell's record. It never exists in an xdist worker.
+
+    `AccuracySession.start` makes and registers it once the cells to run are known. Then:
+
+    1. The constructor checks the expected files and the machine, and opens the results folder.
+    2. `pytest_runtest_logreport` appends each record to that folder as it arrives.
+    3. `pytest_sessionfinish` updates the expected files if asked to, and writes the reports.
+    4. `pytest_terminal_summary` prints the findings.
+    """
 
     def __init__(
         self,
@@ -42,9 +50,10 @@ class Controller:
         local_workers: int | None,
         own_models: Mapping[str, Collection[str]],
     ) -> None:
-        """`local_workers` is None if some are remote, and this machine may then lack torch.
+        """`local_workers` is None if any worker is remote, since this machine may then lack torch.
 
-        `own_models` has the models of each collected file, once the workers have ended.
+        `own_models` maps each collected file to its models. Under xdist, the session fills it in
+        only as the workers end.
         """
         self._own_models = own_models
         self._baseline = baseline
@@ -52,7 +61,7 @@ class Controller:
         self._runner = runner
         self._settings = runner.settings
         self._cells = {cell.id: cell for cell in cells}
-        # A cell has several if another plugin reruns it.
+        # A cell has several records here if another plugin reruns it.
         self._attempts: list[Record] = []
         self._marked_skips: set[str] = set()
         self._other_tests_ran = False
@@ -80,7 +89,7 @@ class Controller:
         return list({record.cell.id: record for record in self._attempts}.values())
 
     def _check_machine(self, cells: Sequence[Cell]) -> None:
-        """What would fail every cell alike is said once."""
+        """Raise one error now for a problem that would otherwise fail every cell in turn."""
         runner = self._runner
         outdated = [_why_library_is_too_old(cell) for cell in cells]
         if all(outdated):
@@ -155,7 +164,7 @@ class Controller:
 
     @contextlib.contextmanager
     def _writing(self, what: str) -> Iterator[None]:
-        """A full disk fails the run at its end. The verdicts and the update do not need it."""
+        """Save a write error for the end of the run, so that a full disk does not stop cells."""
         try:
             yield
         except OSError as error:
@@ -170,7 +179,8 @@ class Controller:
         if all_skipped and not self._problems and (checkable or not self._other_tests_ran):
             self._problems.append("nothing was checked: every cell was skipped")
         if self._settings.update_expected:
-            # Shipped rows change with each release, so one's own must be complete without them.
+            # Leave out the shipped rows: they change with each release, so the user's files must
+            # be complete without them.
             self._update = update_expectations(self._settings.own_expected_dirs, self._attempts)
             self._problems += (f"not recorded: {refusal}" for refusal in self._update.refusals)
         self._write_reports()
@@ -182,7 +192,7 @@ class Controller:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _write_reports(self) -> None:
-        """The folder's reports cover all that it holds; the terminal, this run's cells."""
+        """The report files cover earlier runs in the folder too; the terminal, only this run."""
         finished = {record.cell.id: record for record in self._records}
         only = self._cells if self._settings.shard else None
         unmatched = self._unmatched_rows()
@@ -199,7 +209,7 @@ class Controller:
         def library_names(suite: str) -> list[str]:
             try:
                 return self._runner.library_names(suite)
-            except (BrokenEnvironment, OSError):  # With remote workers, torch need not be here.
+            except (BrokenEnvironment, OSError):  # With remote workers, we may lack torch.
                 return []
 
         folders = self._settings.own_expected_dirs

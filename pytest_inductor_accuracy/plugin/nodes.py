@@ -19,12 +19,21 @@ from pytest_inductor_accuracy.results.folder import log_path
 
 MARKER = "inductor_accuracy"
 
+_LOG_CHARACTERS_SHOWN = 4000
+
 
 class CellFailed(Exception):
     pass
 
 
 class CellItem(pytest.Item):
+    """The pytest item of one cell, made by `Model.collect`.
+
+    `runtest` gets a record from the `Runner`, and passes, skips, xfails or fails as the record
+    says. `AccuracySession.pytest_runtest_makereport` then moves the record and its attachments
+    onto the test report, which carries them to the `Controller`.
+    """
+
     def __init__(
         self, *, cell: Cell, runner: Runner, builder: Any = None, **arguments: Any
     ) -> None:
@@ -48,11 +57,14 @@ class CellItem(pytest.Item):
         record = self.record
         self._add_properties(record)
         if log := self.attachments.get(log_path(self.cell)):
-            self.add_report_section("call", "log of the cell", for_terminal(log.decode()[-4000:]))
+            self.add_report_section(
+                "call", "log of the cell", for_terminal(log.decode()[-_LOG_CHARACTERS_SHOWN:])
+            )
         if record.outcome == "skipped":
             pytest.skip(for_terminal(record.result.reason))
         if record.outcome == "xfailed":
-            pytest.xfail(for_terminal(status_line(record)))  # Returns under --runxfail.
+            # Under --runxfail, this call does nothing and the cell fails below.
+            pytest.xfail(for_terminal(status_line(record)))
         if record.outcome != "passed":
             raise CellFailed(for_terminal(failure_text(record)))
 
@@ -63,7 +75,7 @@ class CellItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         line = self._builder.__code__.co_firstlineno - 1 if self._builder else 0
-        # With a name that the id ends in, pytest would print its dots as colons.
+        # This name must not be the end of the node id, or `pytest -v` prints its dots as "::".
         return self.path, line, f"{self.cell.model} [{self.name}]"
 
     def _add_properties(self, record: Record) -> None:
@@ -81,6 +93,12 @@ class CellItem(pytest.Item):
 
 
 class Model(pytest.Collector):
+    """The collector of one model, which yields a `CellItem` for each of its configurations.
+
+    `Suite.collect` makes it for a built-in model. `own_model` makes it for a user's model, and
+    passes the `accuracy_model` function as `builder`, whose marks then apply to every cell.
+    """
+
     def __init__(
         self, *, cells: Sequence[Cell], runner: Runner, builder: Any = None, **arguments: Any
     ) -> None:
@@ -99,6 +117,12 @@ class Model(pytest.Collector):
 
 
 class Suite(pytest.Collector):
+    """The collector of one built-in suite, which yields a `Model` for each selected model.
+
+    Built-in suites have no test files for pytest to find, so `AccuracySession` makes these with
+    `built_in_suites` and adds them to what pytest's root collector found.
+    """
+
     def __init__(self, *, cells: Sequence[Cell], runner: Runner, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._cells = cells
@@ -138,7 +162,10 @@ def own_model(
 
 
 def pasted_names(module: pytest.Collector, model: str) -> Iterator[str]:
-    """A pasted id runs its cell even if the options would not have made it."""
+    """Yield the configuration names in this model's ids on the command line.
+
+    Such an id runs its cell even if the options do not select that configuration.
+    """
     for argument in module.config.args:
         file, *names = argument.split("::")
         path = module.config.invocation_params.dir / file

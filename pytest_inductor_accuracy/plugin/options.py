@@ -20,7 +20,7 @@ class Option:
 
     @property
     def key(self) -> str:
-        """In the ini file, and in pytest's namespace of options."""
+        """The option's name in the ini file and for `config.getoption`."""
         return "inductor_" + self.name.removeprefix("inductor-").replace("-", "_")
 
     @property
@@ -87,9 +87,10 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def add_typed_aliases(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
-    """Claim the short spellings that the user typed, and return those that others own.
+    """Declare the short flags that the user typed. Return those that another plugin already owns.
 
-    Declaring `--device` up front would crash every project whose conftest declares it too.
+    Declaring `--device` up front would crash every project whose conftest declares it too, because
+    pytest cannot resolve conflicting options: https://github.com/pytest-dev/pytest/issues/12915
     """
     typed = {arg.partition("=")[0] for arg in args}
     taken = []
@@ -107,5 +108,5 @@ def _is_free(flag: str, parser: pytest.Parser, args: Sequence[str]) -> bool:
     """Before pytest 9, declaring a flag twice raises only later, so ask the parser first."""
     try:
         return flag in parser.parse_known_and_unknown_args([flag, *args])[1]
-    except pytest.UsageError:  # Its owner wanted a value.
+    except pytest.UsageError:  # Another plugin declares the flag, and it requires a value.
         return False

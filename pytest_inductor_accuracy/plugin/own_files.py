@@ -12,13 +12,13 @@ import pytest
 
 from pytest_inductor_accuracy.plugin.rerun import shell_command
 
-# The run may have been started in a home folder, or in a checkout of torch.
+# Limit the search, because the run may start in a huge tree such as a home folder.
 _SEARCH_SECONDS = 2
 _MOST_FILES_NAMED = 5
 
 
 def left_out_notice(config: pytest.Config) -> str | None:
-    """None if the project has no models of its own."""
+    """Return the warning, or None if the project has no models of its own."""
     here = config.invocation_params.dir
     patterns = config.getini("testpaths") if here == config.rootpath else []
     roots = [path for pattern in patterns for path in _expand(here, pattern)] or [here]
@@ -41,7 +41,7 @@ def _expand(folder: Path, pattern: str) -> list[Path]:
 
 
 def _files_with_models(roots: Iterable[Path], config: pytest.Config) -> Iterator[Path]:
-    """By their text, since importing them would import torch."""
+    """Search the text of the test files, because importing them would import torch."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     for root in roots:
         for file in [root] if root.is_file() else _test_files(root, config, deadline):

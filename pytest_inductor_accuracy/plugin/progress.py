@@ -1,4 +1,4 @@
-"""Says now and then what is running, in which phase, and how much is left."""
+"""Prints at intervals which cells are running, in which phase, and how much work is left."""
 
 import contextlib
 import os
@@ -13,7 +13,11 @@ from pytest_inductor_accuracy.execution.admission import Ticket
 
 INTERVAL_SECONDS = 30
 
+# A run that is estimated to take at least this many seconds gets a warning.
 _HOURS = 2 * 3600
+# The durations, in seconds, from which a larger unit is printed.
+_SHOW_MINUTES_FROM = 120
+_SHOW_HOURS_FROM = 7200
 
 
 def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
@@ -28,7 +32,12 @@ def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
 
 
 class Progress:
-    """Create it while pytest is not capturing: it keeps a copy of the real stderr."""
+    """A thread that prints the state of the run every `INTERVAL_SECONDS`.
+
+    The `Controller` makes it, which starts the thread, then calls `count` for each record and
+    `stop` at the end. It must be made while pytest is not capturing output, because it duplicates
+    the stderr of that moment.
+    """
 
     def __init__(
         self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell], to_run: Sequence[Cell]
@@ -36,7 +45,8 @@ class Progress:
         """The cells that are not in `to_run` are expected to be skipped or resumed."""
         self._tickets = tickets
         self._total = len(cells)
-        # By estimate: the longest cells go first, so a count would mislead.
+        # Weigh cells by their estimated time. Under xdist the longest run first, so a plain count
+        # would overstate the time left.
         self._costs_left = {cell.id: 0 for cell in cells}
         self._costs_left |= {cell.id: estimate_seconds(cell) for cell in to_run}
         self._cost_done = 0
@@ -81,6 +91,6 @@ class Progress:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 120:
+    if seconds < _SHOW_MINUTES_FROM:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds < _SHOW_HOURS_FROM else f"{seconds / 3600:.1f} h"

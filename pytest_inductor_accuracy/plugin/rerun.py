@@ -15,7 +15,11 @@ from pytest_inductor_accuracy.plugin.settings import Settings
 
 
 def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir: Path) -> str:
-    """With `=`, since pytest would take a bare path for a place to collect from."""
+    """Return the command that reruns `cell`. `file` is where a user's model is defined.
+
+    Options are written as `--name=value`, because pytest takes a separate value that is a path for
+    a test path when it picks the rootdir: https://github.com/pytest-dev/pytest/issues/8846
+    """
     suite = _shortest(file, working_dir) if file else cell.suite
     words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
     if not cell.config.backend.isidentifier():
@@ -48,13 +52,13 @@ def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = (
 
 
 def _shortest(path: Path, working_dir: Path) -> str:
-    with contextlib.suppress(ValueError):  # On another drive.
+    with contextlib.suppress(ValueError):  # Windows has no relative path to another drive.
         return min(Path(os.path.relpath(path, working_dir)).as_posix(), str(path), key=len)
     return str(path)
 
 
 def _literal(value: object) -> str:
-    """Text goes bare, unless it would then be read back as something else."""
+    """Write a value for --inductor-config. Quote a string only if it would parse as a literal."""
     if isinstance(value, str) and value.lower() not in ("true", "false"):
         try:
             ast.literal_eval(value.capitalize())

@@ -30,6 +30,18 @@ Attachments = dict[str, bytes]
 
 
 class Runner:
+    """Runs the cells of one pytest process. Each `AccuracySession` makes one.
+
+    `CellItem.runtest` calls `run`, which:
+
+    1. reuses the earlier verdict under --resume, or else runs the cell on the `Machine`;
+    2. judges the result against its expected row;
+    3. confirms and diagnoses an unexpected result, if the options ask for that;
+    4. returns the record, with the files to store beside it.
+
+    The `Machine` is made on first use, so that a run that only collects seldom needs one.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -38,7 +50,7 @@ class Runner:
         earlier: Mapping[str, Record],
         mirrored: Sequence[Mapping[str, bytes]] | None = None,
     ) -> None:
-        """A remote worker reads `mirrored`, the files of each folder of expectations."""
+        """`mirrored` holds the files of each expected folder, for a worker that cannot see them."""
         self.settings = settings
         self.earlier = earlier
         self._make_machine = make_machine
@@ -67,7 +79,8 @@ class Runner:
     def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
         folders = self._folders
         if not cell.built_in and self.settings.default_expected_dirs:
-            # The shipped rows of this project's examples say nothing of a user's examples/.
+            # Skip the shipped rows. They include this project's examples/, and a user's file with
+            # the same path must not match them.
             folders = folders[-1:]
         return find_expectation(folders, cell, platform)
 
@@ -104,10 +117,10 @@ class Runner:
         return record, attachments
 
     def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
-        """Add what --confirm and --diagnose ask for, and a resumed result does not have yet."""
+        """Add the reruns for --confirm and the diagnosis for --diagnose, unless already there."""
         settings = self.settings
         result = dataclasses.replace(first, reruns=list(first.reruns))
-        # Whatever cuts this short, the cell keeps its verdict.
+        # If a rerun or the diagnosis cannot finish, the cell still keeps its first result.
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
             while len(result.reruns) < settings.confirm:
                 again, _ = self.machine.run(
@@ -123,7 +136,7 @@ class Runner:
         return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
-        """A verdict to resume with, if it was reached from the same files and conditions."""
+        """Return the result that --resume can reuse: a verdict from these files and conditions."""
         earlier = self.earlier.get(job.cell.id)
         if earlier is None or not earlier.result.status.recordable:
             return None

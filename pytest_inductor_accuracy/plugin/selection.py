@@ -1,4 +1,4 @@
-"""From options and pasted ids to cells."""
+"""Works out which cells the options and the ids on the command line select."""
 
 import dataclasses
 import re
@@ -13,7 +13,8 @@ from pytest_inductor_accuracy.core.errors import InputError, suggest
 from pytest_inductor_accuracy.core.suites import SUITES, suite_called
 from pytest_inductor_accuracy.plugin.settings import Settings
 
-# Every name that a suite's library can build. It takes seconds, so listed names never ask.
+# Returns every name that a suite's library can build. That takes seconds, so it is called only for
+# a name that is not in the catalog.
 LibraryNames = Callable[[str], Sequence[str]]
 
 
@@ -27,9 +28,14 @@ class Selector:
 
     @classmethod
     def parse(cls, argument: str) -> "Selector | None":
-        """None for an ordinary path. Editors put the list's path in place of the suite."""
+        """Return None for an ordinary path.
+
+        The path of a suite's catalog file counts as the suite's name, because editors rerun a test
+        by its file.
+        """
         first, *rest = argument.split("::")
-        name = re.sub(r"^(\.\.[/\\])+", "", first)  # As pytest prints it from a subfolder.
+        # When run from a subfolder, pytest prints ids with a leading "../".
+        name = re.sub(r"^(\.\.[/\\])+", "", first)
         suite = suite_called(name) if rest else None
         if first.endswith(".toml"):
             suite = next((s for s in SUITES if Path(first).resolve() == catalog.list_path(s)), None)
@@ -41,7 +47,7 @@ class Selector:
 def built_in_cells(
     settings: Settings, selectors: Sequence[Selector], library_names: LibraryNames
 ) -> list[Cell]:
-    """Exactly what the selectors name; or, without any, the matrix of the options."""
+    """Return the cells that the selectors name. The options fill in whatever they leave open."""
     cells = []
     for selector in selectors or [Selector(suite) for suite in settings.suites]:
         if selector.model is not None:
@@ -64,7 +70,7 @@ def built_in_cells(
 def own_configurations(
     settings: Settings, declared: Mapping[str, tuple[str, ...]]
 ) -> list[Configuration]:
-    """For a user's model, whose weights and inputs no option changes."""
+    """Return the configurations of a user's model, ignoring --pretrained, --batch-size, --scale."""
     axes = {
         axis: values if axis in settings.typed else declared.get(axis, values)
         for axis, values in settings.axes.items()
@@ -93,7 +99,7 @@ def _resolve(
     library_names: LibraryNames | None,
     pretrained: bool,
 ) -> dict[str, list[str]]:
-    """The names that each suite serves. It is an error if no suite serves one."""
+    """Map each suite to those of `names` that it can build. Raise for a name that none can."""
     served: dict[str, list[str]] = {suite: [] for suite in suites}
     for name in names:
         known = {suite: catalog.model_names(suite) for suite in suites}
@@ -102,7 +108,7 @@ def _resolve(
         if not owners and pretrained and ("/" in name or Path(name).is_dir()):
             if len(open_suites) != 1:
                 choices = (f"--suite {s.name}" for s in SUITES.values() if s.takes_unlisted_models)
-                raise InputError(f"--model {name}: say {' or '.join(choices)}")
+                raise InputError(f"--model {name} needs {' or '.join(choices)}")
             owners = open_suites
         if not owners and library_names:
             for suite in open_suites:

@@ -1,4 +1,4 @@
-"""The hooks of a run that has cells. Every pytest process of the run has one of these."""
+"""The hooks of a run that has cells."""
 
 import contextlib
 import functools
@@ -41,6 +41,8 @@ from pytest_inductor_accuracy.results.folder import ResultsFolder, latest_folder
 from pytest_inductor_accuracy.results.plan import Plan
 from pytest_inductor_accuracy.results.saved import read_records
 
+_SELECTION_HASH_LENGTH = 12
+
 
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
@@ -51,6 +53,18 @@ def usage_errors() -> Iterator[None]:
 
 
 class AccuracySession:
+    """The plugin that collects cells. Each pytest process has one, including each xdist worker.
+
+    `plugin/__init__.py` makes and registers it at the first sign of a cell: one of our options or
+    ids, or an `accuracy_model` function. Then:
+
+    1. The constructor reads the `Settings` and makes the `Runner`.
+    2. `select_built_in_cells` picks the built-in cells, and `share_with_worker` sends them on.
+    3. Collection turns those cells and the users' models into items, which are then sharded.
+    4. `start` makes the `Controller`, in the controlling process only.
+    5. After each cell, `pytest_runtest_makereport` puts its record on the test report.
+    """
+
     def __init__(self, config: pytest.Config, run_id: str, taken_aliases: Sequence[str]) -> None:
         self._config = config
         self._taken_aliases = taken_aliases
@@ -88,7 +102,10 @@ class AccuracySession:
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
 
     def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
-        """Take our ids out of pytest's arguments. `rerun` stands in for them under --lf."""
+        """Pick the built-in cells, and remove their ids from the paths that pytest will collect.
+
+        `rerun` holds the ids that failed last time, which --lf uses if there are no arguments.
+        """
         config = self._config
         self._rerun = rerun
         explicit = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
@@ -107,7 +124,8 @@ class AccuracySession:
     def share_with_worker(self, node: Any) -> dict[str, Any]:
         spec, folders = node.gateway.spec, self._settings.expected_dirs
         self._remote |= not spec.popen
-        # Cells take minutes, so xdist must not deal them out in long runs.
+        # Cells take minutes, and xdist's large batches would leave some workers idle:
+        # https://github.com/pytest-dev/pytest-xdist/issues/855
         if self._cells and self._config.option.maxschedchunk is None:
             self._config.option.maxschedchunk = 1
         return {
@@ -131,7 +149,7 @@ class AccuracySession:
             raise module.CollectError(str(error)) from None
         try:
             configs[:0] = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
-        except InputError as error:  # Options that suit other models may leave this one nothing.
+        except InputError as error:  # The options leave this model no cell; others may have some.
             self._left_out.append(f"{name}: {error}")
         return [own_model(module, name, builder, configs, self._runner)]
 
@@ -158,7 +176,7 @@ class AccuracySession:
         files = [PurePath(argument).name for argument in config.args if not self._cells]
         chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
         chosen += [settings.models, dict(settings.axes), settings.variants.name]
-        selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:12]
+        selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:_SELECTION_HASH_LENGTH]
         plan = Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
         return ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume, plan)
 
@@ -199,13 +217,14 @@ class AccuracySession:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
-        yield  # Not as a line of the header, which -q would hide.
+        """Print the notice here, because -q would hide it in `pytest_report_header`."""
+        yield
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal and self._notice:
             terminal.write_line(for_terminal(self._notice), yellow=True, bold=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """With more shards than cells, an empty one has done its part."""
+        """Let a shard succeed when it is empty only because all the cells went to other shards."""
         if self._in_other_shards and not self._controller and not self._worker:
             if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 session.exitstatus = pytest.ExitCode.OK
@@ -226,7 +245,8 @@ class AccuracySession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         if not session.testsfailed or self._config.getoption("continue_on_collection_errors"):
-            items = getattr(session, "items", ())  # Under xdist, pytest 7 leaves it unset here.
+            # With pytest 7, xdist's controlling process has no `session.items`.
+            items = getattr(session, "items", ())
             with usage_errors():
                 self.start([item.nodeid for item in items if isinstance(item, CellItem)])
 
@@ -238,7 +258,7 @@ class AccuracySession:
         if not isinstance(item, CellItem) or call.when != "call":
             return report
         record = item.record
-        # An xfail mark excuses a verdict, and a cell that could not be checked has none.
+        # An xfail mark must not hide that the cell could not be checked at all.
         no_verdict = record is None or record.result.status is Status.INFRA_ERROR
         if no_verdict and hasattr(report, "wasxfail"):
             del report.wasxfail
@@ -246,7 +266,8 @@ class AccuracySession:
         if record is not None:
             setattr(report, PAYLOAD, {"record": record.to_json(), "attachments": item.attachments})
             item.record, item.attachments = None, {}
-            if isinstance(report.longrepr, tuple):  # A skip: point at the model, not at us.
+            # Report a skip at the cell's suite, not at the line of this plugin that raised it.
+            if isinstance(report.longrepr, tuple):
                 report.longrepr = (item.cell.suite, 0, report.longrepr[2])
         return report
 

@@ -35,7 +35,8 @@ _LARGEST_BATCH = 1 << 24
 _LARGEST_SEED = (1 << 32) - 1  # NumPy takes no larger one.
 _MOST_RERUNS = 1000
 _MOST_THREADS = 4096
-# The id must say what ran, so these go through their own options.
+# --inductor-config refuses these Inductor settings, because a cell's id must show them. Each maps
+# to the option to use instead.
 _SETTINGS_IN_THE_ID = {
     "cpp_wrapper": "--wrapper cpp",
     "fx_wrapper": "--wrapper",
@@ -47,9 +48,15 @@ _SETTINGS_IN_THE_ID = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked options of a run.
+
+    `AccuracySession` gets it from `read_settings`, once in each pytest process. Each value comes
+    from the command line, or else from the ini file, or else is the default.
+    """
+
     # The names of the options on the command line, as opposed to in the ini file.
     typed: frozenset[str]
-    # Those, and the options that the ini file or -o gives.
+    # The names in `typed`, and those of the options that the ini file or -o sets.
     given: frozenset[str]
     # The argument of pytest's -c.
     chosen_ini: Path | None
@@ -68,9 +75,9 @@ class Settings:
     resume: bool
     cell_timeout: float
     cold: bool
-    # By suite, the clone that its models come from.
+    # Maps a suite's name to the checkout that its models come from.
     checkouts: Mapping[str, Path]
-    # (I, N), counted from 1.
+    # The I and N of `--shard I/N`. I counts from 1.
     shard: tuple[int, int] | None
     baseline: Path | None
     confirm: int
@@ -79,12 +86,16 @@ class Settings:
 
     @property
     def own_expected_dirs(self) -> tuple[Path, ...]:
-        """Without the shipped rows."""
+        """The user's expected folders, without the default one that ships with this package."""
         return self.expected_dirs[-1:] if self.default_expected_dirs else self.expected_dirs
 
 
 def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = None) -> Settings:
-    """A worker is told what the controller made of `expected`: it may not have those folders."""
+    """Read and check the options.
+
+    An xdist worker passes `expected`, from the controlling process's `share_expected`, because the
+    expected folders may not exist on the worker's machine.
+    """
     given = _Given(config)
     updating = given.is_set("update-expected")
     expected = expected or _find_expected(config, given, updating)
@@ -124,7 +135,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
 
 
 def share_expected(settings: Settings) -> dict[str, Any]:
-    """What `read_settings` takes in a worker."""
+    """Return the `expected` argument for a worker's `read_settings`."""
     return {
         "folders": list(map(str, settings.expected_dirs)),
         "default": settings.default_expected_dirs,
@@ -149,7 +160,7 @@ def _find_expected(config: pytest.Config, given: "_Given", updating: bool) -> di
 
 
 class _Given:
-    """The command line wins over the ini file. An error names whichever gave the value."""
+    """Reads an option from the command line, or else the ini file. Errors name the source."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

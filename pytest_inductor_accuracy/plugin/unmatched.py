@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.expectations.layouts import own as own_layout
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
 from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
 
-# Finding a near name takes milliseconds, and a file may have thousands of stale rows.
+# Limit the "did you mean" hints: each takes milliseconds, and there may be thousands of stale rows.
 _ROWS_WITH_A_HINT = 20
 
 
@@ -44,7 +44,7 @@ def unmatched_rows(
 def _places(
     folders: Sequence[Path], records: Sequence[Record], suites: Collection[str]
 ) -> dict[str, set[Place]]:
-    """Every file of a suite in our layout, and in the other layouts those that the run read."""
+    """Find each suite's expected files: all in our layout, and only those used in other layouts."""
     places: dict[str, set[Place]] = defaultdict(set)
     for folder in map(ExpectedFolder, folders):
         for suite in sorted(suites):
@@ -58,7 +58,7 @@ def _places(
 
 
 def _rows(place: Place) -> Iterator[tuple[str, str]]:
-    # A malformed file stops the runs that use it, and no other.
+    # Ignore a malformed file here, because only a run that uses the file should fail on it.
     with contextlib.suppress(InputError):
         table = Sheet(place).table
         yield from ((f"{place.path}:{row.number}", table.get(row, "name")) for row in table.rows)
@@ -70,7 +70,7 @@ def _unknown_to_suite(
     suite: str,
     library_names: Callable[[str], Sequence[str]],
 ) -> list[tuple[str, str]]:
-    """A built-in suite also serves hub ids, folders, and any name that its library knows."""
+    """Keep the rows that name no listed model, hub id, folder or model of the suite's library."""
     known = {name.lower() for name in listed}
     unknown = [row for row in dict.fromkeys(rows) if row[1].lower() not in known]
     if not SUITES[suite].takes_unlisted_models:

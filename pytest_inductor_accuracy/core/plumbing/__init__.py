@@ -1,1 +1,1 @@
-"""Helpers for files, text and processes, which any of the three processes may use."""
+"""Helpers for files, text and processes, for use in pytest, a keeper or a child."""

@@ -1,4 +1,4 @@
-"""Files that another process may read at any moment."""
+"""Reads and writes files that another process may read at any moment."""
 
 import contextlib
 import errno
@@ -29,7 +29,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         if before is None or _take_over_permissions(temporary, before):
             temporary.replace(path)
         else:
-            # Only root can give a file away, so another user's file is overwritten where it is.
+            # Only root can change a file's owner, so overwrite another user's file in place.
             path.write_bytes(content)
     finally:
         temporary.unlink(missing_ok=True)
@@ -52,7 +52,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """None if the file is not there yet, or is gone."""
+    """Return None if the file is not there yet, or is gone."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
@@ -60,7 +60,7 @@ def read_json(path: Path) -> Any:
 
 
 def evict_oldest(files: Mapping[Path, os.stat_result], limit: int) -> list[Path]:
-    """Delete the files unused for longest, until the rest fit. Returns the rest."""
+    """Delete the least recently used files until the rest fit in `limit` bytes. Return the rest."""
     kept, total = [], 0
     for path in sorted(
         files, key=lambda p: max(files[p].st_atime, files[p].st_mtime), reverse=True
@@ -69,6 +69,6 @@ def evict_oldest(files: Mapping[Path, os.stat_result], limit: int) -> list[Path]
         if total <= limit:
             kept.append(path)
         else:
-            with contextlib.suppress(OSError):  # Windows keeps a file that is in use.
+            with contextlib.suppress(OSError):  # Windows cannot delete a file that is in use.
                 path.unlink()
     return kept

@@ -1,14 +1,14 @@
-"""Text that comes from a model or a user: bounded, and with nothing for a terminal to obey."""
+"""Makes text from a model or a user safe to print: short, with no control codes or CI commands."""
 
 import re
 
-# GitHub Actions and Azure Pipelines take these in a job's output for commands.
+# GitHub Actions and Azure Pipelines treat these patterns in a job's output as commands.
 _CI_COMMAND_AT_LINE_START = re.compile(r"^([ \t]*)(?=::)", re.MULTILINE)
 _CI_COMMAND_ANYWHERE = re.compile(r"##(?=(?:vso)?\[)")
 
 
 def clip(text: str, limit: int) -> str:
-    """Both ends are kept: an error starts with its kind, and a log ends with its last words."""
+    """Cut out the middle, because an error starts with its type and a log ends with the failure."""
     if len(text) <= limit:
         return text
     half = limit // 2

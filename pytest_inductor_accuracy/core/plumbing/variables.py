@@ -6,7 +6,7 @@ _COMPILER_PREFIXES = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
     *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY"),
 )
-# Each would make a cell something other than its id says.
+# These are removed, because each would make a cell run in another way than its id says.
 _OVERRIDING = (
     *("TORCHINDUCTOR_CPP_WRAPPER", "TORCHINDUCTOR_FX_WRAPPER", "TORCHINDUCTOR_FREEZING"),
     *("TORCHINDUCTOR_MAX_AUTOTUNE", "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM"),
