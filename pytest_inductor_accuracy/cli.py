@@ -21,7 +21,8 @@ from pytest_inductor_accuracy.results.folder import HTML_REPORT, find_folders
 from pytest_inductor_accuracy.results.saved import read_records, read_saved
 
 _USAGE_ERROR = 2
-# What `git bisect run` makes of an exit code. It would take a usage error's 2 for "bad".
+# The exit codes that `git bisect run` understands. It would take 2 for "bad", so the bisect command
+# exits with _ABORT on a usage error.
 _GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 128
 
 
@@ -86,7 +87,8 @@ def _bisect(options: argparse.Namespace) -> int:
         raise InputError(f"{options.cell!r} is not of the form <suite>::<model>::<configuration>")
     Configuration.parse(parts[2])
     with tempfile.TemporaryDirectory() as folder:
-        # Kernels are cached by their source, which a change to torch's headers leaves as it is.
+        # Run with empty caches. A cached kernel is found by its source, so it could be reused even
+        # though this commit changes torch's C++ headers.
         ours = ["--inductor-cold", f"--inductor-results-dir={folder}", "-p", "no:cacheprovider"]
         command = [sys.executable, "-B", "-m", "pytest", "-q", options.cell]
         subprocess.run([*command, *options.pytest_options, *ours], check=False)

@@ -21,7 +21,8 @@ else:
 
 _OLDEST_MAJOR_VERSIONS = {"transformers": 5, "timm": 1}
 
-# A user's own model is held to the rules of upstream's suite of miscellaneous models.
+# Under `--protocol upstream`, a user's own model follows the general rules of TorchBench, which is
+# upstream's suite of miscellaneous models.
 _RULES_FOR_OWN_MODELS = "torchbench"
 
 
@@ -83,7 +84,7 @@ def is_importable(checkout: Checkout) -> bool:
 
 
 def upstream_rules(cell: Cell) -> UpstreamRules:
-    """For each setting, the first matching rule that gives it."""
+    """Each setting comes from the first `[[upstream]]` rule that matches the cell and sets it."""
     facts = dataclasses.asdict(cell.config) | {"model": cell.model if cell.built_in else None}
     settings: dict[str, Any] = {}
     for rule in _read(cell.suite if cell.built_in else _RULES_FOR_OWN_MODELS)["upstream"]:

@@ -1,4 +1,7 @@
-"""The host memory and time that a cell needs, from the sizes of benchmarks/model_sizes.py."""
+"""Estimates the host memory and the time that a cell needs.
+
+The estimates start from sizes.csv, which benchmarks/model_sizes.py writes. Sizes are in MiB.
+"""
 
 import csv
 import functools
@@ -14,18 +17,43 @@ SIZES_FILE = Path(__file__).with_name("sizes.csv")
 _MIB = 1 << 20
 _TORCH_AND_COMPILERS = 1200
 _UNKNOWN_MODEL = 800
+_UNKNOWN_MODEL_TRAINING_FACTOR = 2
+
+# Memory for weights, in copies of the float32 weights.
+_COPIES_IN_TRAINING = 11.0
+_COPIES_FOR_FP64 = 2
+_COPIES_FOR_AOTI = 2
+_COPIES_OF_LARGEST_WEIGHT = 2
+# The upstream protocol copies a model to fp64 only up to this size, as in check/upstream.py.
+_LARGEST_COPIED_TO_FP64 = 1024
+
+# Memory for a batch, as multiples of its float32 sizes. The outputs of two calls are kept, both
+# from eager and from the fp64 reference, whose values are twice as large.
+_COPIES_OF_OUTPUTS = 8
+_COPIES_OF_SAVED_TENSORS = 2
+_COPIES_OF_LARGEST_ACTIVATION = 8
+
 _UNKNOWN_WORK = {"weights": 50, "operators": 200, "distinct_operators": 30, "gigaflops": 10}
+_BASE_COMPILE_SECONDS = 5
+_BASE_RUN_SECONDS = 2.0
 _SECONDS_PER_DISTINCT_OPERATOR = 0.6
 _SECONDS_PER_OPERATOR = 0.05
 _SECONDS_PER_GIGAFLOP = 0.15
+_MIB_OF_WEIGHTS_PER_SECOND = 150
+_DYNAMIC_SLOWDOWN = 1.5
+_MAX_AUTOTUNE_SLOWDOWN = 3
+_ACCELERATOR_SPEEDUP = 10
+_CPU_HALF_PRECISION_SLOWDOWN = 3
+_TRAINING_SLOWDOWN = 3
 
 
 def estimate_memory(cell: Cell) -> int:
     config = cell.config
     sizes = _sizes().get((cell.suite, cell.model))
-    needed: float = _UNKNOWN_MODEL * (2 if config.training else 1)
+    needed: float = _UNKNOWN_MODEL * (_UNKNOWN_MODEL_TRAINING_FACTOR if config.training else 1)
     if sizes and config.scale == "small" and not config.pretrained:
-        # Small inputs cost little, but a block that is not repeated keeps all its weights.
+        # At small scale the inputs are negligible, but the weights may not be: only repeated blocks
+        # are dropped.
         needed = max(
             needed, _for_weights(config, sizes["small_weights"], sizes["small_largest_weight"])
         )
@@ -36,41 +64,48 @@ def estimate_memory(cell: Cell) -> int:
 
 
 def _for_weights(config: Configuration, weights: int, largest: int) -> float:
-    copies = 11.0
+    copies = _COPIES_IN_TRAINING
     if not config.training:
-        copies = 1 + 2 * (config.protocol == "upstream" and weights <= 1024)
-        copies += config.dtype.startswith("amp") / 2
-        copies += config.freezing + 2 * (config.wrapper == "aoti")
-    return copies * weights + 2 * largest
+        copies = 1 + _COPIES_FOR_FP64 * (
+            config.protocol == "upstream" and weights <= _LARGEST_COPIED_TO_FP64
+        )
+        copies += config.dtype.startswith("amp") / 2  # Autocast's copy is half the size.
+        copies += config.freezing + _COPIES_FOR_AOTI * (config.wrapper == "aoti")
+    return copies * weights + _COPIES_OF_LARGEST_WEIGHT * largest
 
 
 def _for_a_batch(config: Configuration, sizes: dict[str, int]) -> int:
-    # Multiples of float32 sizes. Two calls are kept of eager and of the twice as wide reference.
-    outputs = 8 * sizes["outputs"]
+    outputs = _COPIES_OF_OUTPUTS * sizes["outputs"]
     if device_type(config.device).is_accelerator:
         return outputs
     if config.training:
-        return outputs + 2 * sizes["saved_for_backward"]
-    return outputs + 8 * sizes["largest_activation"]
+        return outputs + _COPIES_OF_SAVED_TENSORS * sizes["saved_for_backward"]
+    return outputs + _COPIES_OF_LARGEST_ACTIVATION * sizes["largest_activation"]
 
 
 def estimate_seconds(cell: Cell) -> int:
-    """On one AVX2 core, with empty caches. Shards rest on it, so it asks nothing of the machine."""
+    """The time on one AVX2 core, with empty caches.
+
+    It must not depend on this machine, because every shard has to compute the same split from it.
+    """
     config = cell.config
     sizes = _sizes().get((cell.suite, cell.model)) or _UNKNOWN_WORK
-    compiling = 5 + _SECONDS_PER_DISTINCT_OPERATOR * sizes["distinct_operators"]
-    running = 2.0
+    compiling = _BASE_COMPILE_SECONDS + _SECONDS_PER_DISTINCT_OPERATOR * sizes["distinct_operators"]
+    running = _BASE_RUN_SECONDS
     if config.scale == "full":
         compiling += _SECONDS_PER_OPERATOR * sizes["operators"]
         running += (
-            _SECONDS_PER_GIGAFLOP * sizes["gigaflops"] * _batches(cell) + sizes["weights"] / 150
+            _SECONDS_PER_GIGAFLOP * sizes["gigaflops"] * _batches(cell)
+            + sizes["weights"] / _MIB_OF_WEIGHTS_PER_SECOND
         )
-    compiling *= (1.5 if config.shape == "dynamic" else 1) * (3 if config.max_autotune else 1)
+    compiling *= (_DYNAMIC_SLOWDOWN if config.shape == "dynamic" else 1) * (
+        _MAX_AUTOTUNE_SLOWDOWN if config.max_autotune else 1
+    )
     if device_type(config.device).is_accelerator:
-        running /= 10
+        running /= _ACCELERATOR_SPEEDUP
     elif config.dtype != "float32":
-        running *= 3
-    return round((compiling + running) * (3 if config.training else 1))
+        running *= _CPU_HALF_PRECISION_SLOWDOWN
+    return round((compiling + running) * (_TRAINING_SLOWDOWN if config.training else 1))
 
 
 def _batches(cell: Cell) -> float:

@@ -20,7 +20,8 @@ _PARTICULARS = [
 _TENSOR = re.compile(r"^(output|inputs|model)\S*")
 _TENSOR_KINDS = {"output": "an output", "inputs": "an input", "model": "the model's state"}
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
-# Which of its bounds a wrong tensor breaks first depends on the machine and the seed.
+# These wordings are merged, because the bound that a wrong tensor breaks first depends on the
+# machine and the seed.
 _WRONG_VALUES = re.compile(r" (is off by|has an element at|differs in|is out of bounds)\b.*")
 # An error without a message says too little, so the place where it was raised is added.
 _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
@@ -38,7 +39,7 @@ def error_signature(result: Result) -> str:
 
 def failure_cause(result: Result) -> str:
     """The text that an expected row stores to recognise this failure. It may be empty."""
-    # Where time or memory runs out depends on the machine.
+    # A timeout or an OOM has no cause, because the point where it happens depends on the machine.
     if result.status in (Status.PASS, Status.TIMEOUT, Status.OOM) or not result.reason:
         return ""
     error = error_signature(result)

@@ -1,4 +1,4 @@
-"""Cuts what one model needs out of a user's test file, leaving pytest and this plugin behind."""
+"""Extracts one model's code from a user's test file, for a script that runs without pytest."""
 
 import ast
 import importlib.util
@@ -23,7 +23,7 @@ class Excerpt:
 
 
 def excerpt(file: Path, module: str, builder: str) -> Excerpt:
-    """The builder, all that it names, and the statements that are there for their effects."""
+    """Keep the function `builder`, all that it depends on, and statements with side effects."""
     with tokenize.open(file) as opened:
         tree = ast.parse(opened.read())
     tree = ast.fix_missing_locations(_Detach(module).visit(tree))
@@ -56,7 +56,7 @@ def excerpt(file: Path, module: str, builder: str) -> Excerpt:
 
 
 class _Detach(ast.NodeTransformer):
-    """Drops imports of what is left behind, and makes relative ones absolute."""
+    """Removes the imports of pytest and of this plugin, and makes relative imports absolute."""
 
     def __init__(self, module: str) -> None:
         self._package = module.rpartition(".")[0]
@@ -93,7 +93,7 @@ def _needed(body: list[ast.stmt], builder: str) -> list[ast.stmt]:
 
 
 def _has_effects(statement: ast.stmt) -> bool:
-    """Such as a change to torch's settings, or the registration of a lowering."""
+    """Whether it may have a side effect, such as changing a setting or registering a lowering."""
     if isinstance(statement, _DEFINITIONS):
         return any("register" in ast.unparse(d) for d in statement.decorator_list)
     if isinstance(statement, ast.Assign):

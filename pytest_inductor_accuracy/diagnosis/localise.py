@@ -35,7 +35,10 @@ def modules_that_run(subject: Subject) -> list[str]:
 
 
 def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Trial) -> str | None:
-    """Looks within the whole model, because some faults vanish when a layer is compiled alone."""
+    """The path of the first layer with a wrong output, state or gradient, if one is found.
+
+    The whole model is compiled for this, because some faults vanish when a layer is compiled alone.
+    """
     if not order or not whole.wrong:
         return None
     if any(name.startswith("output") for name in whole.wrong):
@@ -49,7 +52,7 @@ def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Trial) -> s
 def failing_parts(
     subject: Subject, order: Sequence[str], layer: str | None, failure: Result
 ) -> Iterator[Part]:
-    """Ever smaller submodules that fail on their own."""
+    """Yield submodules that fail when compiled alone, each smaller than the one before."""
     if layer is None:
         parent = ""
         while part := _first_failing(subject, _outermost_within(parent, order), failure):
@@ -75,7 +78,10 @@ def _outermost_within(parent: str, order: Sequence[str]) -> list[str]:
 
 
 def _first_wrong_output(subject: Subject, order: Sequence[str]) -> str | None:
-    """Each module keeps its output in an attribute, which the check then compares as state."""
+    """Find the first module whose output is wrong.
+
+    A hook stores each module's output in an attribute, which the check compares as model state.
+    """
     model = subject.instance().model
     for path in order:
         model.get_submodule(path).register_forward_hook(_keep_output)

@@ -35,7 +35,11 @@ Note = Callable[[str], None]
 
 
 def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) -> None:
-    """`suspect` is told of each stage before it is tried, and `found` of each closer answer."""
+    """Rerun the check with more and more of the compiler, until the failure appears.
+
+    `suspect` is called before each stage is tried, so that a crash can be blamed on that stage.
+    `found` is called with each answer, and a later answer replaces an earlier one.
+    """
     config = check.subject.config
     if config.backend != "inductor":
         named = _STAGES.get(config.backend, f"the backend {config.backend}")
@@ -53,8 +57,8 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
         if trial.repeats(failure):
             found(name)
             return False
-        # A different error clears a stage before Inductor. Within Inductor only a pass counts,
-        # since a switch that changes the error has not mended it.
+        # A stage before Inductor counts as good if it fails in another way. Within Inductor only a
+        # pass is good, because a setting that merely changes the error has not fixed it.
         return trial.result.status is Status.PASS or backend != "inductor"
 
     culprit = internals.bisect_compiler(is_good)

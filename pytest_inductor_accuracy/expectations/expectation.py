@@ -14,29 +14,36 @@ CAUSE_SEPARATOR = " || "
 _RECORDABLE = frozenset(status for status in Status if status.recordable)
 _SPELLINGS: dict[str, frozenset[Status]] = {
     **{status.lower(): frozenset([status]) for status in _RECORDABLE},
-    # The upstream harness's. Its loading includes a trial run.
+    # The upstream harness's statuses. It runs a model once while loading it, so its
+    # eager_fail_to_run covers two of ours.
     "eager_fail_to_run": frozenset([Status.MODEL_FAIL_TO_LOAD, Status.EAGER_1ST_RUN_FAIL]),
     "eager_1st_run_oom": frozenset([Status.OOM]),
     "eager_2nd_run_oom": frozenset([Status.OOM]),
     "not_bitwise_equivalent": frozenset([Status.FAIL_ACCURACY]),
     "fail_batch_invariance": frozenset([Status.FAIL_ACCURACY]),
     "worker_fail": frozenset([Status.CRASH]),
-    # Nothing was compared, so these claim nothing.
+    # Upstream writes these when it compared nothing, so a row with one accepts any verdict.
     **dict.fromkeys(("pass_due_to_skip", "infra_error", "0.0000", "0"), _RECORDABLE),
 }
 
 
 @dataclass(frozen=True)
 class Expectation:
+    """One parsed row of an expected file.
+
+    `Sheet` makes it, `ExpectedFolder.find` fills in `advisory`, and `judge` compares a result with
+    it. `text` is the status as the row spells it, and `statuses` are the verdicts that it allows.
+    """
+
     text: str
     statuses: frozenset[Status]
     # The file and line of the row.
     origin: str
     counters: Mapping[str, int] = field(default_factory=dict)
     reason: str = ""
-    # How this platform differs from the one behind an advisory row; empty if the row binds.
+    # For an advisory row, how its recorded platform differs from this one. Empty if it is enforced.
     advisory: str = ""
-    # The failures that the row excuses, each as `causes.failure_cause` words it.
+    # The failures that the row excuses, in the form that `signatures.failure_cause` returns.
     causes: tuple[str, ...] = ()
 
     @property
@@ -44,7 +51,7 @@ class Expectation:
         return self.statuses == _RECORDABLE
 
     def causes_of(self, status: Status) -> list[str]:
-        """Empty if the row excuses any failure with that status."""
+        """The row's causes for that status. If there are none, it excuses any such failure."""
         return [cause for cause in self.causes if cause.startswith(f"{status}:")]
 
 

@@ -1,4 +1,4 @@
-"""From a result and its expectation to a pytest outcome."""
+"""Compares a result with its expected row, to decide the outcome in pytest."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,18 @@ from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 
-# As upstream's check_graph_breaks.py allows.
+# calls_captured may drop by this fraction, which upstream's check_graph_breaks.py also allows.
 _TOLERATED_LOSS_OF_CALLS = 0.05
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """A cell's outcome in pytest, which `Runner` gets from `judge` and copies into the record.
+
+    `judge` compares the status with the expected row, then the cause of a failure, then the counts.
+    The first difference decides. A cell without a row is expected to pass.
+    """
+
     outcome: Outcome
     # How the result departs from its row. It is a warning unless the outcome is "failed".
     surprise: str = ""

@@ -14,17 +14,26 @@ from pytest_inductor_accuracy.expectations.layouts import xpu as xpu_layout
 from pytest_inductor_accuracy.expectations.platforms import Platform, difference, read_platforms
 from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
 
-# In a folder with this file, rows bind only on the platform that they were recorded on.
+# In a folder that has this file, a row is enforced in full only on the platform where it was
+# recorded. Elsewhere an improvement, a changed cause or a changed count is only a warning.
 ADVISORY_MARKER = "ADVISORY"
 
 
 def shipped_folder() -> Path:
-    """Inside the package when it comes from a wheel, and beside it in a checkout."""
+    """The shipped expected files: inside the package in a wheel, and beside it in a checkout."""
     package = PACKAGE_FOLDER.resolve()
     return package / "expected" if (package / "expected").is_dir() else package.parent / "expected"
 
 
 class ExpectedFolder:
+    """One folder of expected files, in our layout, PyTorch's or that of torch-xpu-ops.
+
+    `Runner` makes one for each folder that a run uses, and `update_expectations` makes its own.
+    `locate` detects the layout and picks the file for a cell. `find` then reads that file, once,
+    and returns the cell's row. On a remote worker `path` is a copy, and `copy_of` is the original
+    folder, which messages name.
+    """
+
     def __init__(self, path: Path, copy_of: Path | None = None) -> None:
         self.path = path
         self.original = copy_of or path
@@ -67,6 +76,6 @@ class ExpectedFolder:
 def find_expectation(
     folders: Sequence[ExpectedFolder], cell: Cell, platform: Platform
 ) -> Expectation | None:
-    """Later folders win. All are read, so that a malformed file never goes unnoticed."""
+    """The last folder with a row wins. All are read, so that a malformed file is always noticed."""
     found = [folder.find(cell, platform) for folder in folders]
     return next((expectation for expectation in reversed(found) if expectation), None)

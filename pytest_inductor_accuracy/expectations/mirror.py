@@ -1,4 +1,4 @@
-"""Carries folders of expectations to a worker that shares no disk with the controller."""
+"""Copies the folders of expected files to an xdist worker on another machine."""
 
 import fnmatch
 import os

@@ -48,7 +48,7 @@ def read_platforms(csv: Path) -> dict[str, Platform]:
 
 
 def record_platforms(csv: Path, by_model: Mapping[str, Platform], lock_seconds: float) -> None:
-    # The CSV's own lock does not cover platforms.json if the CSV is a link into another folder.
+    # platforms.json needs its own lock: if the CSV is a symlink, its lock is in another folder.
     with SoftFileLock(csv.with_name(".platforms.lock"), timeout=lock_seconds):
         before = _read_rows(csv)
         after = before | {(csv.name, model): platform for model, platform in by_model.items()}
@@ -58,7 +58,7 @@ def record_platforms(csv: Path, by_model: Mapping[str, Platform], lock_seconds: 
 
 
 def difference(recorded: Platform | None, current: Platform) -> str:
-    """What the recorded platform had that the current one has not. Empty if they are the same."""
+    """The recorded values that differ on the current platform, as text. Empty if none does."""
     if recorded is None:
         return "an unknown platform"
     changed = [name for name in recorded if recorded[name] != current.get(name)]
@@ -66,7 +66,7 @@ def difference(recorded: Platform | None, current: Platform) -> str:
 
 
 def _read_rows(csv: Path) -> dict[tuple[str, str], Platform]:
-    """By file name and model: all of platforms.json, and the older file of this one CSV."""
+    """Platforms by (CSV name, model), from platforms.json and from this CSV's older file."""
     rows: dict[tuple[str, str], Platform] = {
         (file, model): group.platform
         for group in _read_groups(csv.with_name(PLATFORMS_FILE))

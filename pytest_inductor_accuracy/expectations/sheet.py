@@ -1,4 +1,4 @@
-"""One file of expectations, checked whole when it is read."""
+"""One expected file. Every row is validated when the file is read."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -25,12 +25,19 @@ class Place:
 
     path: Path
     column: str = "accuracy"
-    # Whether the file's counts were taken as this cell takes them.
+    # Whether the file's counts, such as graph breaks, are comparable with this cell's.
     counts_apply: bool = True
     own_layout: bool = True
 
 
 class Sheet:
+    """The rows of one expected file, by model name. `Table` deals with the CSV syntax.
+
+    `ExpectedFolder` makes one to look rows up, and an update makes a fresh one to edit. The
+    constructor checks the header and then every row, so that a mistake is reported even in the row
+    of a model that is not being run. `expectation` turns a row into an `Expectation`.
+    """
+
     def __init__(self, place: Place) -> None:
         """A file that does not exist reads as an empty one."""
         if place.path.exists():
@@ -59,7 +66,9 @@ class Sheet:
             return None
         try:
             counts = {name: table.get(row, name) for name in COUNTER_COLUMNS}
-            # A spreadsheet saves upstream's 0.0000 as 0, but then the counts follow it.
+            # A status of 0 is valid when a spreadsheet has shortened upstream's 0.0000, and then
+            # every count is filled in. Otherwise the status was left out and a count took its
+            # place.
             given = [count for name, count in counts.items() if name in table.columns]
             if text == "0" and not (given and all(given)):
                 raise InputError("the row lacks a status: 0 stands in its place")
@@ -114,7 +123,7 @@ def _is_header(columns: list[str]) -> bool:
 
 
 def _is_misread_utf8(name: str) -> bool:
-    """Such a name would match no model, so that its row would silently not apply."""
+    """Whether a UTF-8 name was decoded as Windows-1252, so that it would match no model."""
     return not name.encode("cp1252").decode(errors="ignore").isascii()
 
 

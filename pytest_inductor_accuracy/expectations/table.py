@@ -1,4 +1,4 @@
-"""A CSV file as people save it, edited so that untouched lines keep their bytes."""
+"""Reads and edits CSV files, including those saved by a spreadsheet or edited by hand."""
 
 import csv
 import io
@@ -18,10 +18,10 @@ SIZE_LIMIT = 10 << 20
 
 # Nearly any bytes are valid Windows-1252, so it comes last.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-# UTF-8's byte-order mark, which reads as the second if a stray byte makes the file Windows-1252.
+# The byte-order mark. UTF-8's reads as "ï»¿" if a stray byte makes the file decode as Windows-1252.
 _BYTE_ORDER_MARK = re.compile("^(?:\ufeff|ï»¿)?")
 _DELIMITERS = ",;\t"
-# A # in these is part of the text.
+# In these columns a # is part of the text, and does not start a comment.
 _PROSE_COLUMNS = ("reason", CAUSE_COLUMN)
 _TRAILING_COMMENT = re.compile(r"\s+#.*", re.DOTALL)
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -33,7 +33,7 @@ class NoHeader(InputError):
 
 @dataclass
 class Line:
-    """A row, or with no `fields` a header, title, comment or blank line."""
+    """A line of the file. `fields` is None for a header, title, comment or blank line."""
 
     number: int
     text: str
@@ -41,6 +41,14 @@ class Line:
 
 
 class Table:
+    """A CSV file that can be edited while its untouched lines keep their exact bytes.
+
+    `Sheet` makes one for an expected file, and `read_upstream_csvs` for a baseline. The constructor
+    detects the encoding, finds the first line that `is_header` accepts, which also settles the
+    delimiter, and parses the rows below it. `set`, `add` and `add_column` edit in memory, and
+    `to_bytes` returns the content for the caller to write.
+    """
+
     def __init__(self, path: Path, content: bytes, is_header: Callable[[list[str]], bool]) -> None:
         self.path = path
         self.encoding, marked = _decode(path, content)
@@ -52,7 +60,7 @@ class Table:
         self._header, self._delimiter, self.columns = self._find_header(physical, is_header)
         self._lines = [Line(n, line) for n, line in enumerate(physical[: self._header + 1], 1)]
         self._lines += self._parse(physical)
-        # New rows, with the blank lines that each wants beside it. `text` finds their places.
+        # New rows, each with the number of blank lines to put beside it. `text` sorts them in.
         self._added: list[tuple[Line, int]] = []
 
     @classmethod
@@ -96,10 +104,10 @@ class Table:
         return row
 
     def add_column(self, name: str) -> None:
-        """At the end of the header, and of any repeat of it. Rows may simply lack the value."""
+        """Append a column to the header and to any repeat of it. Rows need no value for it."""
         for line in self._lines:
             if line.fields is not None:
-                # Prose whose commas were not quoted would now spill into the new column.
+                # Quote prose that has bare commas, or its tail would be read as the new column.
                 if len(next(self._reader(io.StringIO(line.text, newline="")))) > len(self.columns):
                     self.set(line, {})
             elif _column_names(line.text, self._delimiter) == self.columns:
@@ -108,7 +116,7 @@ class Table:
         self.columns.append(name)
 
     def text(self) -> str:
-        """A new row goes ahead of the first that sorts later, and of that row's comments."""
+        """Each new row goes before the first row with a later name, and before its comments."""
         waiting = sorted(self._added, key=lambda added: self.get(added[0], "name"), reverse=True)
         texts: list[str] = []
         for line in self._lines:
@@ -134,7 +142,8 @@ class Table:
         try:
             return (self._mark + self.text()).encode(self.encoding)
         except UnicodeEncodeError:
-            # Windows-1252 cannot hold the new text. The mark tells a spreadsheet that it is UTF-8.
+            # Windows-1252 cannot encode the new text. Use UTF-8, with a byte-order mark so that
+            # spreadsheets detect it.
             return self.text().encode("utf_8_sig")
 
     def error(self, line: int, problem: str) -> InputError:
@@ -179,7 +188,8 @@ class Table:
             return fields
         if self.columns[last] not in _PROSE_COLUMNS and not _TRAILING_COMMENT.search(fields[last]):
             raise self.error(number, f"{len(fields)} values under {last + 1} column names")
-        separator = self._delimiter + " "  # Prose whose commas were not quoted.
+        # The extra fields are prose with unquoted commas, so join them back together.
+        separator = self._delimiter + " "
         return [*fields[:last], separator.join(field for field in fields[last:] if field)]
 
     def _format(self, fields: Sequence[str]) -> str:
@@ -198,7 +208,10 @@ def from_spreadsheet_text(value: str) -> str:
 
 
 def _decode(path: Path, content: bytes) -> tuple[str, str]:
-    """The encoding and the text. No text is too odd: a row may quote any error message."""
+    """Returns the encoding and the text.
+
+    The detector's test for garbled text is turned off, because a row may quote any error message.
+    """
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )

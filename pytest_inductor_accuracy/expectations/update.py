@@ -23,12 +23,19 @@ from pytest_inductor_accuracy.expectations.platforms import record_platforms
 from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
 
 _LOCK_SECONDS = 60
-# Keeps neighbouring rows out of each other's merge conflicts.
+# Blank lines between rows let git merge changes to neighbouring rows without a conflict.
 _BLANK_LINES = 3
 
 
 @dataclass
 class Update:
+    """What an update of the expected files did, as lines to show to the user.
+
+    `update_expectations` makes it, at the end of a run with `--update-expected` or for
+    `inductor-accuracy update`. It groups the verdicts by file, and then locks, rereads, edits and
+    writes each file in turn. A problem with one file becomes a refusal, and the others go ahead.
+    """
+
     changes: list[str] = field(default_factory=list)
     # What could not be recorded, and why.
     refusals: list[str] = field(default_factory=list)
@@ -44,7 +51,7 @@ def check_writable(folder: Path) -> None:
 
 
 def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Update:
-    """A row is added only where it would differ from what the earlier folders say."""
+    """Update the last of `paths`. No row is added if an earlier folder already says the same."""
     *earlier, target = (ExpectedFolder(path) for path in paths)
     update = Update()
     by_file: dict[Path, dict[tuple[str, str], list[tuple[Record, Place]]]] = {}
@@ -58,7 +65,7 @@ def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Upd
             update.refusals.append(f"{record.cell.id}: {target.path} has no file for such a cell")
     for path, values in sorted(by_file.items()):
         try:
-            # Beside the real file, since several folders may link to it.
+            # Put the lock beside the real file, because several folders may have symlinks to it.
             real_folder = path.resolve().parent
             real_folder.mkdir(parents=True, exist_ok=True)
             with SoftFileLock(real_folder / ".update.lock", timeout=_LOCK_SECONDS):
@@ -75,7 +82,7 @@ def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Upd
 def _update_file(
     groups: list[list[tuple[Record, Place]]], earlier: list[ExpectedFolder], update: Update
 ) -> None:
-    """Each group is the results that share one value of the file."""
+    """Update one file. Each group holds the results that map to the same row and column."""
     place = groups[0][0][1]
     sheet = Sheet(place)  # Read again under the lock: another run may have written since.
     changes, platforms = [], {}
@@ -91,7 +98,9 @@ def _update_file(
             update.refusals.append(f"{place.path}: {cell.model} is left as it is, since {found}")
         elif "|" in wanted[0].get(place.column, "") and not place.own_layout:
             flaky = f"{cell.model} is {record.result.steadiness}"
-            update.refusals.append(f"{place.path}: its own tools cannot read a set, and {flaky}")
+            update.refusals.append(
+                f"{place.path}: {flaky}, but upstream's tools allow a row only one status"
+            )
         elif place.column not in sheet.table.columns:
             update.refusals.append(f"{place.path} has no column {place.column}")
         elif wanted[0] or own:
@@ -117,7 +126,7 @@ def _new_values(
     seen = result.statuses_seen
     all_counts = {name: str(count) for name, count in counts.items()}
     if current is None or current.claims_nothing or not current.statuses.issuperset(seen):
-        # Other projects' files get no column that their own tools do not know.
+        # Record the cause only in our own layout, because other projects' tools lack that column.
         cause = {CAUSE_COLUMN: failure_cause(result)} if place.own_layout else {}
         return {place.column: "|".join(seen), **all_counts, **cause}
     if cause_changed(result, current):
@@ -137,7 +146,7 @@ def _write_row(
     current: Expectation | None,
     new: bool,
 ) -> str:
-    """Returns the change in words."""
+    """Edit or add the model's row, and return a description of the change."""
     model, table = record.cell.model, sheet.table
     row_before = {}
     if current:

@@ -1,4 +1,4 @@
-"""report.html: one page that needs nothing else. Its script sets all data as text."""
+"""report.html: a self-contained page. Its script inserts results as text, never as markup."""
 
 import base64
 import hashlib
@@ -14,8 +14,9 @@ from pytest_inductor_accuracy.results.causes import Cause
 from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis
 
 _PAGE = Path(__file__).with_name("page")
-# With 10,000 failing cells, the page stays under 50 MB.
+# Characters of detail for each cell. With 10,000 failing cells, the page stays under 50 MB.
 _DETAIL_LIMIT = 4000
+_MOST_NOTES = 20
 
 
 def render_html(findings: Findings) -> str:
@@ -79,7 +80,7 @@ def _cell(record: Record) -> dict[str, Any]:
         ("reference", result.reference),
         ("graph breaks", result.counters and str(result.counters.get("graph_breaks", 0))),
         ("took", result.seconds and f"{result.seconds:.0f} s, {result.peak_memory >> 20} MiB"),
-        *(("note", note) for note in result.notes[:20]),
+        *(("note", note) for note in result.notes[:_MOST_NOTES]),
     ]
     detail, half = result.detail, _DETAIL_LIMIT // 2
     return {
@@ -97,7 +98,7 @@ def _cell(record: Record) -> dict[str, Any]:
 
 
 def _number(value: float | None) -> float | str | None:
-    """JSON has no infinity."""
+    """Round to three digits. Infinity becomes a string, because JSON has no such number."""
     if value is None:
         return None
     return float(f"{value:.3g}") if math.isfinite(value) else "Infinity"

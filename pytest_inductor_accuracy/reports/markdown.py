@@ -13,13 +13,18 @@ from pytest_inductor_accuracy.results.findings import Findings, describe_diagnos
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000
 
+# The list lengths to try, longest first, until the report fits in SIZE_LIMIT.
 _ROWS = (200, 100, 50, 25, 12, 6, 3, 1)
 _TEXT_LIMIT = 300
 _EXCERPT_LINES = 20
+_EXCERPT_FRAMES = 3
+_COMMAND_LIMIT = 2000
+# The table of versions and hardware keeps this many rows, however short the other lists get.
+_ENVIRONMENT_ROWS = 40
 
 
 def render_markdown(findings: Findings) -> str:
-    """Every list is cut to the same length, the longest at which the whole fits."""
+    """Cut every list to the same length: the longest at which the report fits in SIZE_LIMIT."""
     for rows in _ROWS:
         text = printable("\n\n".join(_Page(findings, rows).blocks())) + "\n"
         if len(text.encode()) <= SIZE_LIMIT:
@@ -68,7 +73,7 @@ class _Page:
             yield "\n".join(f"- {name}: {code(value)}" for name, value in facts)
             yield fenced(_excerpt(sample))
             if sample.repro:
-                yield fenced(sample.repro[:2000], "sh")
+                yield fenced(sample.repro[:_COMMAND_LIMIT], "sh")
         yield from self._more(len(causes))
 
     def _baseline(self) -> Iterator[str]:
@@ -122,11 +127,13 @@ class _Page:
                     [*map(code, (n, now, old or "")), "" if now == old else "**differs**"]
                     for n, now, old in rows
                 ),
-                limit=40,
+                limit=_ENVIRONMENT_ROWS,
             )
         else:
             own = _coded(row[:2] for row in rows)
-            yield from self._section("Versions and hardware", ["", "target"], own, limit=40)
+            yield from self._section(
+                "Versions and hardware", ["", "target"], own, limit=_ENVIRONMENT_ROWS
+            )
 
     def _section(
         self,
@@ -160,7 +167,7 @@ class _Page:
 
 
 def code(text: str) -> str:
-    """Inside a code span nothing is markup, a mention or a link."""
+    """Put text in a code span, so that GitHub does not read it as markup, a mention or a link."""
     text = " ".join(text.split())
     if len(text) > _TEXT_LIMIT:
         text = text[:_TEXT_LIMIT] + "..."
@@ -196,11 +203,11 @@ def _row(record: Record) -> list[str]:
 
 
 def _excerpt(record: Record) -> str:
-    """The start of a comparison's evidence; of a traceback, the frames that lead to the error."""
+    """The first lines of a failure's detail, or the last few frames if it is a traceback."""
     result = record.result
     lines = (result.detail or result.reason or record.surprise).splitlines()
     frames = [n for n, line in enumerate(lines) if line.lstrip().startswith('File "')]
-    start = frames[-3:][0] if frames and result.status is not Status.CRASH else 0
+    start = frames[-_EXCERPT_FRAMES:][0] if frames and result.status is not Status.CRASH else 0
     shown = [line[:_TEXT_LIMIT] for line in lines[start : start + _EXCERPT_LINES]]
     complaint = next((line for line in lines if ": error: " in line), None)
     if complaint and not any(": error: " in line for line in shown):

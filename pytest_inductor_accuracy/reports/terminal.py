@@ -12,6 +12,7 @@ from pytest_inductor_accuracy.results.causes import Cause, without_model_name
 from pytest_inductor_accuracy.results.findings import LOST, Findings, describe_diagnosis, plural
 
 _LISTED = 10
+_MODELS_NAMED = 3
 
 
 def status_line(record: Record) -> str:
@@ -44,7 +45,8 @@ def summary(findings: Findings) -> Iterator[str]:
     yield from _causes(plural(len(findings.causes), "cause"), findings.causes)
     yield from _causes("faults of the environment", findings.environment_faults)
     for title, lines in findings.caveats().items():
-        # Lost cells may be thousands, and fail the run anyway. The rest would hide behind a green.
+        # Shorten only the list of lost cells, which can run to thousands. List the other caveats in
+        # full, because a run that passes would otherwise hide them.
         yield from _section(title, lines, _LISTED if title == LOST else len(lines))
     if findings.resumed:
         yield f"{plural(findings.resumed, 'verdict')} reused from an earlier run, by --resume"
@@ -115,7 +117,7 @@ def _grouped(title: str, entries: Iterable[tuple[str, Record]]) -> Iterator[str]
     yield from _section(title, lines)
 
 
-def _who(records: Sequence[Record], named: int = 3) -> str:
+def _who(records: Sequence[Record], named: int = _MODELS_NAMED) -> str:
     if len(records) == 1:
         return records[0].cell.id
     models = list(dict.fromkeys(record.cell.model for record in records))

@@ -1,1 +1,1 @@
-"""The results folder of a run: writing it, reading it back, and what it adds up to."""
+"""Writes a run's results folder, reads it back, and summarises it for the reports."""

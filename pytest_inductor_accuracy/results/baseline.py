@@ -12,13 +12,20 @@ from pytest_inductor_accuracy.results.folder import find_folders
 from pytest_inductor_accuracy.results.saved import read_records
 from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upstream_csvs
 
-# Seeds and kernels move an error by less than this.
+# An error is reported when it grows by more than this factor. Another seed or another choice of
+# kernels changes it by less.
 SHARP_GROWTH = 4.0
 _GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """The earlier run that `--baseline` names.
+
+    `read_baseline` makes it before any cell runs, and `Findings` passes it to `compare` at the end.
+    It holds either this plugin's `records`, by cell id, or the upstream harness's `rows`.
+    """
+
     records: Mapping[str, Record]
     rows: Sequence[UpstreamRow] = ()
 
@@ -33,9 +40,9 @@ class Change:
 @dataclass
 class BaselineComparison:
     groups: dict[str, list[Change]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
-    # Cells that pass on both sides, with their errors.
+    # Cells that pass in both runs, but whose error grew sharply. Each change holds the two errors.
     grown: list[Change] = field(default_factory=list)
-    # The baseline's, as `conditions` gives them.
+    # The baseline's versions, hardware and settings, from `conditions`.
     conditions: dict[str, str] = field(default_factory=dict)
 
 
@@ -53,12 +60,12 @@ def read_baseline(path: Path) -> Baseline:
 def compare(
     records: Sequence[Record], baseline: Baseline, only: Collection[str] | None
 ) -> BaselineComparison:
-    """With `only`, as in a shard, no other cell counts as missing."""
+    """With `only`, just those cells can count as missing, because a shard runs no others."""
     comparison = BaselineComparison(conditions=conditions(list(baseline.records.values())))
     rows: dict[str, list[UpstreamRow]] = defaultdict(list)
     for row in baseline.rows:
         rows[row.model.lower()].append(row)
-    # By label: the status, or None for one that gave no verdict on the compiler.
+    # The baseline's verdicts, by cell id or by upstream row's label. None means no verdict.
     earlier = {id: _verdict(record) for id, record in baseline.records.items()}
     earlier |= {row.label: row.status for row in baseline.rows}
     unseen = set(earlier)
@@ -81,7 +88,7 @@ def compare(
 
 
 def conditions(records: Sequence[Record]) -> dict[str, str]:
-    """Versions, hardware and settings. One that varies between cells has all its values."""
+    """A run's versions, hardware and settings. Where cells differ, all the values are listed."""
     seen: dict[str, set[str]] = defaultdict(set)
     for record in records:
         if record.platform:
@@ -106,6 +113,6 @@ def _group(before: str | None, now: str | None) -> str | None:
 
 def _growth(old: Record, new: Record) -> Iterator[Change]:
     before, now = old.result.error, new.result.error
-    # An error that is still below eager's own is no news.
+    # Growth is not reported while the error is still below eager's own rounding error.
     if before is not None and now and now > max(SHARP_GROWTH * before, old.result.noise or 0):
         yield Change(new.cell.id, f"{before:.2g}", f"{now:.2g}")

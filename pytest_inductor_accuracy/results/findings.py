@@ -1,4 +1,4 @@
-"""What a run's records add up to. Every report is drawn from this."""
+"""Summarises a run's records for the reports."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -13,6 +13,13 @@ LOST = "planned, but without a result"
 
 
 class Findings:
+    """Everything that the terminal summary, report.md and report.html show.
+
+    `Controller` makes it when a run ends, and `inductor-accuracy report` makes it from saved
+    results. The constructor compares with the baseline, counts the statuses, groups the failures by
+    cause, and picks out the passes that are close to their limit or have poor resolution.
+    """
+
     def __init__(
         self,
         records: Iterable[Record],
@@ -22,7 +29,10 @@ class Findings:
         conflicts: Sequence[str] = (),
         unmatched_rows: Sequence[str] = (),
     ) -> None:
-        """`lost` is what was planned and has no result. `only` limits the baseline to a shard."""
+        """`lost` names the planned cells and shards that have no result.
+
+        In a shard, `only` holds its cell ids, so that the baseline's other cells are ignored.
+        """
         self.records = sorted(records, key=lambda record: record.cell.id)
         self.lost = lost
         self.conflicts = conflicts
@@ -64,7 +74,7 @@ class Findings:
         return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}"
 
     def caveats(self) -> dict[str, list[str]]:
-        """What the counts do not show, by its title."""
+        """Problems that the counts of outcomes would hide, as lists of lines under their titles."""
         excused = [
             f"{r.cell.id}: {r.result.status}, by {r.expected} at {r.expected_from}"
             for r in self.records
@@ -78,7 +88,10 @@ class Findings:
         }
 
     def environments(self) -> list[tuple[str, str, str | None]]:
-        """(what, this run's value, the baseline's or None if it has no record of any)."""
+        """Rows of (name, this run's value, the baseline's value).
+
+        The last is None if there is no baseline, or if it has no record of its environment.
+        """
         before = self.comparison.conditions if self.comparison else {}
         return [
             (name, self.conditions.get(name, "-"), before.get(name, "-") if before else None)
@@ -88,7 +101,8 @@ class Findings:
 
 def absent_devices(records: Iterable[Record]) -> list[str]:
     """A sentence for each device that was asked for and is not there."""
-    # Such a cell has no platform. Nor has one that a mark skipped, but that has no command either.
+    # A cell on an absent device is skipped and has no platform. The same is true of a cell that a
+    # pytest mark skipped, but that one has no rerun command.
     absent = [
         r for r in records if r.result.status is Status.SKIPPED and r.repro and not r.platform
     ]

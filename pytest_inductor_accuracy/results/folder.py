@@ -34,8 +34,16 @@ _MOVED_ASIDE = "before-"
 
 
 class ResultsFolder:
+    """The folder that a run writes to. Only the controller writes there, never an xdist worker.
+
+    `AccuracySession` makes it for `Controller` before the first cell runs. The constructor locks
+    the folder, moves earlier results aside unless the run resumes them, and writes the plan.
+    `append` and `attach` then store each cell's record and files as they arrive. Last, `finish`
+    writes the CSV files in upstream's format and releases the lock.
+    """
+
     def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: Plan) -> None:
-        """Without a path, a new folder for this run."""
+        """If `path` is None, a new folder is made under accuracy-results/ in `working_dir`."""
         try:
             self.path = path or _new_folder(working_dir / DEFAULT_PARENT)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -61,12 +69,13 @@ class ResultsFolder:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError:
-            with contextlib.suppress(OSError):  # Half a line would spoil the next one.
+            # Remove a partly written line, or the next record would be appended to it.
+            with contextlib.suppress(OSError):
                 os.truncate(path, size)
             raise
 
     def attach(self, attachments: Mapping[str, bytes]) -> None:
-        """Attachments go by their paths within the folder."""
+        """Write logs and scripts. Each key is a path relative to the results folder."""
         for name, content in attachments.items():
             path = self.path.joinpath(*map(_file_name, name.split("/")))
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,6 +95,7 @@ class ResultsFolder:
                     (self.path / name).rename(aside / name)
 
     def _end_torn_line(self) -> None:
+        """End a line that a killed run left unfinished, so that the next record starts its own."""
         with (self.path / RESULTS).open("ab+") as file:
             file.seek(max(0, file.tell() - 1))
             if file.read(1) not in (b"", b"\n"):
@@ -101,7 +111,7 @@ def diagnosis_path(cell: Cell, name: str) -> str:
 
 
 def find_folders(path: Path) -> list[Path]:
-    """The folder itself if it holds results, or else those under it, as CI's artifacts arrive."""
+    """`path` if it holds results, or else the results folders under it, such as CI artifacts."""
     if (path / RESULTS).is_file():
         return [path]
     found = sorted(file.parent for file in path.rglob(RESULTS))

@@ -21,10 +21,17 @@ MOST_SHARDS = 10_000
 
 @dataclass(frozen=True)
 class Plan(PlainData):
+    """The ids of the cells that a run means to check, and which shard of its job the run is.
+
+    `AccuracySession` makes it, and `ResultsFolder` writes it before any cell runs, merged with the
+    earlier plan under `--resume`. When saved results are read, `find_lost` compares the plans with
+    the records, to find the cells and shards that have no result.
+    """
+
     cells: list[str]
     shard: int = 1
     shards: Annotated[int, msgspec.Meta(ge=1, le=MOST_SHARDS)] = 1
-    # The same for all the shards of one job.
+    # A hash of the options that select cells. It tells which shards belong to the same job.
     selection: str = ""
     # Further shards of that job, which --resume ran into the same folder.
     other_shards: list[int] = field(default_factory=list)
@@ -33,7 +40,7 @@ class Plan(PlainData):
         write_json(folder / PLAN, {"format_version": FORMAT_VERSION, **self.to_dict()})
 
     def continued_by(self, later: "Plan") -> "Plan":
-        """A resumed run may select fewer cells, but the folder still owes all of them."""
+        """Merge in a resumed run's plan. Cells that it no longer selects still need a result."""
         same_job = (self.selection, self.shards) == (later.selection, later.shards)
         shards = {*self.other_shards, *([later.shard] if same_job else [])}
         return dataclasses.replace(

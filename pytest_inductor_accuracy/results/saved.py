@@ -19,18 +19,18 @@ RESULTS = "results.jsonl"
 
 _LINE_START = '{"format_version": '
 _ID = re.compile(re.escape(_LINE_START) + r'\d+, "id": ("(?:[^"\\]|\\.)*")')
-# What is left of a number, a keyword or an escape that was cut short.
+# Matches the remains of a JSON number, keyword or escape at the end of a truncated line.
 _CUT_TOKEN = re.compile(r"|[-.]|[eE][-+]?|t|tru?|f|fa|fals?|n|nul?|\\?u[0-9a-f]{0,4}")
 _OUTCOMES_BY_SEVERITY = ("skipped", "passed", "xfailed", "failed")
 
 
 @dataclass
 class SavedResults:
-    """What several folders hold together."""
+    """The merged contents of one or more results folders."""
 
-    # A cell has one for each folder that it is in.
+    # Every record. A cell has one from each folder that it appears in.
     all_records: list[Record] = field(default_factory=list)
-    # For each cell, the worst of its verdicts.
+    # One record for each cell: the worst, as `_severity` ranks them.
     records: list[Record] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
@@ -53,7 +53,8 @@ def read_saved(folders: Sequence[Path]) -> SavedResults:
             seen = (f"{r.result.status} ({r.outcome}) in {f}" for f, r in verdicts.items())
             saved.conflicts.append(f"{cell_id}: {', '.join(seen)}")
     saved.lost = find_lost(filter(None, map(read_plan, folders)), by_cell)
-    # The plan names the cell of a line that was cut off, unless the plan is gone too.
+    # A truncated line's cell is normally among the lost already. If no plan lists it, name the
+    # line.
     saved.lost = saved.lost or cut_off
     return saved
 
@@ -64,13 +65,13 @@ def read_records(folder: Path) -> dict[str, Record]:
 
 
 def _severity(record: Record) -> tuple[bool, int, bool]:
-    """Any verdict outranks a fault of the environment, which a second try may have mended."""
+    """Any verdict outranks an infra error, so that a retry in another folder replaces the error."""
     status = record.result.status
     return status.recordable, _OUTCOMES_BY_SEVERITY.index(record.outcome), status is not Status.PASS
 
 
 def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
-    """Also says where the last line is, if it was cut off."""
+    """The records by cell id, and a description of the last line if that is truncated."""
     records: dict[str, Record] = {}
     cut_line = None
     try:
@@ -97,7 +98,7 @@ def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
 
 
 def _parse_unless_cut_off(line: str) -> dict[str, Any] | None:
-    """None only for the start of a line that a run could have written."""
+    """Returns None for a truncated line of ours. Any other malformed line raises."""
     try:
         return msgspec.convert(json.loads(line), dict[str, Any])
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""The upstream harness's result files: written for its scripts to check, and read as a baseline."""
+"""Writes results in the upstream harness's CSV format, and reads such files as a baseline."""
 
 import contextlib
 import csv
@@ -23,7 +23,8 @@ _COUNTERS = (
     *("calls_captured", "unique_graphs", "fallbacks_to_eager", "graph_breaks"),
     *("unique_graph_breaks", "autograd_captures", "autograd_compiles", "cudagraph_skips"),
 )
-# Where one word holds another, the longer comes first.
+# What each word in a CSV's file name says about its cells. A word that contains another (aot_eager
+# and eager) must come first, because words are removed from the name as they match.
 _NAME_WORDS: dict[str, dict[str, object]] = {
     "aot_inductor": {"wrapper": "aoti"},
     **{name: {"backend": name} for name in ("aot_eager", "eager", "inductor")},
@@ -36,7 +37,7 @@ _NAME_WORDS: dict[str, dict[str, object]] = {
 
 
 def write_upstream_csvs(folder: Path, records: Sequence[Record]) -> None:
-    """A file for each suite and configuration, since those scripts allow a model one row."""
+    """One file per suite and configuration, as upstream's scripts expect one row per model."""
     files: dict[Path, list[Record]] = defaultdict(list)
     for record in records:
         if record.result.status is not Status.SKIPPED:  # Upstream writes no row for these.
@@ -67,9 +68,9 @@ def _row(record: Record) -> list[str]:
 class UpstreamRow:
     label: str
     model: str
-    # None if nothing was compared.
+    # None if upstream compared nothing, as with pass_due_to_skip.
     status: str | None
-    # What the row and its file's name say of the cell.
+    # The suite and configuration values that the row or its file name gives, such as the dtype.
     facts: Mapping[str, object]
 
     def describes(self, cell: Cell) -> bool:
@@ -78,7 +79,7 @@ class UpstreamRow:
 
 
 def read_upstream_csvs(path: Path) -> list[UpstreamRow]:
-    """From a file, or the files in a folder. A model's last row counts, as reruns append."""
+    """Read a file or a folder. A model's last row wins, because upstream appends on a rerun."""
     rows = {}
     files = [path] if path.is_file() else sorted(path.rglob("*.[cC][sS][vV]"))
     for file in files:
@@ -87,7 +88,7 @@ def read_upstream_csvs(path: Path) -> list[UpstreamRow]:
         except NoHeader:
             if file == path:
                 raise
-            continue  # Such as the timings that the harness writes beside them.
+            continue  # The harness also writes other CSV files, such as timings.
         place = file.name if file == path else file.relative_to(path).as_posix()
         for line in table.rows:
             model, device = table.get(line, "name"), table.get(line, "dev").lower()
@@ -106,7 +107,8 @@ def read_upstream_csvs(path: Path) -> list[UpstreamRow]:
 
 def _facts(file: Path, device: str) -> dict[str, object]:
     facts: dict[str, object] = {"device": device} if device else {}
-    with contextlib.suppress(InputError):  # As this plugin names them.
+    # The files that this plugin writes are named after their configuration.
+    with contextlib.suppress(InputError):
         return facts | dataclasses.asdict(Configuration.parse(file.stem))
     name = f"_{file.stem.lower().replace('-', '_')}_"
     for word, fact in _NAME_WORDS.items():

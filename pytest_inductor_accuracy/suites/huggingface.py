@@ -25,7 +25,8 @@ _SMALL_DEPTH = 2
 _SMALL_VOCABULARY = 2053
 _CALIBRATION_BATCH = 4
 _CALIBRATION_LENGTH = 32
-# The default of two logits is too few: by chance, both may be near zero, or be rounded exactly.
+# A classifier's default of two logits is too few to measure rounding error on: by chance, both may
+# be near zero, or have no rounding error at all.
 _FEWEST_CLASSES = 64
 _DEPTH_FIELDS = (
     *("num_hidden_layers", "num_layers", "num_decoder_layers"),
@@ -71,7 +72,8 @@ def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
         give_signal(model, make_inputs(model, _CALIBRATION_BATCH, calibration_length, labels))
     dynamic, lengths = config.shape == "dynamic", (length, length)
     if dynamic and not recipe.fixed_length:
-        # About as many tokens in each call as a static cell has.
+        # Shorten the sequences if the batch grew, to keep about as many tokens as a static cell
+        # has.
         shorter = length * (config.batch_size or recipe.batch) // first
         lengths = (shorter, (shorter * 2 // 3) | 1)
     inputs, later = (
@@ -103,7 +105,8 @@ def make_config(recipe: catalog.Recipe, small: bool = False) -> Any:
 def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     config = make_config(recipe, small=cell.scale == "small")
     _turn_cache_off(config)
-    # Upstream lowers these only once the model is built, when most have been read already.
+    # Most layers read their dropout rate when they are built, so lower the rates first. The
+    # upstream protocol lowers them only afterwards, as the upstream harness does.
     if cell.protocol == "strict":
         _silence_dropout_settings(config)
     if recipe.architecture.endswith("Classification"):
@@ -143,7 +146,10 @@ def _silence_dropout_settings(config: Any) -> None:
 
 
 def _turn_cache_off(config: Any) -> None:
-    """Before the model is built, since some copy their config. Upstream runs without it too."""
+    """Turn off the key-value cache, as the upstream harness does.
+
+    Call this before building the model, because some models copy their config.
+    """
     for part in _parts(config):
         if getattr(part, "use_cache", False):
             part.use_cache = False
@@ -182,5 +188,5 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 
 def _first_output(outputs: Any) -> Any:
-    """The loss, if the model was given labels."""
+    """The first output is the loss if the model was given labels. Otherwise its mean is used."""
     return outputs[0] if outputs[0].ndim == 0 else outputs[0].mean()

@@ -1,4 +1,4 @@
-"""From a job to its workload, through the loader of its suite."""
+"""Builds a job's workload with the loader of its suite."""
 
 import importlib
 import importlib.util
@@ -34,7 +34,7 @@ def load(job: Job) -> Loaded:
 
 
 def require(library: str) -> None:
-    """For a loader to call before it imports a model library."""
+    """Raise if a model library is missing or too old. Loaders call this before importing it."""
     if importlib.util.find_spec(library) is None:
         raise CannotRunHere(f"{library} is not installed: pip install {library}")
     if problem := why_too_old(library):

@@ -29,7 +29,10 @@ def load(job: Job) -> Loaded:
 
 
 def _import(name: str, file: Path) -> ModuleType:
-    """By name where that finds this file, which pytest's importlib mode does not promise."""
+    """Import the user's test file by its module name, or by its path if the name does not find it.
+
+    Under pytest's `--import-mode=importlib`, the name need not be importable.
+    """
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

@@ -48,4 +48,5 @@ def _from_recipe(name: str, recipe: catalog.Recipe, config: Configuration) -> Wo
             f"{name} needs TorchBench: clone github.com/pytorch/benchmark, run "
             f"`python install.py {name}` there, and pass --torchbench-dir"
         )
-    return dataclasses.replace(workload, loss=None)  # This suite differentiates all outputs.
+    # Drop the library's loss, because TorchBench's models take gradients of all their outputs.
+    return dataclasses.replace(workload, loss=None)

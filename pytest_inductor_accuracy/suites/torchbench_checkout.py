@@ -85,7 +85,7 @@ def _model_class(name: str) -> Any:
 
 @contextlib.contextmanager
 def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
-    """Each library builds the architecture that was asked for, and keeps its random weights."""
+    """Patch the model libraries to keep random weights instead of downloading pretrained ones."""
 
     def refuse(url: str, *args: Any, **kwargs: Any) -> None:
         raise BrokenEnvironment(f"the model needs {url}; pass --pretrained to download it")
@@ -100,7 +100,8 @@ def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
         "transformers.PreTrainedModel.from_pretrained": classmethod(from_config),
     }
     if recipe.library == "transformers":
-        # The recipe's own small settings suit its own inputs, and here TorchBench makes those.
+        # Leave out the recipe's `small` settings: they fit our inputs, but TorchBench makes its
+        # own.
         plain = dataclasses.replace(recipe, small={})
         replacements["transformers.AutoConfig.from_pretrained"] = lambda *args, **kwargs: (
             huggingface.make_config(plain, small)

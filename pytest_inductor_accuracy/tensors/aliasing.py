@@ -12,8 +12,8 @@ from pytest_inductor_accuracy.tensors.copying import has_plain_storage
 
 Aliases = frozenset[tuple[str, str]]
 
-# Deciding whether two strided tensors overlap can take exponential time. Past this, they count as
-# overlapping.
+# NumPy's exact overlap test can take exponential time. If it needs more work than this, the two
+# tensors count as overlapping.
 _MOST_WORK = 10_000
 
 
@@ -34,7 +34,7 @@ def find_aliases(
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # Inductor may lay separate results out in one buffer, so one storage proves nothing.
+    # Sharing a storage is not enough, because Inductor may put separate results in one buffer.
     try:
         return bool(np.shares_memory(_footprint(first), _footprint(second), max_work=_MOST_WORK))  # type: ignore[arg-type]
     except RuntimeError:  # NumPy's TooHardError, which has moved between its versions.

@@ -41,7 +41,10 @@ class Copier:
         return copied
 
     def keep_uncopyable(self, value: Any, _seen: set[int] | None = None) -> None:
-        """Let copies share each part that deepcopy refuses, such as a lock, if it has no tensor."""
+        """Make later copies share the parts of `value` that deepcopy refuses, such as a lock.
+
+        A part that holds a tensor is never shared.
+        """
         seen = set() if _seen is None else _seen
         if id(value) in seen or isinstance(value, torch.Tensor):
             return
@@ -81,7 +84,7 @@ class Copier:
         if key not in self._storages:
             whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
             self._storages[key] = whole.to(device=device, dtype=dtype, copy=True)
-        # set_() rather than a view, which Dynamo would trace through its base.
+        # Use set_() rather than a view, because Dynamo would trace a view through its base tensor.
         return torch.empty(0, dtype=dtype, device=device).set_(
             self._storages[key].untyped_storage(),
             tensor.storage_offset(),

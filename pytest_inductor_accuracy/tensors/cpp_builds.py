@@ -13,10 +13,11 @@ from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 
 @functools.cache
 def build_atomically() -> None:
-    """Have the C++ compiler write elsewhere, and move its result into place once that is whole.
+    """Have the C++ compiler write to a temporary file, which is moved into place when complete.
 
-    Inductor takes any file at a kernel's path for the kernel. What a killed linker leaves there
-    would otherwise fail every cell that needs it, and look like the compiler's fault.
+    Inductor loads whatever file is at a kernel's path in its cache. A partial file from a killed
+    linker would fail every cell that needs the kernel, and look like a bug in the compiler. For the
+    symptom ("file too short"), see https://github.com/pytorch/pytorch/issues/102539.
     """
     from torch._inductor.cpp_builder import CppBuilder
 
@@ -39,10 +40,11 @@ def build_atomically() -> None:
 
 
 def share_header_lookups(folder: Path) -> None:
-    """Let the cells of a run share, through `folder`, where each precompiled header is.
+    """Cache the path of each precompiled header in `folder`, for all the cells of a run.
 
-    Otherwise every cell runs the preprocessor on the header just to compute that path. Inductor
-    notices a changed header by that very step, so `folder` must not outlive the run.
+    Otherwise every cell runs the preprocessor on the header just to compute that path. That step is
+    also how Inductor notices a changed header, so `folder` must not outlive the run. The review of
+    https://github.com/pytorch/pytorch/pull/144002 discusses hashing the header's content.
     """
     from torch._inductor import codecache
 

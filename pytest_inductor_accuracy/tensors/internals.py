@@ -1,4 +1,4 @@
-"""torch's private API. Any release may change it, so only this and `cpp_builds` use it."""
+"""Wraps torch's private API, which may change in any release. `cpp_builds` holds the rest."""
 
 import contextlib
 import importlib
@@ -39,7 +39,7 @@ _IMPORTED_ON_FIRST_USE = (
 
 
 def warm_up() -> None:
-    """Do what every compilation starts with, so that forked cells inherit it."""
+    """Do the imports and probes that every compilation needs, so that forked cells inherit them."""
     import torch._dynamo.trace_rules
     import torch._inductor.codecache
     import torch._inductor.compile_fx
@@ -49,7 +49,8 @@ def warm_up() -> None:
     for module in _IMPORTED_ON_FIRST_USE:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    with contextlib.suppress(Exception):  # The cell that needs a compiler reports its absence.
+    # Ignore a missing C++ compiler here. A cell that needs one will report it.
+    with contextlib.suppress(Exception):
         torch._inductor.cpu_vec_isa.valid_vec_isa_list()
         torch._inductor.codecache.torch_key()
         torch._inductor.codecache.CacheBase.get_system()
@@ -57,7 +58,7 @@ def warm_up() -> None:
 
 
 def build_identity() -> list[Any]:
-    """Identifies this build of torch. Even two builds of one commit differ in it."""
+    """A value that identifies this build of torch, and differs between two builds of one commit."""
     from torch._inductor.codecache import torch_key
 
     libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch*"))
@@ -107,7 +108,7 @@ def restoring_inductor_setting(key: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def borrowed_compiler() -> Iterator[None]:
-    """Call `fresh_compiler` inside this.
+    """Protect the caller's Dynamo statistics from `fresh_compiler`, which is used inside this.
 
     On exit Dynamo has its earlier records of compilations again, and its counters have the earlier
     counts added back. It is left with no compiled code, so the caller's functions compile anew.
@@ -121,14 +122,14 @@ def borrowed_compiler() -> Iterator[None]:
         for group, counts in counted.items():
             utils.counters[group].update(counts)
         utils._compilation_metrics = records
-        # Resetting frees CUDA graphs, which raises if a kernel has broken the card.
+        # Resetting frees CUDA graphs, which raises if a kernel has crashed on the GPU.
         with contextlib.suppress(RuntimeError):
             torch._dynamo.reset()
 
 
 @contextlib.contextmanager
 def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]:
-    """A compiler with no history, that raises where it would otherwise fall back to eager."""
+    """Reset Dynamo and its counters, and make it raise instead of falling back to eager."""
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch._dynamo.utils.clear_compilation_metrics()
@@ -145,7 +146,10 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
 
 @contextlib.contextmanager
 def _own_autotune_timings() -> Iterator[None]:
-    """With another cell's timings this one would skip autotuning, and miss any fault in it."""
+    """Give Inductor an empty cache of autotuning timings.
+
+    With another cell's timings it would skip autotuning, and a fault there would go unnoticed.
+    """
     from torch._inductor.codecache import CacheBase
 
     with tempfile.TemporaryDirectory() as folder:
@@ -169,7 +173,7 @@ def compile_package(program: torch.export.ExportedProgram, path: str) -> Callabl
 
 
 def passes_guards(exported: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether an exported module was made for such inputs, without running it."""
+    """Whether the inputs satisfy an exported module's guards. The module itself is not run."""
     try:
         for hook in exported._forward_pre_hooks.values():
             hook(exported, args, kwargs)

@@ -11,6 +11,6 @@ def locate(folder: Path, cell: Cell) -> Place:
 
 
 def suite_folder(folder: Path, suite: str) -> Path:
-    # A test file outside pytest's rootdir must not lead out of the folder.
+    # Drop ".." and "/", so that a test file outside pytest's rootdir still maps into `folder`.
     steps = [step for step in PurePosixPath(suite.removesuffix(".py")).parts if step.strip("./")]
     return folder.joinpath(*steps)

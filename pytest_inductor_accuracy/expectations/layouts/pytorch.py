@@ -19,7 +19,7 @@ def holds(folder: Path) -> bool:
 
 
 def locate(folder: Path, cell: Cell, rocm: bool) -> Place | None:
-    """None for a cell that PyTorch's file names cannot express."""
+    """Returns None if PyTorch's naming scheme has no file name for the cell's configuration."""
     names = _possible_names(cell)
     if not names:
         return None
@@ -35,7 +35,7 @@ def locate(folder: Path, cell: Cell, rocm: bool) -> Place | None:
 def _possible_names(cell: Cell) -> list[list[str]]:
     config = cell.config
     backend = "aot_inductor" if config.wrapper == "aoti" else _BACKENDS.get(config.backend)
-    # A name mentions AMP only where it is not the job's usual dtype.
+    # Whether the file name has "amp" in it. PyTorch leaves it out where AMP is the job's default.
     says_amp = {
         ("cpu", config.mode, "float32"): [False],
         ("cpu", config.mode, "amp_bf16"): [True],
@@ -60,5 +60,5 @@ def _possible_names(cell: Cell) -> list[list[str]]:
 
 
 def _words(path: Path) -> frozenset[str]:
-    """Empty unless the whole name is made of known words."""
+    """The words of a file name, or an empty set if any part of the name is unknown."""
     return frozenset() if _WORD.sub("", path.stem) else frozenset(_WORD.findall(path.stem))

@@ -8,7 +8,8 @@ from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.expectations.sheet import Place
 from pytest_inductor_accuracy.expectations.table import Table
 
-# Newer checkouts have a subfolder for each driver. Point at lts/ itself to use that one.
+# Newer checkouts have a subfolder for each GPU driver. The default is rolling/; to use lts/, pass
+# that subfolder as the expected folder.
 _SUBFOLDERS = (".", "rolling")
 
 

@@ -4,7 +4,11 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 
 
 def batch_sizes(config: Configuration, usual: int) -> tuple[int, int]:
-    """A dynamic cell avoids 1, which torch never keeps symbolic. Its second size is odd."""
+    """The two sizes differ only in a dynamic cell under the strict protocol.
+
+    Such a cell avoids a size of 1 unless the user asks for it, because torch never keeps 1
+    symbolic. Its second size is odd.
+    """
     first = config.batch_size or usual
     if config.shape == "static" or config.protocol == "upstream":
         return first, first

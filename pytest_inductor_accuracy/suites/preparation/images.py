@@ -40,7 +40,10 @@ def image_workload(
 
 
 def varied_images(batch: int, size: tuple[int, ...]) -> torch.Tensor:
-    """Noise at several scales. White noise alone averages out, and all images pool alike."""
+    """Random images with noise at several scales.
+
+    Pooling averages white noise away, so with that alone every image would give the same features.
+    """
     images = torch.randn(batch, *size)
     for cells in (2, 8, 32):
         images += functional.interpolate(torch.randn(batch, size[0], cells, cells), size[1:])

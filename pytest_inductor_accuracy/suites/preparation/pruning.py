@@ -28,18 +28,19 @@ def prune_repeats(model: nn.Module, inputs: Inputs) -> None:
             if kind in kinds and block in removable:
                 del chain._modules[list(originals[chain])[index]]
             kinds.add(kind)
-        if isinstance(chain, nn.ModuleList):  # It finds its members by their numbers.
+        # A ModuleList looks its members up by index, so renumber them without gaps.
+        if isinstance(chain, nn.ModuleList):
             chain._modules = {str(index): block for index, block in enumerate(chain)}
     try:
         invoke(model, inputs)
     except Exception:
-        log.warning("the model counts on its depth, so it keeps every block")
+        log.warning("the model does not run without its repeated blocks, so all are kept")
         for chain, blocks in originals.items():
             chain._modules = blocks
 
 
 def _chained_blocks(model: nn.Module, chains: list[Any], inputs: Inputs) -> set[nn.Module]:
-    """Blocks with weights that take their neighbour's output, and keep its shape."""
+    """The removable blocks: those with weights that map the previous output to the same shape."""
     previous = {b: a for chain in chains for a, b in itertools.pairwise(chain)}
     outputs: dict[nn.Module, Any] = {}
     chained = set()
@@ -65,14 +66,17 @@ def _shapes(value: Any) -> Any:
 
 
 def _kind(block: nn.Module | None) -> str:
-    """Types, weight shapes and discrete settings, such as a window's shift."""
+    """A key that is equal for repeated blocks.
+
+    It covers module types, weight shapes and discrete settings, such as a Swin window's shift.
+    """
     if block is None:
         return ""
     settings = [
         (type(module), value)
         for module in block.modules()
         for name, value in vars(module).items()
-        # transformers numbers its layers, which makes them no different in kind.
+        # Ignore layer_idx, which transformers sets differently in otherwise identical layers.
         if isinstance(value, int | tuple | str) and name != "layer_idx"
     ]
     return repr((settings, [weight.shape for weight in block.parameters()]))

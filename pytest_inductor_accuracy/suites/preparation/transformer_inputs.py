@@ -17,7 +17,7 @@ _SAMPLES_PER_TOKEN = 125
 def make_inputs(
     model: Any, batch: int, length: int, labels: bool, padded: bool = False
 ) -> dict[str, torch.Tensor]:
-    """With `padded`, the last row ends early, and an attention mask says so."""
+    """With `padded`, an attention mask marks the end of the last sequence as padding."""
     config, task = model.config, type(model).__name__
     text = config.get_text_config()
     accepted = inspect.signature(model.forward).parameters
@@ -54,7 +54,11 @@ def make_inputs(
 
 
 def _padding(config: Any, length: int) -> int:
-    """Where a whole chunk is masked, Reformer's float32 and fp64 results have little in common."""
+    """The number of tokens to mask.
+
+    It stays below Reformer's attention chunk, because that model's float32 and fp64 results differ
+    widely when a whole chunk is masked.
+    """
     chunk: int = getattr(config, "local_attn_chunk_length", length)
     return min(length // 4, chunk // 2)
 
@@ -65,7 +69,8 @@ def _main_input(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
         choices = (_CHOICES,) if type(model).__name__.endswith("MultipleChoice") else ()
         tokens = _tokens(config.get_text_config(), (batch, *choices, length))
         if config.is_encoder_decoder and isinstance(config.eos_token_id, int):
-            tokens[..., -1] = config.eos_token_id  # Their heads look for it.
+            # The classification heads of encoder-decoder models look for the EOS token.
+            tokens[..., -1] = config.eos_token_id
         return {name: tokens}
     if name == "pixel_values":
         return {name: _pixels(getattr(config, "vision_config", config), batch)}
@@ -80,7 +85,7 @@ def _main_input(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
 
 
 def _tokens(config: Any, shape: tuple[int, ...]) -> torch.Tensor:
-    """Without padding and the other special tokens, which change what a model computes."""
+    """Random token ids, avoiding padding and other special tokens, which models treat specially."""
     tokens = torch.randint(config.vocab_size, shape)
     special = {
         v for name, v in vars(config).items() if name.endswith("_token_id") and type(v) is int

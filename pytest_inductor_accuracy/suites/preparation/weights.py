@@ -29,10 +29,11 @@ _LARGEST_BOOST = 8.0
 # Attention that is nearly uniform would hide faults in its queries and keys.
 _QUERY_OR_KEY = re.compile(r"(q|k|qkv|query|key)(_proj|_lin)?")
 _QUERY_AND_KEY_SIZE = 1.6
-# Residual branches as strong as their trunk make a deep model chaotic.
+# Keep residual branches weaker than the main path, or a deep model amplifies rounding errors.
 _BRANCH_SIZE = 0.35
 _HIDDEN_SIZE = 0.6
-# Calibration leaves weaker layers alone: T5 folds attention's scale into its queries.
+# Calibration does not rescale a layer whose gain is below this, because it may be small on purpose:
+# T5 folds attention's scale into its query weights.
 _WEAK_GAIN = 0.14
 _SAMPLED_ROWS = 64
 
@@ -57,7 +58,8 @@ def give_signal(model: nn.Module, calibration: Inputs) -> None:
 
 
 def _is_constant(weight: torch.Tensor) -> bool:
-    ends = weight.flatten()[[0, len(weight.flatten()) // 2, -1]]  # Spares a pass over most.
+    # Check three elements first, which rules out most weights without reading all of them.
+    ends = weight.flatten()[[0, len(weight.flatten()) // 2, -1]]
     return bool(ends.min() == ends.max() and weight.min() == weight.max())
 
 
@@ -71,14 +73,17 @@ def _varied(name: str, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _strengthen_if_faint(layer: nn.Linear) -> None:
-    """BEiT's head and gMLP's gates start so small that they give out their bias alone."""
+    """Scale up weights so small that the output is just the bias (BEiT's head, gMLP's gates)."""
     gain = _rms(layer.weight[:_SAMPLED_ROWS]) * math.sqrt(layer.in_features)
     if 0 < gain < _WEAK_GAIN:
         layer.weight.div_(gain)
 
 
 def _calibrate(model: nn.Module, inputs: Inputs, repeats: Counter[nn.Module]) -> Counter[nn.Module]:
-    """One pass that fits each layer to what reaches it first. Returns how often each was called."""
+    """Run the model once, and adjust each layer to the first input that it gets.
+
+    Returns how often each layer was called. `repeats` is that count from an earlier pass, if any.
+    """
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     calls: Counter[nn.Module] = Counter()
 
@@ -113,15 +118,19 @@ def _calibrate(model: nn.Module, inputs: Inputs, repeats: Counter[nn.Module]) ->
 def _fit_batch_norm(norm: Any, features: torch.Tensor) -> None:
     variance, mean = torch.var_mean(features.transpose(0, 1).flatten(1), 1, correction=0)
     norm.running_mean.copy_(mean)
-    # A channel that is nearly constant on this batch must not blow up on the next.
+    # Pad the variance, or a channel that is nearly constant in this batch would blow up in another.
     norm.running_var.copy_(variance + _SPREAD * variance.mean() + 1e-5)
-    # Centred on a ReLU's kink, each layer amplifies rounding errors, until they drown any fault.
+    # Shift the output away from zero. With values centred on a ReLU's kink, each layer amplifies
+    # rounding errors, until they are large enough to hide a real fault.
     if norm.bias is not None:
         norm.bias.add_(norm.weight.abs() * _BATCH_NORM_SHIFT)
 
 
 def _activated_before_their_norm(model: nn.Module) -> Iterator[nn.Module]:
-    """Convolutions such as ConvMixer's, whose BatchNorm comes too late to shift them."""
+    """Convolutions that are followed by an activation and only then a BatchNorm, as in ConvMixer.
+
+    That BatchNorm cannot shift values away from the activation's kink, so the convolution must.
+    """
     for chain in model.modules():
         steps = list(chain) if isinstance(chain, nn.Sequential) else []
         for layer, activation, norm in zip(steps, steps[1:], steps[2:], strict=False):
@@ -137,13 +146,14 @@ def _shift_off_the_kink(layer: Any, features: torch.Tensor, output: torch.Tensor
 
 
 def _fit_layer(name: str, repeats: int, layer: Any, features: torch.Tensor, output: Any) -> Any:
-    """Bring a layer's output to a size at which it matters."""
+    """Rescale a layer's weights, so that its output is large enough to affect the model's."""
     if not isinstance(output, torch.Tensor):
         return None
     on_tokens = isinstance(layer, nn.Linear) and output.ndim > 2
     common = None
     if on_tokens and layer.bias is not None:
-        # What all tokens share grows with depth, until attention has nothing to choose between.
+        # Subtract the mean over tokens. It would otherwise grow with depth, until all tokens look
+        # alike and attention is uniform.
         common = (output - layer.bias).flatten(0, -2).mean(0)
         output = output - layer.bias - common
     size, wanted = _rms(output), _token_layer_size(name, layer, repeats) if on_tokens else 1.0
@@ -161,7 +171,7 @@ def _token_layer_size(name: str, layer: nn.Linear, repeats: int) -> float:
         return _QUERY_AND_KEY_SIZE
     if layer.out_features > layer.in_features:
         return _HIDDEN_SIZE
-    # A block that is applied again and again, as in ALBERT, drives all tokens to one point.
+    # Weaken a block that is applied repeatedly, as in ALBERT, or all tokens converge to one value.
     return _BRANCH_SIZE / math.sqrt(repeats)
 
 
