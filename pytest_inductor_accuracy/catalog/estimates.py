@@ -11,6 +11,7 @@ from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64
 
 SIZES_FILE = Path(__file__).with_name("sizes.csv")
 
@@ -24,8 +25,6 @@ _COPIES_IN_TRAINING = 11.0
 _COPIES_FOR_FP64 = 2
 _COPIES_FOR_AOTI = 2
 _COPIES_OF_LARGEST_WEIGHT = 2
-# The upstream protocol copies a model to fp64 only up to this size, as in check/upstream.py.
-_LARGEST_COPIED_TO_FP64 = 1024
 
 # Memory for a batch, as multiples of its float32 sizes. The outputs of two calls are kept, both
 # from eager and from the fp64 reference, whose values are twice as large.
@@ -67,7 +66,7 @@ def _for_weights(config: Configuration, weights: int, largest: int) -> float:
     copies = _COPIES_IN_TRAINING
     if not config.training:
         copies = 1 + _COPIES_FOR_FP64 * (
-            config.protocol == "upstream" and weights <= _LARGEST_COPIED_TO_FP64
+            config.protocol == "upstream" and weights * _MIB <= LARGEST_COPIED_TO_FP64
         )
         copies += config.dtype.startswith("amp") / 2  # Autocast's copy is half the size.
         copies += config.freezing + _COPIES_FOR_AOTI * (config.wrapper == "aoti")

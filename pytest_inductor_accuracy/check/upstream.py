@@ -21,16 +21,13 @@ from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.leaves import holds_numbers, tensors_in
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 log = logging.getLogger(__name__)
-
-# A model with more bytes of weights than this is not copied to fp64, but widened as it runs.
-_LARGEST_COPIED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ def _run_fp64(subject: Subject, rules: UpstreamRules) -> tuple[Any, list[str]]:
 
 def _too_large_to_copy(subject: Subject) -> bool:
     can_widen = subject.loaded.read_only_weights and not subject.config.training
-    return can_widen and sum(w.nbytes for w in subject.model.parameters()) > _LARGEST_COPIED
+    return can_widen and sum(w.nbytes for w in subject.model.parameters()) > LARGEST_COPIED_TO_FP64
 
 
 def _nans_are_equal(config: Configuration) -> bool:

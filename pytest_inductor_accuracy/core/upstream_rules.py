@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A model with more bytes of weights than this is not copied to fp64, but widened as it runs.
+LARGEST_COPIED_TO_FP64 = 1 << 30
+
 
 @dataclass(frozen=True)
 class UpstreamRules:

@@ -14,7 +14,7 @@ from pytest_inductor_accuracy.execution.admission import Ticket
 INTERVAL_SECONDS = 30
 
 # A run that is estimated to take at least this many seconds gets a warning.
-_HOURS = 2 * 3600
+_LONG_RUN_SECONDS = 2 * 3600
 # The durations, in seconds, from which a larger unit is printed.
 _SHOW_MINUTES_FROM = 120
 _SHOW_HOURS_FROM = 7200
@@ -23,7 +23,7 @@ _SHOW_HOURS_FROM = 7200
 def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
     full = [cell for cell in cells if cell.built_in and cell.config.scale == "full"]
     seconds = sum(map(estimate_seconds, full)) / at_once
-    if seconds < _HOURS:
+    if seconds < _LONG_RUN_SECONDS:
         return None
     return (
         f"With empty caches, these {len(full)} full-size cells take roughly {_duration(seconds)}, "

@@ -43,8 +43,7 @@ def share_header_lookups(folder: Path) -> None:
     """Cache the path of each precompiled header in `folder`, for all the cells of a run.
 
     Otherwise every cell runs the preprocessor on the header just to compute that path. That step is
-    also how Inductor notices a changed header, so `folder` must not outlive the run. The review of
-    https://github.com/pytorch/pytorch/pull/144002 discusses hashing the header's content.
+    also how Inductor notices a changed header, so `folder` must not outlive the run.
     """
     from torch._inductor import codecache
 
