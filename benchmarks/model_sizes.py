@@ -1,8 +1,13 @@
-"""Rewrites catalog/sizes.csv, from which cells' memory and time are estimated.
+"""Updates catalog/sizes.csv, from which cells' memory and time are estimated.
 
-Run it after adding a model. Each runs once on the meta device: no memory, and a few minutes.
+python -m benchmarks.model_sizes [NAME ...]
+
+It measures the named models, or in a few minutes all of them. Each runs once on the meta device,
+which takes no memory. A model whose library is not installed keeps its row.
 """
 
+import argparse
+import contextlib
 import csv
 import math
 from collections.abc import Iterable
@@ -86,7 +91,7 @@ def measure(suite: str, name: str) -> dict[str, Any]:
         "suite": suite,
         "model": name,
         "weights": mebibytes(weights),
-        "largest_weight": mebibytes([max(weights)]),
+        "largest_weight": mebibytes([max(weights, default=0)]),
         "outputs": mebibytes(tensor.nbytes for _, tensor in tensors_in(outputs)),
         "largest_activation": mebibytes([max(activations.sizes)]),
         "saved_for_backward": mebibytes(saved),
@@ -94,22 +99,30 @@ def measure(suite: str, name: str) -> dict[str, Any]:
         "distinct_operators": len(set(activations.operators)),
         "gigaflops": math.ceil(activations.flops / 1e9),
         "small_weights": mebibytes(small_weights),
-        "small_largest_weight": mebibytes([max(small_weights)]),
+        "small_largest_weight": mebibytes([max(small_weights, default=0)]),
     }
 
 
 def main() -> None:
-    rows = []
-    for suite in SUITES:
-        for name in catalog.model_names(suite):
-            try:
-                rows.append(measure(suite, name))
-            except CannotRunHere:
-                continue
+    listed = [(suite, name) for suite in SUITES for name in catalog.model_names(suite)]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    wanted = set(parser.parse_args().names)
+    if unknown := wanted - {name for _, name in listed}:
+        parser.error(f"no suite lists {min(unknown)}")
+    with SIZES_FILE.open(newline="", encoding="utf-8") as file:
+        rows = {(row["suite"], row["model"]): row for row in csv.DictReader(file)}
+    for suite, name in listed:
+        if name in wanted or not wanted:
+            with contextlib.suppress(CannotRunHere):
+                rows[suite, name] = measure(suite, name)
+    kept = [rows[key] for key in listed if key in rows]
     with SIZES_FILE.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(file, list(kept[0]), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows(kept)
 
 
 if __name__ == "__main__":

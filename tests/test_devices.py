@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pytest_inductor_accuracy.child.probe import describe_device
+from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, DeviceType
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn
@@ -85,3 +86,28 @@ def test_cudagraphs_reach_inductor_and_a_skip_is_reported(card):
     result = check(torch.sin, randn(3), device="cuda", cudagraphs=True, backend="inductor")
     assert result.counters["cudagraph_skips"] > 0  # Inductor tried, and found CPU tensors.
     assert "without cudagraphs" in result.notes[0]
+
+
+def test_the_card_and_its_settings_are_as_before_after_a_check(card):
+    card.module.current_device.return_value = 3
+    assert check(torch.sin, randn(3), device=card.kind).status is Status.PASS
+    card.module.set_device.assert_called_with(3)
+    card.module.set_rng_state.assert_called_with(card.module.get_rng_state.return_value, 3)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_card_that_a_kernel_has_broken_still_gives_the_result(card):
+    broken = RuntimeError("an illegal memory access was encountered")
+    card.module.synchronize.side_effect = [None] * 6 + [broken]
+    card.module.set_device.side_effect = [None, broken]
+    card.module.set_rng_state.side_effect = broken
+    assert check(torch.sin, randn(3), device=card.kind).status is Status.FAIL_TO_RUN
+
+
+@pytest.mark.parametrize("kind", ["mps", "vendors_own"])
+def test_a_new_type_of_device_is_absent_here_and_leaves_cpu_cells_alone(monkeypatch, kind):
+    if kind == "mps" and torch.mps.is_available():
+        pytest.skip("needs a machine without one")
+    monkeypatch.setitem(DEVICE_TYPES, kind, DeviceType(kind))
+    assert f"no {kind} device" in describe_device(kind)["absent"]
+    assert check(torch.sin, randn(3)).status is Status.PASS

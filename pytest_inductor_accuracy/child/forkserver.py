@@ -45,7 +45,7 @@ def _warm_up() -> bool:
         from pytest_inductor_accuracy.tensors import devices, internals
 
         internals.warm_up()
-        return not devices.any_accelerator_is_visible()
+        return all(device.why_absent() for device in devices.accelerators())
     except Exception:
         traceback.print_exc()
         return False

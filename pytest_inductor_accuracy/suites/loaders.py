@@ -18,6 +18,7 @@ class Loader(Protocol):
     def load(self, job: Job) -> Loaded:
         """Build the job's model and inputs. The check has seeded torch, and casts them afterwards.
 
+        It must apply the configuration's `batch_size`, `scale` and `pretrained` itself.
         Raise CannotRunHere to skip the cell, or BrokenEnvironment to blame the installation.
         """
 

@@ -35,10 +35,11 @@ class Device:
 
     @property
     def _module(self) -> Any:
-        return getattr(torch, self.kind)
+        """None for a vendor's device whose package is not installed."""
+        return getattr(torch, self.kind, None)
 
     def why_absent(self) -> str | None:
-        if self._module.is_available():
+        if self._module is not None and self._module.is_available():
             return None
         return f"torch {torch.__version__} finds no {self.kind} device on this machine"
 
@@ -83,6 +84,20 @@ class Device:
         """It changes whenever a model on this device draws a random number through torch."""
         states = [torch.get_rng_state(), self._module.get_rng_state(self.card)]
         return torch.cat(states).numpy().tobytes()
+
+    @contextlib.contextmanager
+    def restoring_generators(self) -> Iterator[None]:
+        """On exit, each card of this type that is in use has its earlier random state again."""
+        module = self._module
+        # Reading a generator would start a device that the process has not used yet.
+        in_use = module is not None and getattr(module, "is_initialized", module.is_available)()
+        states = [module.get_rng_state(card) for card in range(self.count() if in_use else 0)]
+        try:
+            yield
+        finally:
+            with unless_the_card_is_broken():
+                for card, state in enumerate(states):
+                    module.set_rng_state(state, card)
 
     @contextlib.contextmanager
     def _current_card(self) -> Iterator[None]:
@@ -142,25 +157,9 @@ def open_device(kind: str, card: int = 0) -> Device:
     return _SUBCLASSES.get(kind, Device)(kind, card)
 
 
-def any_accelerator_is_visible() -> bool:
-    return any(module.is_available() for module in _accelerator_modules())
-
-
-@contextlib.contextmanager
-def restoring_card_generators() -> Iterator[None]:
-    """torch.manual_seed() seeds every card of every accelerator, so all in use are restored."""
-    in_use = [module for module in _accelerator_modules() if module.is_initialized()]
-    saved = [(module, module.get_rng_state_all()) for module in in_use]
-    try:
-        yield
-    finally:
-        with unless_the_card_is_broken():
-            for module, states in saved:
-                module.set_rng_state_all(states)
-
-
-def _accelerator_modules() -> list[Any]:
-    return [getattr(torch, name) for name, known in DEVICE_TYPES.items() if known.is_accelerator]
+def accelerators() -> list[Device]:
+    """The first card of each known type, whether or not this machine has one."""
+    return [open_device(name) for name, known in DEVICE_TYPES.items() if known.is_accelerator]
 
 
 def unless_the_card_is_broken() -> contextlib.suppress:

@@ -8,10 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.tensors.devices import (
-    restoring_card_generators,
-    unless_the_card_is_broken,
-)
+from pytest_inductor_accuracy.tensors.devices import accelerators, unless_the_card_is_broken
 
 _later_seeds = random.Random()
 
@@ -25,8 +22,10 @@ def borrowed_generators() -> Iterator[None]:
     with (
         mock.patch.object(torch, "seed", _repeatable_seed),
         mock.patch.object(torch.random, "seed", _repeatable_seed),
-        restoring_card_generators(),
+        contextlib.ExitStack() as cards,
     ):
+        for device in accelerators():  # torch.manual_seed() seeds all of them.
+            cards.enter_context(device.restoring_generators())
         try:
             yield
         finally:
