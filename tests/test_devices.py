@@ -111,3 +111,10 @@ def test_a_new_type_of_device_is_absent_here_and_leaves_cpu_cells_alone(monkeypa
     monkeypatch.setitem(DEVICE_TYPES, kind, DeviceType(kind))
     assert f"no {kind} device" in describe_device(kind)["absent"]
     assert check(torch.sin, randn(3)).status is Status.PASS
+
+
+def test_a_fresh_process_selects_no_card_but_its_own(card):
+    card.module.is_initialized.return_value = False
+    with open_device(card.kind, card=2).activated():
+        pass
+    assert {call.args for call in card.module.set_device.call_args_list} == {(2,)}

@@ -16,7 +16,7 @@ from pytest_inductor_accuracy import Workload
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.pipeline import check_workload
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
 from tests.checking import Stateful, compiling, randn
 
@@ -139,3 +139,24 @@ def test_a_model_with_a_lock_or_lazy_weights_is_left_alone_too():
 def test_the_upstream_protocol_needs_its_rules():
     with pytest.raises(ValueError, match="upstream_rules"):
         CheckOptions(Configuration(protocol="upstream"))
+
+
+def test_flags_that_torchs_test_utilities_have_frozen_are_set_and_restored(monkeypatch):
+    switches = torch.backends.flags_frozen.__globals__
+    monkeypatch.setitem(switches, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    before = global_state()
+    assert check(torch.sin, randn(3)).status is Status.PASS
+    assert global_state() == before and torch.backends.flags_frozen()
+
+
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+def test_a_models_stop_iteration_is_reported_as_itself(protocol):
+    result = check(lambda x: next(iter(())), randn(3), protocol=protocol)
+    assert (result.status, result.reason) == (Status.EAGER_1ST_RUN_FAIL, "StopIteration")
+
+
+def test_a_result_with_a_numpy_multiplier_can_be_sent_on():
+    options = CheckOptions(Configuration(backend="eager"))
+    result = check_workload(Workload(torch.sin, (randn(3),)), options, np.sqrt(20))
+    assert Result.from_dict(result.to_dict()).resolution == result.resolution > 0

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
+from pytest_inductor_accuracy.check.runs.program import call_in_turn
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, describe_error
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.text import clip
@@ -42,6 +43,7 @@ _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
 def result_of_exception(error: BaseException, blame: Status) -> Result:
     """The status is `blame`, unless the error asks for a skip or shows that the machine failed."""
+    error = _as_the_model_raised_it(error)
     if isinstance(error, CannotRunHere) or _is_pytests_skip(error):
         return Result(Status.SKIPPED, str(error))
     detail = _traceback(error)
@@ -58,6 +60,15 @@ def out_of_memory(error: BaseException) -> bool:
         isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
         for cause in _causes(error)
     )
+
+
+def _as_the_model_raised_it(error: BaseException) -> BaseException:
+    """Python turns a StopIteration into a RuntimeError as it leaves our generator of calls."""
+    cause = error.__cause__
+    frames = cause.__traceback__ if isinstance(cause, StopIteration) else None
+    if cause and frames and frames.tb_frame.f_code is call_in_turn.__code__:
+        return cause
+    return error
 
 
 def _is_pytests_skip(error: BaseException) -> bool:

@@ -1,20 +1,19 @@
 """The strict protocol: two eager runs and a reference, and then a comparison of every value."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_inductor_accuracy.check.compare.assessment import (
-    Assessment,
-    Measurement,
     assess,
     measure,
 )
 from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.evidence import word_comparison
-from pytest_inductor_accuracy.check.compare.noise import Noise
+from pytest_inductor_accuracy.check.compare.noise import Noise, Sample
 from pytest_inductor_accuracy.check.compare.pairing import (
+    Target,
     Targets,
     pair_with_reference,
     pair_with_targets,
@@ -84,16 +83,16 @@ class StrictCheck:
             # An AOTInductor package keeps its buffers to itself. They show only in later outputs.
             eager, run = without_state(eager), without_state(run)
         measurements = measure(pair_with_targets(self.targets, run))
-        assessments = [self._assess_with_enough_noise(each) for each in measurements]
+        assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
         return word_comparison(eager, run, assessments)
 
-    def _assess_with_enough_noise(self, measurement: Measurement) -> Assessment:
-        """Eager runs again, with jittered weights, for as long as a value is near its limit."""
-        target = measurement.target
-        while (assessment := assess(measurement, self.noise)) is None:
+    def _growing_samples(self, target: Target) -> Iterator[list[Sample]]:
+        """The samples at hand, and then on each request one more run with jittered weights."""
+        yield from self.noise.growing_samples(target)
+        while not self.noise.is_complete(target):
             number, steps = self.noise.next_jitter(target)
             self.noise.add_jittered(steps, run_jittered(self.subject, number, steps, self.announce))
-        return assessment
+            yield self.noise.samples(target)
 
 
 def prepare_strict(

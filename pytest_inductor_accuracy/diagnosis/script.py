@@ -37,7 +37,7 @@ from pytest_inductor_accuracy.tensors.leaves import tensors_in
 _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
 # The modules of the check that the script runs too, by the names that `script_body` gives them.
-_COPIED = {"_leaves": leaves, "_calls": calls, "_program": program}
+_COPIED = {"_checks_leaves": leaves, "_checks_calls": calls, "_checks_program": program}
 
 
 class CannotWrite(Exception):

@@ -17,9 +17,9 @@ import numpy as _numpy
 import torch
 import torch._inductor.config
 
-from pytest_inductor_accuracy.check.runs import program as _program
-from pytest_inductor_accuracy.tensors import calls as _calls
-from pytest_inductor_accuracy.tensors import leaves as _leaves
+from pytest_inductor_accuracy.check.runs import program as _checks_program
+from pytest_inductor_accuracy.tensors import calls as _checks_calls
+from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
 
 _Any = _typing.Any
 
@@ -28,18 +28,18 @@ def _beside_this_script(name: str) -> _pathlib.Path:
     return _pathlib.Path(__file__).with_name(name)
 
 
-def _named(value: _Any, path: str) -> dict[str, _Any]:
-    return dict(_leaves.walk(value, path))
+def _leaves_by_path(value: _Any, path: str) -> dict[str, _Any]:
+    return dict(_checks_leaves.walk(value, path))
 
 
 def _state(model: torch.nn.Module) -> dict[str, _Any]:
     """Weights, buffers, and the tensors and numbers that modules keep in attributes."""
-    attributes = {f"model.{name}": value for name, value in _leaves.attribute_state(model)}
-    return dict(_leaves.tensors_in(model, "model")) | attributes
+    attributes = {f"model.{name}": value for name, value in _checks_leaves.attribute_state(model)}
+    return dict(_checks_leaves.tensors_in(model, "model")) | attributes
 
 
 def _snapshot(value: _Any) -> _Any:
-    if isinstance(value, _leaves.Container | _leaves.Opaque):
+    if isinstance(value, _checks_leaves.Container | _checks_leaves.Opaque):
         return f"a {value.type_name}"
     if isinstance(value, _numpy.ndarray | _numbers.Number):
         value = torch.from_numpy(_numpy.array(value))
@@ -109,14 +109,14 @@ class _Reproduction:
         if model is None:
             self.seed()
             model, loss = self.builder()
-            model = _calls.as_module(model).get_submodule(settings["submodule"])
+            model = _checks_calls.as_module(model).get_submodule(settings["submodule"])
             model.to(settings["device"], getattr(torch, settings["dtype"]))
             model.load_state_dict(data["weights"], assign=True)
             for module, training in zip(model.modules(), data["training"], strict=True):
                 module.training = training
         if how == "fp64":
             model.double()
-            for tensor in _tensors(_named(data["calls"], "")).values():
+            for tensor in _tensors(_leaves_by_path(data["calls"], "")).values():
                 tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
         return model, data["calls"], None if settings["submodule"] else loss
 
@@ -128,7 +128,7 @@ class _Reproduction:
     def compile(self, model: _Any, calls: list[_Any]) -> _Any:
         backend, shapes = self.settings["backend"], torch.export.ShapesCollection()
         for inputs in calls:
-            for name, tensor in _tensors(_named(inputs, "inputs")).items():
+            for name, tensor in _tensors(_leaves_by_path(inputs, "inputs")).items():
                 dims = self.settings["dynamic"].get(name, [])
                 if backend == "aoti":
                     shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
@@ -140,7 +140,7 @@ class _Reproduction:
         packages: dict[str, _Any] = {}
 
         def exported(*args: _Any, **kwargs: _Any) -> _Any:
-            sizes = [t.shape for t in _tensors(_named((args, kwargs), "")).values()]
+            sizes = [t.shape for t in _tensors(_leaves_by_path((args, kwargs), "")).values()]
             key = "" if self.settings["dynamic"] else str(sizes)
             if key not in packages:
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
@@ -160,16 +160,16 @@ class _Reproduction:
         torch.set_grad_enabled(settings["training"])
         before, seen = torch.get_rng_state(), {}
         earlier: dict[str, _Any] = {}
-        program = _program.call_in_turn(
+        program = _checks_program.call_in_turn(
             forward,
             calls,
             lambda: torch.autocast(settings["device"], amp, amp is not None and how != "fp64"),
             loss_of,
-            _program.backpropagate if settings["training"] else None,
+            _checks_program.backpropagate if settings["training"] else None,
         )
         for index, returned in enumerate(program):
-            outputs = _named(returned, "output")
-            others = _named(calls[index], "inputs") | _state(model)
+            outputs = _leaves_by_path(returned, "output")
+            others = _leaves_by_path(calls[index], "inputs") | _state(model)
             grads = {
                 f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
                 for name, t in _tensors(others).items()

@@ -89,9 +89,9 @@ class Device:
     def restoring_generators(self) -> Iterator[None]:
         """On exit, each card of this type that is in use has its earlier random state again."""
         module = self._module
-        # Reading a generator would start a device that the process has not used yet.
-        in_use = module is not None and getattr(module, "is_initialized", module.is_available)()
-        states = [module.get_rng_state(card) for card in range(self.count() if in_use else 0)]
+        states = [
+            module.get_rng_state(card) for card in range(self.count() if self._in_use() else 0)
+        ]
         try:
             yield
         finally:
@@ -99,9 +99,16 @@ class Device:
                 for card, state in enumerate(states):
                     module.set_rng_state(state, card)
 
+    def _in_use(self) -> bool:
+        """Whether this process has started the device. Most questions to it would start it."""
+        module = self._module
+        return module is not None and getattr(module, "is_initialized", module.is_available)()
+
     @contextlib.contextmanager
     def _current_card(self) -> Iterator[None]:
-        before = self._module.current_device()
+        # Selecting a card takes some of its memory. So a fresh child must not go "back" to card 0,
+        # which may be running another cell.
+        before = self._module.current_device() if self._in_use() else self.card
         self._module.set_device(self.card)
         try:
             yield

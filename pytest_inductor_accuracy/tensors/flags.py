@@ -38,14 +38,16 @@ def _without_tf32() -> Iterator[None]:
         matmul_precision = torch.get_float32_matmul_precision()
     with contextlib.suppress(RuntimeError):
         cudnn_allows = backends.cudnn.allow_tf32
-    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+    with internals.backend_flags_unfrozen():
+        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(matmul_precision)
-        backends.cudnn.allow_tf32 = cudnn_allows
-        for part, precision in zip(parts, newer, strict=True):
-            part.fp32_precision = precision
+        with internals.backend_flags_unfrozen():
+            torch.set_float32_matmul_precision(matmul_precision)
+            backends.cudnn.allow_tf32 = cudnn_allows
+            for part, precision in zip(parts, newer, strict=True):
+                part.fp32_precision = precision
 
 
 @contextlib.contextmanager
@@ -63,11 +65,13 @@ def deterministic_algorithms() -> Iterator[None]:
 @contextlib.contextmanager
 def backend_flag(backend: Any, name: str, value: bool) -> Iterator[None]:
     before = bool(getattr(backend, name))
-    setattr(backend, name, value)
+    with internals.backend_flags_unfrozen():
+        setattr(backend, name, value)
     try:
         yield
     finally:
-        setattr(backend, name, before)
+        with internals.backend_flags_unfrozen():
+            setattr(backend, name, before)
 
 
 @contextlib.contextmanager

@@ -100,6 +100,11 @@ def recompile_options() -> dict[str, Any]:
     return {"recompile_limit": limit, "fail_on_recompile_limit_hit": True}
 
 
+def backend_flags_unfrozen() -> contextlib.AbstractContextManager[None]:
+    """Importing torch's own test utilities forbids plain assignment to torch.backends' flags."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
 @contextlib.contextmanager
 def restoring_inductor_setting(key: str) -> Iterator[None]:
     with torch._inductor.config.patch({key: getattr(torch._inductor.config, key)}):

@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.check.compare.bounds import (
     Yardstick,
     unexplained_integers,
 )
-from pytest_inductor_accuracy.check.compare.noise import Noise, Sample, limit_of
+from pytest_inductor_accuracy.check.compare.noise import Sample, limit_of
 from pytest_inductor_accuracy.check.compare.pairing import Target
 from pytest_inductor_accuracy.check.runs.observation import Kind
 from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
@@ -84,14 +84,13 @@ def measure(pairs: Iterable[tuple[Target, torch.Tensor]]) -> Iterator[Measuremen
             yield Measurement(target, numbers)
 
 
-def assess(measurement: Measurement, noise: Noise) -> Assessment | None:
-    """Uses the fewest samples of noise that settle the matter. None if it needs one more."""
-    assessment = None
-    for samples in noise.growing_samples(measurement.target):
+def assess(measurement: Measurement, growing_samples: Iterable[Sequence[Sample]]) -> Assessment:
+    """Tries ever more samples of noise, and takes no more than it needs to settle the matter."""
+    for samples in growing_samples:
         assessment = _assess_against(measurement, samples)
         if assessment.is_settled:
-            return assessment
-    return assessment if noise.is_complete(measurement.target) else None
+            break
+    return assessment
 
 
 def summarise(figures: Iterable[tuple[Target, float]]) -> float | None:

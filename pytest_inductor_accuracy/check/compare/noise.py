@@ -35,7 +35,7 @@ class Sample:
 class Noise:
     """Eager's second run, and the jittered runs that have been made so far.
 
-    `prepare_strict` makes it. When `assess` finds too few samples for a target, `StrictCheck` asks
+    `prepare_strict` makes it. When `assess` wants more samples for a target, `StrictCheck` asks
     `next_jitter` which run to make, and gives that run to `add_jittered`.
     """
 
