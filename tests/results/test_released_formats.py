@@ -1,13 +1,12 @@
 """Files that a released version wrote must open whole.
 
-released/<commit>/ holds the unedited output of real runs of that commit. `first` ran five small
+tests/released/<commit>/ is the unedited output of real runs of that commit. `first` ran five small
 models and one of TorchBench's, with --confirm, --diagnose and --update-expected, and so wrote
 `expected`. `second` is shard 1/2 of a later run against those rows.
 """
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -20,6 +19,7 @@ from pytest_inductor_accuracy.expectations.platforms import read_platforms
 from pytest_inductor_accuracy.expectations.update import update_expectations
 from pytest_inductor_accuracy.results.plan import read_plan
 from pytest_inductor_accuracy.results.saved import read_records
+from tests.conftest import CHECKOUT
 from tests.records import PLATFORM, record
 
 CSV = "expected/test_models/inference-float32-static-default-cpu-backend_eager.csv"
@@ -27,7 +27,7 @@ CSV = "expected/test_models/inference-float32-static-default-cpu-backend_eager.c
 
 @pytest.fixture
 def released(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "released/a3c8df6", tmp_path / "released")
+    return shutil.copytree(CHECKOUT / "tests/released/a3c8df6", tmp_path / "released")
 
 
 def by_model(folder):

@@ -10,8 +10,8 @@ import pytest
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.update import update_expectations
 from tests.records import record
+from tests.results.test_expected_files import HEADER, OWN_FILE, cell, find, write
 from tests.seeded import given, st
-from tests.test_expected_files import HEADER, OWN_FILE, cell, find, write
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links and owners")
 OFF = "{} is off by {} of its RMS, 31 times its limit, on call 1".format
