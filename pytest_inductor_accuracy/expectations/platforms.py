@@ -7,8 +7,9 @@ of the CSV moves its content into platforms.json.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 from filelock import SoftFileLock
@@ -26,19 +27,27 @@ _FORMAT_VERSION = 1
 
 @dataclass
 class _Group:
-    """The rows that were recorded with one platform."""
+    """The rows that were recorded with one platform: the models, by the name of their CSV."""
 
     platform: dict[str, str]
-    # In platforms.json: the models, by the name of their CSV.
-    files: dict[str, list[str]] = field(default_factory=dict)
-    # In the older file beside one CSV: the models.
-    models: list[str] = field(default_factory=list)
+    files: dict[str, list[str]]
+
+
+@dataclass
+class _OlderGroup:
+    """The same, in the file beside one CSV."""
+
+    platform: dict[str, str]
+    models: list[str]
 
 
 @dataclass
 class _Content:
-    recorded_with: list[_Group]
+    recorded_with: list[Any]
     format_version: int = _FORMAT_VERSION
+
+
+G = TypeVar("G", _Group, _OlderGroup)
 
 
 def read_platforms(csv: Path) -> dict[str, Platform]:
@@ -69,32 +78,32 @@ def _read_rows(csv: Path) -> dict[tuple[str, str], Platform]:
     """Platforms by (CSV name, model), from platforms.json and from this CSV's older file."""
     rows: dict[tuple[str, str], Platform] = {
         (file, model): group.platform
-        for group in _read_groups(csv.with_name(PLATFORMS_FILE))
+        for group in _read_groups(csv.with_name(PLATFORMS_FILE), list[_Group])
         for file, models in group.files.items()
         for model in models
     }
-    for group in _read_groups(csv.with_suffix(OLDER_SUFFIX)):
+    for group in _read_groups(csv.with_suffix(OLDER_SUFFIX), list[_OlderGroup]):
         rows |= {(csv.name, model): group.platform for model in group.models}
     return rows
 
 
-def _read_groups(path: Path) -> list[_Group]:
+def _read_groups(path: Path, groups: type[list[G]]) -> list[G]:
     try:
         content = msgspec.convert(read_json(path) or {"recorded_with": []}, _Content)
+        if content.format_version <= _FORMAT_VERSION:
+            return msgspec.convert(content.recorded_with, groups)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
     except (ValueError, msgspec.ValidationError) as error:
         problem = f"not a record of platforms ({error}); delete it to start anew"
         raise InputError(f"{path}: {problem}") from None
-    if content.format_version > _FORMAT_VERSION:
-        raise InputError(f"{path}: written by a newer pytest-inductor-accuracy")
-    return content.recorded_with
+    raise InputError(f"{path}: written by a newer pytest-inductor-accuracy")
 
 
 def _write_rows(path: Path, rows: Mapping[tuple[str, str], Platform]) -> None:
     groups: dict[str, _Group] = {}
     for (file, model), platform in sorted(rows.items()):
-        group = groups.setdefault(json.dumps(platform, sort_keys=True), _Group(dict(platform)))
+        group = groups.setdefault(json.dumps(platform, sort_keys=True), _Group(dict(platform), {}))
         group.files.setdefault(file, []).append(model)
-    recorded = [{"platform": group.platform, "files": group.files} for group in groups.values()]
+    recorded = msgspec.to_builtins(list(groups.values()))
     write_json(path, {"format_version": _FORMAT_VERSION, "recorded_with": recorded})

@@ -121,6 +121,7 @@ def borrowed_compiler() -> Iterator[None]:
     utils = torch._dynamo.utils
     counted = {group: counts.copy() for group, counts in utils.counters.items()}
     records = utils._compilation_metrics.copy()
+    utils.counters.clear()
     try:
         yield
     finally:

@@ -107,6 +107,12 @@ def test_the_callers_counts_are_kept_but_not_taken_for_the_checks():
     assert counters["graph_break"].pop("the caller's") == 5
 
 
+def test_the_callers_counts_are_kept_when_the_check_ends_before_it_compiles():
+    counters["graph_break"]["the caller's"] = 5
+    assert check(raising_on_call(1, ValueError), randn(3)).status is Status.EAGER_1ST_RUN_FAIL
+    assert counters["graph_break"].pop("the caller's") == 5
+
+
 def test_the_caller_gets_none_of_the_checks_compiled_code():
     assert check(Stateful(lambda self, x: x.sin()), randn(3)).counters["unique_graphs"] == 1
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(Stateful.forward.__code__)

@@ -115,3 +115,12 @@ def test_a_malformed_platforms_file_is_named(tmp_path, text, message):
     (tmp_path / "platforms.json").write_text(text)
     with pytest.raises(InputError, match=rf"platforms\.json.*{message}"):
         read_platforms(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("platforms.json", "files"), ("a.platform.json", "models")]
+)
+def test_a_platform_that_lists_no_rows_is_refused(tmp_path, name, key):
+    (tmp_path / name).write_text('{"recorded_with": [{"platform": {}}]}')
+    with pytest.raises(InputError, match=f"{name}.*{key}"):
+        read_platforms(tmp_path / "a.csv")
