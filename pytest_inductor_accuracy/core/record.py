@@ -10,6 +10,7 @@ import msgspec
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.result import Result
 
 FORMAT_VERSION = 1
@@ -20,7 +21,7 @@ Outcome = Literal["passed", "failed", "xfailed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Record:
+class Record(PlainData):
     """A cell's result, its outcome in pytest, and the conditions that it ran under.
 
     `Runner` makes it, and `Controller` appends it to results.jsonl. A stored line is flat: the
@@ -44,7 +45,7 @@ class Record:
     resumed: bool = field(default=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        own = msgspec.to_builtins(self)
+        own = super().to_dict()
         cell, result = own.pop("cell"), own.pop("result")
         own[_CHECKOUT_KEY] = own.pop("checkout")
         # JSON has no infinity, so such a figure is stored as the text "inf".

@@ -18,11 +18,8 @@ import torch
 
 from pytest_inductor_accuracy.check.compare.noise import limit_of
 from pytest_inductor_accuracy.check.runs import program
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.observation import Key
-from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
 from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, write_atomically
@@ -71,7 +68,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         source.text,
         _copied_modules(),
         _standalone_source(script_body),
-        f"_SETTINGS = {pprint.pformat(_settings(part, path, wrong), sort_dicts=False)}",
+        f"_SETTINGS = {pprint.pformat(_settings(check, path, wrong), sort_dicts=False)}",
         "# What torch.save made of the weights, the inputs, and the bounds on each error.",
         f"_DATA = _beside_this_script({SCRIPT_DATA!r})"
         if embedded is None
@@ -155,9 +152,9 @@ def _data(check: StrictCheck, with_code: bool) -> bytes:
     return saved.getvalue()
 
 
-def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
+def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any]:
+    part, compiler = check.subject, check.compiler()
     config, precision = part.config, part.precision
-    dynamic = dynamic_dimensions(part.calls) if config.shape == "dynamic" else {}
     return {
         "submodule": path,
         "compare": wrong,
@@ -167,8 +164,8 @@ def _settings(part: Subject, path: str, wrong: str | None) -> dict[str, Any]:
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
         "backend": "aoti" if config.wrapper == "aoti" else config.backend,
         "dynamo_config": internals.recompile_options(),
-        "inductor_config": Compiler(part.options, dynamic).inductor_settings(),
-        "dynamic": {f"inputs{name}": dims for name, dims in dynamic.items()},
+        "inductor_config": compiler.inductor_settings(),
+        "dynamic": {f"inputs{name}": dims for name, dims in compiler.dynamic.items()},
         "threads": part.options.threads,
         "seed": part.options.seed,
     }

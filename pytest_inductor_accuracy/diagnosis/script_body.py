@@ -103,7 +103,6 @@ class _Reproduction:
 
     def build(self, how: str) -> tuple[_Any, list[_Any], _Any]:
         settings, loss = self.settings, None
-        torch.set_grad_enabled(True)
         data = torch.load(_io.BytesIO(self.data), settings["device"], weights_only=False)
         model, self.bounds = data.get("model"), data["bounds"]
         if model is None:
@@ -116,7 +115,7 @@ class _Reproduction:
                 module.training = training
         if how == "fp64":
             model.double()
-            for tensor in _tensors(_leaves_by_path(data["calls"], "")).values():
+            for _, tensor in _checks_leaves.tensors_in(data["calls"]):
                 tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
         return model, data["calls"], None if settings["submodule"] else loss
 
@@ -128,7 +127,7 @@ class _Reproduction:
     def compile(self, model: _Any, calls: list[_Any]) -> _Any:
         backend, shapes = self.settings["backend"], torch.export.ShapesCollection()
         for inputs in calls:
-            for name, tensor in _tensors(_leaves_by_path(inputs, "inputs")).items():
+            for name, tensor in _checks_leaves.tensors_in(inputs, "inputs"):
                 dims = self.settings["dynamic"].get(name, [])
                 if backend == "aoti":
                     shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
@@ -140,7 +139,7 @@ class _Reproduction:
         packages: dict[str, _Any] = {}
 
         def exported(*args: _Any, **kwargs: _Any) -> _Any:
-            sizes = [t.shape for t in _tensors(_leaves_by_path((args, kwargs), "")).values()]
+            sizes = [t.shape for _, t in _checks_leaves.tensors_in((args, kwargs))]
             key = "" if self.settings["dynamic"] else str(sizes)
             if key not in packages:
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
@@ -157,7 +156,6 @@ class _Reproduction:
         forward = self.compile(model, calls) if how == "compiled" else model
         amp = getattr(torch, settings["autocast"]) if settings["autocast"] else None
         self.seed()
-        torch.set_grad_enabled(settings["training"])
         before, seen = torch.get_rng_state(), {}
         earlier: dict[str, _Any] = {}
         program = _checks_program.call_in_turn(
@@ -167,21 +165,30 @@ class _Reproduction:
             loss_of,
             _checks_program.backpropagate if settings["training"] else None,
         )
-        for index, returned in enumerate(program):
-            outputs = _leaves_by_path(returned, "output")
-            others = _leaves_by_path(calls[index], "inputs") | _state(model)
-            grads = {
-                f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
-                for name, t in _tensors(others).items()
-                if settings["training"] and t.requires_grad and t.is_leaf
-            }
-            for name, value in (outputs | others | grads).items():
-                shared = self.sharers(value, outputs | others | earlier) if name in outputs else []
-                seen[index, name] = _snapshot(value), [other for other in shared if other != name]
-            for tensor in _tensors(others).values():
-                tensor.grad = None
-            if not settings["inductor_config"]["triton.cudagraphs"]:  # They reuse their outputs.
-                earlier = {f"the previous call's {name}": value for name, value in outputs.items()}
+        with torch.set_grad_enabled(settings["training"]):
+            for index, returned in enumerate(program):
+                outputs = _leaves_by_path(returned, "output")
+                others = _leaves_by_path(calls[index], "inputs") | _state(model)
+                grads = {
+                    f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
+                    for name, t in _tensors(others).items()
+                    if settings["training"] and t.requires_grad and t.is_leaf
+                }
+                for name, value in (outputs | others | grads).items():
+                    shared = (
+                        self.sharers(value, outputs | others | earlier) if name in outputs else []
+                    )
+                    seen[index, name] = (
+                        _snapshot(value),
+                        [other for other in shared if other != name],
+                    )
+                for tensor in _tensors(others).values():
+                    tensor.grad = None
+                # CUDA graphs are left out, because they reuse their outputs by design.
+                if not settings["inductor_config"]["triton.cudagraphs"]:
+                    earlier = {
+                        f"the previous call's {name}": value for name, value in outputs.items()
+                    }
         return seen, not before.equal(torch.get_rng_state())
 
     def sharers(self, value: _Any, others: dict[str, _Any]) -> list[str]:

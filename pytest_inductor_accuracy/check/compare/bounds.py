@@ -81,10 +81,10 @@ class Yardstick:
         self.eager = eager
         self.band = band
         self.count, squares = 0, 0.0
-        for _, target, _ in self._chunks():
-            target = target[counted] if (counted := self._counted(target)) is not None else target
-            self.count += len(target)
-            squares += float(target.dot(target))
+        for _, aim, _ in self._chunks():
+            aim = aim[counted] if (counted := self._counted(aim)) is not None else aim
+            self.count += len(aim)
+            squares += float(aim.dot(aim))
         self.rms = math.sqrt(squares / max(self.count, 1))
         self.eager_deviation = self.measure(eager)
 
@@ -102,9 +102,9 @@ class Yardstick:
 
     def measure(self, run: torch.Tensor) -> Deviation:
         squares, worst, worst_index, misplaced, misplaced_index = 0.0, 0.0, 0, 0, 0
-        for start, target, where in self._chunks():
+        for start, aim, where in self._chunks():
             values = run[where].double()
-            distance = (values - target).abs_()
+            distance = (values - aim).abs_()
             if not math.isfinite(float(distance.sum())):
                 classes = _classes(values)
                 strays = classes.ne(_classes(self.eager[where]))
@@ -112,12 +112,12 @@ class Yardstick:
                 if not misplaced and strays.any():
                     misplaced_index = start + int(strays.nonzero()[0])
                 misplaced += int(strays.sum())
-                distance = torch.where(values.isfinite() & target.isfinite(), distance, 0.0)
-            if (counted := self._counted(target)) is not None:
+                distance = torch.where(values.isfinite() & aim.isfinite(), distance, 0.0)
+            if (counted := self._counted(aim)) is not None:
                 distance = torch.where(counted, distance, 0.0)
             squares += float(distance.dot(distance))
             if self.rms:
-                size, index = distance.div_(target.abs().add_(self.rms)).nan_to_num_(0.0).max(0)
+                size, index = distance.div_(aim.abs().add_(self.rms)).nan_to_num_(0.0).max(0)
                 if float(size) > worst:
                     worst, worst_index = float(size), start + int(index)
         rmse = math.sqrt(squares / max(self.count, 1))
@@ -158,18 +158,18 @@ class Yardstick:
         largest = torch.finfo(self.eager.dtype).max
         for start in range(0, len(self.eager), _CHUNK):
             where = slice(start, start + _CHUNK)
-            target = self.reference[where].double()
-            if not float(target.abs().max()) <= largest:
-                target = torch.where(target.isfinite(), target, self.eager[where].double())
+            aim = self.reference[where].double()
+            if not float(aim.abs().max()) <= largest:
+                aim = torch.where(aim.isfinite(), aim, self.eager[where].double())
                 # A model that fills with finfo(x.dtype).min means the same by it in each dtype.
-                target = torch.where(target.isfinite(), target.clamp(-largest, largest), target)
-            yield start, target, where
+                aim = torch.where(aim.isfinite(), aim.clamp(-largest, largest), aim)
+            yield start, aim, where
 
-    def _counted(self, target: torch.Tensor) -> torch.Tensor | None:
+    def _counted(self, aim: torch.Tensor) -> torch.Tensor | None:
         """Which elements belong to this yardstick; None if all do."""
-        if self.band == _EVERYTHING and math.isfinite(float(target.sum())):
+        if self.band == _EVERYTHING and math.isfinite(float(aim.sum())):
             return None
-        magnitude = target.abs()
+        magnitude = aim.abs()
         return (magnitude >= self.band[0]) & (magnitude < self.band[1])
 
 

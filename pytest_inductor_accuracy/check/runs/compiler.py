@@ -39,7 +39,7 @@ class Compiler:
     ) -> None:
         self._options = options
         self._config = options.config
-        self._dynamic = dynamic
+        self.dynamic = dynamic
         self._protocol_settings = protocol_settings or {}
         self._packages: list[_Package] = []
 
@@ -66,7 +66,7 @@ class Compiler:
             return lambda *args, **kwargs: self._run_package(function, kwargs or args)
         for inputs in calls:
             for path, tensor in tensors_in(inputs):
-                for dim in self._dynamic.get(path, ()):
+                for dim in self.dynamic.get(path, ()):
                     internals.mark_dynamic(tensor, dim)
         compiled = torch.compile(function, backend=resolve_backend(self._config.backend))
         if not self._config.cudagraphs:
@@ -95,14 +95,14 @@ class Compiler:
         options, config = self._options, self._config
         if options.graph_cache_key is None:
             return uuid.uuid4().hex
-        if not self._dynamic:  # With no dimension marked, it compiles just as a static one does.
+        if not self.dynamic:  # With no dimension marked, it compiles just as a static one does.
             config = dataclasses.replace(config, shape="static")
         return f"{options.graph_cache_key} {config.name} {options.threads}"
 
     def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
         package = next((known for known in self._packages if known.accepts(inputs)), None)
         if package is None:
-            package = _Package(model, inputs, self._dynamic)
+            package = _Package(model, inputs, self.dynamic)
             self._packages.append(package)
         args, kwargs = split_inputs(inputs)
         return package.run(*args, **kwargs)
