@@ -90,6 +90,7 @@ def _bisect(options: argparse.Namespace) -> int:
         # Run with empty caches. A cached kernel is found by its source, so it could be reused even
         # though this commit changes torch's C++ headers.
         ours = ["--inductor-cold", f"--inductor-results-dir={folder}", "-p", "no:cacheprovider"]
+        ours.append("--inductor-stock-build")  # The commit to find may be in the build step.
         command = [sys.executable, "-B", "-m", "pytest", "-q", options.cell]
         subprocess.run([*command, *options.pytest_options, *ours], check=False)
         records = list(read_records(Path(folder)).values())

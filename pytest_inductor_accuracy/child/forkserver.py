@@ -1,6 +1,7 @@
 """Imports torch once, then forks a keeper for each connection. It ends when its stdin closes."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -17,12 +18,14 @@ from pytest_inductor_accuracy.child.keeper import keep
 
 
 def serve(listener: socket.socket) -> None:
-    warm = _warm_up()
+    warm = _import_torch()
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         connection, _ = listener.accept()
         with connection:
             if line := connection.makefile().readline():
                 request = json.loads(line)
+                if warm and not request["early"]:
+                    warm = _warm_up()
                 for module in request["preload"]:
                     # If this import fails, the child's will too, and the child reports the error.
                     with contextlib.suppress(Exception):
@@ -38,17 +41,29 @@ def serve(listener: socket.socket) -> None:
                 pass
 
 
-def _warm_up() -> bool:
-    """Import torch, and return whether children can be forked: not if torch can see a GPU."""
+def _import_torch() -> bool:
+    """Return whether children can be forked: not if torch can see a GPU."""
     try:
         from pytest_inductor_accuracy.child import cells  # noqa: F401
-        from pytest_inductor_accuracy.tensors import devices, internals
+        from pytest_inductor_accuracy.tensors import devices
 
-        internals.warm_up()
         return all(device.why_absent() for device in devices.accelerators())
     except Exception:
         traceback.print_exc()
         return False
+
+
+@functools.cache
+def _warm_up() -> bool:
+    """Return whether it succeeded."""
+    from pytest_inductor_accuracy.tensors import internals
+
+    try:
+        internals.warm_up()
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
 
 
 def _start_keeper(

@@ -6,6 +6,7 @@ a torch that fails to import must end in an answer like any other error.
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytest_inductor_accuracy.child import sources
+from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
@@ -40,7 +42,8 @@ def main(folder: Path) -> NoReturn:
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
         Path("/proc/self/oom_score_adj").write_text(_HIGHEST_OOM_SCORE)
     try:
-        answer = {"value": _TASKS[request["task"]](folder, **request["arguments"])}
+        task = functools.partial(_TASKS[request["task"]], folder, **request["arguments"])
+        answer = {"value": call_with_roomy_stack(task)}
     except BaseException as error:
         traceback.print_exc()
         answer = {"error": clip(f"{type(error).__name__}: {error}", LINE_LIMIT)}
@@ -58,6 +61,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from pytest_inductor_accuracy.core.workload import Loaded
     from pytest_inductor_accuracy.suites.loaders import load
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
+    from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
     checked = Job.from_dict(job)
     files_read: set[str] = set()
@@ -75,7 +79,9 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
 
     build_atomically()
     share_header_lookups(folder.parent)
+    notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     result = check_cell(checked, announce, load_and_list_sources)
+    result.notes += notes
     write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read))
     return result.clipped().to_dict()
 
@@ -91,6 +97,14 @@ def _diagnose(
     write_json(folder / handoff.PHASE, "diagnosing")
     steps = Steps(Job.from_dict(job), Result.from_dict(failure), Path(work), open_for_diagnosis)
     getattr(steps, step)()
+
+
+def _precompile(folder: Path, wrappers: list[str]) -> None:
+    from pytest_inductor_accuracy.tensors import cpp_builds
+
+    cpp_builds.build_atomically()
+    cpp_builds.share_header_lookups(folder.parent)
+    cpp_builds.precompile_headers(wrappers)
 
 
 def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
@@ -117,6 +131,7 @@ def _known_names(folder: Path, suite: str) -> list[str]:
 _TASKS: dict[str, Any] = {
     "check": _check,
     "diagnose": _diagnose,
+    "precompile": _precompile,
     "describe_device": _describe_device,
     "find_option_problem": _find_option_problem,
     "known_names": _known_names,

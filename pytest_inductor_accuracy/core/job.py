@@ -27,6 +27,8 @@ class Job(PlainData):
     module: str | None = None
     # Whether it may reuse runs and graphs that another process made.
     reuse: bool = False
+    # Whether Inductor builds each kernel by itself, as it does without this plugin.
+    stock_build: bool = False
     threads: int = 1
     card: int = 0
     # The folder in which cells keep eager and fp64 runs for each other.

@@ -38,6 +38,7 @@ class Record(PlainData):
     seed: int = DEFAULT_SEED
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
     checkout: str | None = None
+    stock_build: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""

@@ -83,6 +83,7 @@ class Result(PlainData):
     symbolic: bool | None = None
     reference: str | None = None
     reused: list[str] = field(default_factory=list)
+    fast_build: bool = False
     source: str | None = None
     batch_size: int | None = None
     seconds: float = 0.0

@@ -1,6 +1,8 @@
 """The folder that keeps compiled code and shared runs from one pytest run to the next."""
 
 import contextlib
+import hashlib
+import importlib.util
 import os
 import tempfile
 import uuid
@@ -17,6 +19,7 @@ COMPILED_LIMIT = 10 << 30
 _NAME = "pytest-inductor-accuracy"
 # A file last written this soon before a kill may be incomplete. A linker needs less time than this.
 _WRITING_SECONDS = 10
+_STAMP_LENGTH = 8
 
 
 def cache_folder() -> Path:
@@ -33,6 +36,16 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path(_NAME, appauthor=False)
 
 
+def _stamp_of_torch() -> str:
+    """Changes whenever torch is installed or built, as both write its version file."""
+    spec = importlib.util.find_spec("torch")
+    version = Path(spec.origin if spec and spec.origin else "torch").with_name("version.py")
+    content = (
+        [version.read_bytes(), version.stat().st_mtime_ns] if spec and version.exists() else []
+    )
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:_STAMP_LENGTH]
+
+
 class Caches:
     """Inductor's cache (`compiled`), and the eager and fp64 runs that cells share (`runs`).
 
@@ -47,6 +60,8 @@ class Caches:
 
     def __init__(self, folder: Path, limit: int = COMPILED_LIMIT) -> None:
         self.compiled = folder / "inductor"
+        # Inductor finds a built kernel by its source, although torch's C++ headers go into it too.
+        self.for_this_torch = self.compiled / _stamp_of_torch()
         self.runs = folder / "runs"
         self._folder = folder
         self._limit = limit

@@ -70,6 +70,10 @@ class Child:
         """The files and libraries that the cell used. Empty if it died before building a model."""
         return read_json(self.folder / handoff.SOURCES) or []
 
+    @property
+    def used_fast_build(self) -> bool:
+        return (self.folder / handoff.FAST_BUILD).exists()
+
     def wait(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether the keeper has ended. It outlives the child."""
         if isinstance(self._lifeline, socket.socket):
@@ -141,7 +145,9 @@ class Launcher:
         environment: Mapping[str, str],
         fork: bool,
         preload: Sequence[str] = (),
+        early: bool = False,
     ) -> Iterator[Child]:
+        """An `early` child does not wait for the fork server to probe the C++ compiler."""
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
         write_json(folder / handoff.REQUEST, {**request, "sys_path": list(map(str, sys.path))})
@@ -149,7 +155,7 @@ class Launcher:
         if connection is None:
             child = Child(folder, self._popen(python_command("child.keeper", folder), environment))
         else:
-            message = {"folder": str(folder), "preload": list(preload)}
+            message = {"folder": str(folder), "preload": list(preload), "early": early}
             connection.sendall(json.dumps(message).encode() + b"\n")
             child = Child(folder, connection)
         try:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 from pytest_inductor_accuracy.execution import diagnosing, janitor, resources, stamps
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
+from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
 from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
 from pytest_inductor_accuracy.execution.environment import child_environment
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher
@@ -63,7 +64,8 @@ class Machine:
     1. waits in the `Queue`;
     2. starts a child through the `Launcher`;
     3. watches the child's time and memory, and stops it if either runs out;
-    4. turns its answer, or the way it died, into a `Result`.
+    4. turns its answer, or the way it died, into a `Result`;
+    5. confirms a failure with the stock build, by going through these steps again.
 
     `close` ends the fork servers and tidies the caches and the scratch folder.
     """
@@ -79,6 +81,7 @@ class Machine:
         self._tenancy = Tenancy(self._scratch, self._janitor.start)
         self._caches = self._open_caches(cold)
         self._launcher = Launcher(self._scratch)
+        self._background = contextlib.ExitStack()
         self._started = self._once("started", time.time)
         budget = self._once("memory", lambda: resources.available_memory() - _MEMORY_HEADROOM)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
@@ -99,6 +102,14 @@ class Machine:
         )
         return described
 
+    def start_precompiling(self, wrappers: list[str]) -> None:
+        """Precompile Inductor's C++ headers for CPU cells, in the background.
+
+        Call this before `describe`, so that it uses a core that would idle during the probes.
+        """
+        started = self._start("precompile", {"wrappers": wrappers}, HOST.name, early=True)
+        self._background.enter_context(started)
+
     def reason_to_skip(self, cell: Cell) -> str | None:
         if absent := self.describe(cell.config.device).get("absent"):
             return str(absent)
@@ -113,6 +124,10 @@ class Machine:
         cell = job.cell
         if reason := self.reason_to_skip(cell):
             return Result(Status.SKIPPED, reason), ""
+        return run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
+
+    def _run_once(self, job: Job, timeout: float) -> tuple[Result, str]:
+        cell = job.cell
         cards = self.describe(cell.config.device)["cards"]
         ticket = Ticket(cell.id, estimate_memory(cell), cell.config.device, cards)
         result, log, unlucky = self._attempt(job, ticket, timeout)
@@ -161,6 +176,7 @@ class Machine:
         (self._scratch / "stop").touch()
 
     def close(self) -> None:
+        self._background.close()
         self._launcher.close()
         self._caches.close()
         # The controlling process need not wait for its workers to exit: their cells are done.
@@ -215,6 +231,7 @@ class Machine:
             if result.status is Status.CRASH:
                 result.detail = explain_stack(result.detail)
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
+            result.fast_build = child.used_fast_build
             result.sources = stamps.stamp_all(child.sources, self._started)
             return result, child.log(), crowded_out or child.exit_code is None
 
@@ -254,11 +271,16 @@ class Machine:
 
     @contextlib.contextmanager
     def _start(
-        self, task: str, arguments: dict[str, Any], device: str, preload: list[str] | None = None
+        self,
+        task: str,
+        arguments: dict[str, Any],
+        device: str,
+        preload: Sequence[str] = (),
+        early: bool = False,
     ) -> Iterator[Child]:
-        environment = child_environment(device, self._caches.compiled, self._compile_threads)
+        environment = child_environment(device, self._caches.for_this_torch, self._compile_threads)
         forked = not device_type(device).is_accelerator
-        with self._launcher.start(task, arguments, environment, forked, preload or ()) as child:
+        with self._launcher.start(task, arguments, environment, forked, preload, early) as child:
             try:
                 yield child
             finally:

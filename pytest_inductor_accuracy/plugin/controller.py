@@ -7,7 +7,7 @@ import pytest
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.devices import HOST, device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.plumbing.variables import ignored_variables
@@ -94,6 +94,8 @@ class Controller:
         outdated = [_why_library_is_too_old(cell) for cell in cells]
         if all(outdated):
             raise InputError(outdated[0])
+        if wrappers := _wrappers_built_on_the_cpu(cells):
+            runner.machine.start_precompiling(wrappers)
         try:
             devices = {
                 kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}
@@ -244,6 +246,11 @@ class Controller:
             )
         for problem in self._problems:
             write(problem, red=True)
+
+
+def _wrappers_built_on_the_cpu(cells: Sequence[Cell]) -> list[str]:
+    configs = [cell.config for cell in cells]
+    return sorted({c.wrapper for c in configs if (c.backend, c.device) == ("inductor", HOST.name)})
 
 
 def _why_library_is_too_old(cell: Cell) -> str | None:

@@ -31,6 +31,8 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
         words.append(f"--inductor-seed={settings.seed}")
     for key, value in settings.inductor_config.items():
         words.append(f"--inductor-config={key}={_literal(value)}")
+    if settings.stock_build:
+        words.append("--inductor-stock-build")
     if "cell-timeout" in settings.given:
         words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
     if "graph-breaks" in settings.given:

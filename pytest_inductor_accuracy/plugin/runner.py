@@ -153,7 +153,14 @@ class Runner:
         checkout = str(settings.checkouts[cell.suite]) if cell.suite in settings.checkouts else None
         file, module = (str(source[0]), source[1]) if source else (None, None)
         return Job(
-            cell, settings.seed, settings.inductor_config, checkout, file, module, reuse=True
+            cell,
+            settings.seed,
+            settings.inductor_config,
+            checkout,
+            file,
+            module,
+            reuse=True,
+            stock_build=settings.stock_build,
         )
 
 
@@ -162,6 +169,7 @@ def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
         "seed": job.seed,
         "inductor_config": job.inductor_config,
         "checkout": job.checkout,
+        "stock_build": job.stock_build,
         "environment": inherited_variables(),
         "platform": platform,
     }

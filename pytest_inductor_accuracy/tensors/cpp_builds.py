@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -62,3 +63,18 @@ def share_header_lookups(folder: Path) -> None:
         return found
 
     codecache._precompile_header = look_up_once  # type: ignore[assignment]
+
+
+def precompile_headers(wrappers: Sequence[str]) -> None:
+    """Precompile the headers that CPU cells with these wrappers will need, without building more.
+
+    This assumes that Inductor's probes of the CPU's vector instructions will succeed, so that it
+    need not wait for them. If one fails, the cells make the headers that they do need.
+    """
+    from torch._inductor import codecache, config
+
+    caches = {"default": codecache.CppPythonBindingsCodeCache, "cpp": codecache.CppWrapperCodeCache}
+    with config.patch({"cpp.vec_isa_ok": True}):
+        for wrapper in wrappers:
+            if wrapper in caches:
+                caches[wrapper].load_async("")

@@ -35,6 +35,9 @@ _IMPORTED_ON_FIRST_USE = (
     *("torch._inductor.codegen.cpp", "torch._inductor.codegen.cpp_wrapper_cpu"),
     *("torch._inductor.codegen.triton", "torch._inductor.codegen.cuda_combined_scheduling"),
     *("torch._inductor.codegen.halide", "torch._inductor.codegen.wrapper_fxir"),
+    *("torch._inductor.codegen.cpp_wrapper_gpu", "torch._inductor.codegen.pallas"),
+    *("torch._inductor.codegen.mps", "torch._inductor.runtime.caching", "torch.export._trace"),
+    *("torch.distributed.tensor.experimental", "torch.fx.experimental.validator"),
 )
 
 

@@ -11,6 +11,8 @@ REQUEST = "request"
 PHASE = "phase"
 SOURCES = "sources"
 ANSWER = "answer"
+# An empty file, which the child makes once it departs from Inductor's stock build.
+FAST_BUILD = "fast_build"
 
 # Written by the child's keeper: the child's process id, the end of its output, and its exit code.
 PID = "pid"
