@@ -1,47 +1,65 @@
 """Wall time, CPU time and peak memory of the same cells, checked in several ways.
 
-python -m benchmarks.cost --harness ~/pytorch/benchmarks/dynamo
+python -m benchmarks.cost --preset quick --harness ~/pytorch/benchmarks/dynamo
+python -m benchmarks.cost --preset small --earlier ~/another-checkout-of-this-project
 python -m benchmarks.cost --model BertForMaskedLM --dtype float32 --only baseline upstream
 
-It needs Linux, and a machine that is otherwise idle.
+It needs Linux, and a machine that is otherwise idle. docs/cost.md says how to set the harness up.
 """
 
 import argparse
-import contextlib
 import csv
+import dataclasses
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from benchmarks.metering import Command, Cost, measure
 from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS, Configuration, multiply
+from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.results.saved import read_records
 
-MODELS = (
-    *("BertForMaskedLM", "DistilBertForMaskedLM"),
-    *("mobilenetv2_100", "deit_tiny_patch16_224.fb_in1k"),
-)
-# Ours, by pytest's options.
-OURS = {
-    "upstream": ["--protocol=upstream"],
-    "strict": [],
-    "small": ["--protocol=upstream", "--scale=small"],
-    "one-core": ["--protocol=upstream"],
-    "n8": ["--protocol=upstream"],
+_DEIT = "deit_tiny_patch16_224.fb_in1k"
+MODELS = ("BertForMaskedLM", "DistilBertForMaskedLM", "mobilenetv2_100", _DEIT)
+# The ways in which this plugin is run, and how each changes the cells from the upstream protocol's.
+OURS: dict[str, dict[str, Any]] = {
+    "upstream": {},
+    "stock-build": {},
+    "strict": {"protocol": "strict"},
+    "small": {"scale": "small"},
+    "strict-small": {"protocol": "strict", "scale": "small"},
+    "one-core": {},
+    "n8": {},
 }
 WAYS = ("baseline", "bare", *OURS)
 RERUN_WARM = ("baseline", "upstream")
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "model": ["ElectraForCausalLM", "DistilBertForMaskedLM", "ghostnet_100", _DEIT],
+        "dtype": ["amp_bf16"],
+        "only": ["baseline", "upstream"],
+    },
+    "small": {
+        "model": [
+            *("ElectraForCausalLM", "DistilBertForMaskedLM", "mobilenetv2_100", _DEIT),
+            *("resnet18", "squeezenet1_1"),
+        ],
+        "dtype": ["float32"],
+        "wrapper": ["default"],
+        "only": ["strict-small"],
+    },
+}
 
-_SAMPLE_SECONDS = 0.5
+_RESULTS = "results"
 # Runs one of the harness's scripts, offline: timm's weights stay random, and no other model's
 # config is fetched.
 _HARNESS = """
@@ -59,15 +77,6 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 _SHARING_CORES = {"OMP_WAIT_POLICY": "passive", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
-Command = tuple[list[str], dict[str, str]]
-
-
-@dataclass
-class Cost:
-    wall: float
-    cpu: float
-    memory: int
-
 
 def commands(
     way: str, cells: Sequence[Cell], options: argparse.Namespace, folder: Path
@@ -84,10 +93,20 @@ def commands(
                 yield [*alone, cell.id], {}
     else:
         workers = {"one-core": 0, "n8": 8}.get(way, options.cores if options.cores > 1 else 0)
-        command = [sys.executable, "-m", "pytest", "-q", f"-n{workers}", *OURS[way]]
-        for axis in ("model", "dtype", "shape", "wrapper"):
-            command.append(f"--{axis}={','.join(getattr(options, axis))}")
-        yield [*command, "--suite=huggingface,timm"], {}
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            f"-n{workers}",
+            f"--results-dir={_RESULTS}",
+        ]
+        command += ["--stock-build"] * (way == "stock-build")
+        for cell in cells:
+            command.append(
+                Cell(cell.suite, cell.model, dataclasses.replace(cell.config, **OURS[way])).id
+            )
+        yield command, {}
 
 
 def harness(folder: Path, cell: Cell, output: Path) -> Command:
@@ -100,40 +119,6 @@ def harness(folder: Path, cell: Cell, output: Path) -> Command:
     return [sys.executable, "-c", _HARNESS, str(script), *flags, f"--output={output}"], variables
 
 
-def measure(run: Sequence[Command], folder: Path, caches: Path, cores: list[int]) -> Cost:
-    """CPU time is what those cores spent, since killed and detached processes report none."""
-    psutil.Process().cpu_affinity(cores)
-    environment = os.environ | {
-        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
-        "TMPDIR": str(caches),  # Precompiled headers go here.
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-    }
-    started, busy, peak = time.monotonic(), busy_seconds(cores), 0
-    for command, variables in run:
-        process = subprocess.Popen(
-            command, cwd=folder, env=environment | variables, stdout=sys.stderr
-        )
-        while process.poll() is None:
-            peak = max(peak, memory_of_descendants())
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_SAMPLE_SECONDS)
-    return Cost(time.monotonic() - started, busy_seconds(cores) - busy, peak)
-
-
-def busy_seconds(cores: list[int]) -> float:
-    times = psutil.cpu_times(percpu=True)
-    return sum(times[core].user + times[core].nice + times[core].system for core in cores)
-
-
-def memory_of_descendants() -> int:
-    """A page that forked processes share counts once."""
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
-
-
 def statuses(folder: Path) -> str:
     counts: Counter[str] = Counter()
     for path in folder.rglob("*.csv"):
@@ -142,32 +127,74 @@ def statuses(folder: Path) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
 
 
+class Table:
+    """Prints a row for each run, relative to the first run that had the same state of caches."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Cost] = {}
+        figures = "wall, s", "CPU, s", "peak memory, GiB", "speed-up", "share of CPU"
+        print_header("way", "caches", *figures, "statuses")
+
+    def add(self, way: str, state: str, cost: Cost, found: str) -> None:
+        first = self._first.setdefault(state, cost)
+        figures = f"{cost.wall:.0f}", f"{cost.cpu:.0f}", f"{cost.memory / 2**30:.1f}"
+        ratios = f"{first.wall / cost.wall:.2f}", f"{cost.cpu / first.cpu:.2f}"
+        print_row(way, state, *figures, *ratios, found)
+
+
+def run_way(
+    way: str,
+    checkout: Path | None,
+    cells: Sequence[Cell],
+    options: argparse.Namespace,
+    table: Table,
+) -> dict[str, int]:
+    """Add the way's rows to the table. Return each cell's peak memory when cold, if known."""
+    cores = options.usable_cores[: 1 if way == "one-core" else options.cores]
+    elsewhere = {"PYTHONPATH": os.pathsep.join([str(checkout), *sys.path[1:]])} if checkout else {}
+    peaks = {}
+    with tempfile.TemporaryDirectory() as caches:
+        for state in ("cold", "warm") if way in RERUN_WARM and options.warm else ("cold",):
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name)
+                run = [(c, v | elsewhere) for c, v in commands(way, cells, options, folder)]
+                cost = measure(run, folder, Path(caches), cores)
+                table.add(f"{way}, earlier" if checkout else way, state, cost, statuses(folder))
+                if state == "cold" and way in OURS:
+                    records = read_records(folder / _RESULTS)
+                    peaks = {key: record.result.peak_memory for key, record in records.items()}
+    return peaks
+
+
 def main() -> None:
     options = parse_options()
     axes = {**AXIS_DEFAULTS, **{a: getattr(options, a) for a in ("dtype", "shape", "wrapper")}}
     cells = [
-        Cell("timm" if model in catalog.model_names("timm") else "huggingface", model, config)
+        Cell(options.suite_of[model], model, config)
         for model in options.model
         for config in multiply(axes, Configuration(protocol="upstream"))
     ]
-    cores = psutil.Process().cpu_affinity()[: options.cores]
-    print_header("way", "caches", "wall, s", "CPU, s", "peak memory, GiB", "statuses")
+    table = Table()
+    growth: dict[str, float] = {}
     for way in options.only:
-        with tempfile.TemporaryDirectory() as caches:
-            for state in ("cold", "warm") if way in RERUN_WARM and options.warm else ("cold",):
-                with tempfile.TemporaryDirectory() as folder:
-                    run = list(commands(way, cells, options, Path(folder)))
-                    own = cores[:1] if way == "one-core" else cores
-                    cost = measure(run, Path(folder), Path(caches), own)
-                    figures = f"{cost.wall:.0f}", f"{cost.cpu:.0f}", f"{cost.memory / 2**30:.1f}"
-                    print_row(way, state, *figures, statuses(Path(folder)))
+        compared = options.earlier and way in OURS
+        before = run_way(way, options.earlier.resolve(), cells, options, table) if compared else {}
+        now = run_way(way, None, cells, options, table)
+        growth |= {key: now[key] / before[key] for key in now if before.get(key)}
+    if growth:
+        worst = max(growth, key=growth.__getitem__)
+        print(
+            f"\nA cell's peak memory is at most {growth[worst]:.2f} times the earlier one: {worst}"
+        )
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("--preset", choices=PRESETS, help="other defaults for the options below")
     parser.add_argument("--harness", type=Path, help="the folder of upstream's huggingface.py")
+    parser.add_argument("--earlier", type=Path, help="a checkout of this project to run as well")
     parser.add_argument("--only", nargs="+", default=WAYS, choices=WAYS)
     parser.add_argument("--no-warm", dest="warm", action="store_false", help="skip the reruns")
     parser.add_argument("--model", nargs="+", default=MODELS)
@@ -176,10 +203,21 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--shape", nargs="+", default=AXES["shape"], choices=AXES["shape"])
     wrappers = AXIS_DEFAULTS["wrapper"]
     parser.add_argument("--wrapper", nargs="+", default=wrappers, choices=wrappers)
-    parser.add_argument("--cores", type=int, default=len(psutil.Process().cpu_affinity()))
+    usable = psutil.Process().cpu_affinity()
+    parser.add_argument("--cores", type=int, default=len(usable))
+    suite_of = {name: suite for suite in reversed(SUITES) for name in catalog.model_names(suite)}
+    parser.set_defaults(usable_cores=usable, suite_of=suite_of)
+    parser.set_defaults(**PRESETS.get(parser.parse_args().preset, {}))
     options = parser.parse_args()
     if options.harness and not (options.harness / "huggingface.py").is_file():
         parser.error(f"--harness: {options.harness} has no huggingface.py")
+    if options.earlier and not (options.earlier / "pytest_inductor_accuracy").is_dir():
+        parser.error(f"--earlier: {options.earlier} is no checkout of this project")
+    for model in options.model:
+        if model not in suite_of:
+            parser.error(f"--model: no suite lists {model!r}")
+        if options.harness and "baseline" in options.only and suite_of[model] == "torchbench":
+            parser.error(f"--model: {model} is of TorchBench, which --harness does not cover")
     return options
 
 

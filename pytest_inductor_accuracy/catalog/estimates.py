@@ -33,10 +33,13 @@ _COPIES_OF_SAVED_TENSORS = 2
 _COPIES_OF_LARGEST_ACTIVATION = 8
 
 _UNKNOWN_WORK = {"weights": 50, "operators": 200, "distinct_operators": 30, "gigaflops": 10}
-_BASE_COMPILE_SECONDS = 5
+_BASE_COMPILE_SECONDS = 4
 _BASE_RUN_SECONDS = 2.0
-_SECONDS_PER_DISTINCT_OPERATOR = 0.6
-_SECONDS_PER_OPERATOR = 0.05
+_SECONDS_PER_DISTINCT_OPERATOR = 0.15
+_SECONDS_PER_OPERATOR = 0.04
+# A C++ wrapper, AOTInductor's too, has a few statements for each operator.
+_BASE_WRAPPER_SECONDS = 4
+_WRAPPER_SECONDS_PER_OPERATOR = 0.04
 _SECONDS_PER_GIGAFLOP = 0.15
 _MIB_OF_WEIGHTS_PER_SECOND = 150
 _DYNAMIC_SLOWDOWN = 1.5
@@ -97,6 +100,9 @@ def estimate_seconds(cell: Cell) -> int:
             _SECONDS_PER_GIGAFLOP * sizes["gigaflops"] * _batches(cell)
             + sizes["weights"] / _MIB_OF_WEIGHTS_PER_SECOND
         )
+    if config.wrapper != "default":
+        operators = sizes["operators"] if config.scale == "full" else 0
+        compiling += _BASE_WRAPPER_SECONDS + _WRAPPER_SECONDS_PER_OPERATOR * operators
     compiling *= (_DYNAMIC_SLOWDOWN if config.shape == "dynamic" else 1) * (
         _MAX_AUTOTUNE_SLOWDOWN if config.max_autotune else 1
     )

@@ -124,7 +124,7 @@ class Runner:
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
             while len(result.reruns) < settings.confirm:
                 again, _ = self.machine.run(
-                    dataclasses.replace(job, reuse=False), settings.cell_timeout
+                    dataclasses.replace(job, reuse=False, stock_build=True), settings.cell_timeout
                 )
                 result.reruns.append(again.status)
             if settings.diagnose_timeout and result.status in DIAGNOSED and not result.diagnosis:

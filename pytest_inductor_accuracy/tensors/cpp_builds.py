@@ -11,6 +11,12 @@ from unittest import mock
 
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 
+# These decide which compiler runs, and where it finds a header.
+_HEADER_VARIABLES = (
+    *("PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
+    *("CPATH", "CPLUS_INCLUDE_PATH", "SDKROOT"),
+)
+
 
 @functools.cache
 def build_atomically() -> None:
@@ -47,6 +53,7 @@ def share_header_lookups(folder: Path) -> None:
     also how Inductor notices a changed header, so `folder` must not outlive the run.
     """
     from torch._inductor import codecache
+    from torch.utils._filelock import FileLock
 
     look_up = getattr(codecache, "_precompile_header", None)
     if look_up is None:
@@ -54,12 +61,13 @@ def share_header_lookups(folder: Path) -> None:
 
     @functools.wraps(look_up)
     def look_up_once(header: str, command: str, **options: Any) -> str:
-        key = repr([header, command, sorted(os.environ.items())])
+        key = repr([header, command, [os.environ.get(name) for name in _HEADER_VARIABLES]])
         note = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.header"
-        found: str | None = read_json(note)
-        if found is None or not Path(found).exists():
-            found = look_up(header, command, **options)
-            write_json(note, found)
+        with FileLock(f"{note}.lock"):
+            found: str | None = read_json(note)
+            if found is None or not Path(found).exists():
+                found = look_up(header, command, **options)
+                write_json(note, found)
         return found
 
     codecache._precompile_header = look_up_once  # type: ignore[assignment]

@@ -184,6 +184,22 @@ def test_a_linker_that_is_killed_spoils_no_later_cell(project):
     assert [record["status"] for record in run.records] == ["infra_error", "pass"]
 
 
+def test_another_install_of_torch_finds_none_of_the_last_ones_kernels(tmp_path, monkeypatch):
+    """Its C++ headers may differ while a kernel's source is the same."""
+    version = tmp_path / "site/torch/version.py"
+    version.parent.mkdir(parents=True)
+    version.with_name("__init__.py").touch()
+    monkeypatch.delitem(sys.modules, "torch")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    folders = []
+    for text, time in (("1", 1000), ("1", 1000), ("2", 1000), ("2", 2000)):
+        version.write_text(text)
+        os.utime(version, (time, time))
+        folders.append(Caches(tmp_path / "cache").for_this_torch)
+    assert folders[0] == folders[1]
+    assert len(set(folders)) == 3
+
+
 def test_workers_share_runs_and_cold_starts_empty(project):
     cells = ("--model=ElectraForQuestionAnswering", "--scale=small", "--protocol=upstream")
     cells += ("--backend=eager", "--cold", "-n2")

@@ -39,6 +39,15 @@ def test_shards_cost_alike_and_long_cells_go_first():
     assert estimate_seconds(first) == max(map(estimate_seconds, CELLS))
 
 
+def test_the_cpp_wrapper_of_a_long_graph_counts():
+    """It about doubles the time of MobileBert, which has 1200 operators."""
+    default, cpp = (
+        estimate_seconds(Cell("huggingface", "MobileBertForMaskedLM", Configuration(wrapper=name)))
+        for name in ("default", "cpp")
+    )
+    assert 1.5 < cpp / default < 2.5
+
+
 def test_a_run_of_hours_is_announced():
     assert "--scale small" in long_run_warning(CELLS, 2)
     assert long_run_warning(CELLS[:1], 2) is None

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from torch._inductor import async_compile, codecache, exc
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from pytest_inductor_accuracy.tensors.fast_build.unit_source import (
     KernelSource,
@@ -108,8 +109,11 @@ def _build(held: Sequence[_HeldKernel], on_use: Callable[[], None]) -> dict[_Hel
         for unit, finish in builds:
             library = finish()
             for source in unit:
+                _load(source, library)  # Do not lead other cells to a unit that does not load.
                 _point(_link(source), library)
-    return {kernel: _load(source) for kernel, source in sources.items()}
+    for kernel in sources:
+        async_compile.kernel_code_log.info("CPP+Bindings Kernel:\n%s", kernel.code)
+    return {kernel: _load(source, _link(source)) for kernel, source in sources.items()}
 
 
 def _private_cache(**overrides: Any) -> Any:
@@ -139,7 +143,7 @@ def _source(kernel: _HeldKernel, command: str) -> KernelSource:
 
 
 def _link(source: KernelSource) -> Path:
-    return Path(codecache.cache_dir(), "unit_kernels", f"{source.name}.so")
+    return Path(cache_dir(), "unit_kernels", f"{source.name}.so")
 
 
 def _point(link: Path, library: Path) -> None:
@@ -151,7 +155,6 @@ def _point(link: Path, library: Path) -> None:
         link.symlink_to(library)
 
 
-def _load(source: KernelSource) -> Any:
-    async_compile.kernel_code_log.info("CPP+Bindings Kernel:\n%s", source.code)
+def _load(source: KernelSource, library: Path) -> Any:
     cache = _private_cache(entry_function=source.name)
-    return cache._load_library(str(_link(source)), source.name).kernel
+    return cache._load_library(str(library), source.name).kernel
