@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-# The compiler's memory grows with a unit's source, while the time saved on each further kernel
-# stays the same. At this size, in characters, the fixed cost is already a small part of the time.
-LARGEST_UNIT = 250_000
+# In characters of kernel code. Each 100,000 add about 50 MiB to the 220 that g++ needs for one
+# kernel, and each further unit costs about a second.
+LARGEST_UNIT = 120_000
 
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*\n", re.MULTILINE)
 # Any other directive may change the meaning of the kernels that follow it.
