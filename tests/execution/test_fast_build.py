@@ -14,6 +14,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
+from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 from pytest_inductor_accuracy.tensors.fast_build.unit_source import (
     LARGEST_UNIT,
     KernelSource,
@@ -53,7 +54,7 @@ def test_both_builds_give_the_same_bits_and_no_kernel_is_built_twice(tmp_path):
     sources = [path.read_text() for path in cache.rglob("*.main.cpp")]
     units = {text: re.findall(r"#define kernel (\w+)", text) for text in sources}
     units = {text: set(names) for text, names in units.items() if names}
-    # Dynamic shapes have three kernels, which the last case needs again beside its new one.
+    # The last case needs the kernels of the dynamic one again, and one more.
     sizes = [len(names) for names in units.values()]
     assert sum(sizes) == len(set().union(*units.values()))
     assert 1 in sizes
@@ -85,7 +86,7 @@ def test_no_fault_of_the_fast_build_decides_a_verdict(project):
     @accuracy_model
     def on_another_torch():
         from pytest_inductor_accuracy.tensors.fast_build import kernel_units
-        del kernel_units.codecache
+        kernel_units.codecache = None
         return two_kernels(12)
     """
     )
@@ -142,7 +143,17 @@ def test_flags_that_change_the_rounding_rule_units_out(project):
     )
     (record,) = project.run(file, *ONE_CELL, *(f"--inductor-config={s}" for s in settings)).records
     assert (record["status"], record["fast_build"]) == ("pass", False)
-    assert "change the rounding" in record["notes"][0]
+    assert "a change in rounding" in record["notes"][0]
+
+
+def test_a_torch_without_the_hook_keeps_its_stock_build(monkeypatch):
+    from torch._inductor.async_compile import AsyncCompile
+
+    monkeypatch.delattr(AsyncCompile, "cpp_pybinding")
+    wait = AsyncCompile.wait
+    (note,) = use_fast_build(pytest.fail)
+    assert "does not fit this torch" in note
+    assert AsyncCompile.wait is wait
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 
-from pytest_inductor_accuracy.tensors.fast_build.kernel_units import build_kernels_in_units
-from pytest_inductor_accuracy.tensors.fast_build.wrapper import build_wrappers_at_o1
-
 
 def use_fast_build(on_use: Callable[[], None]) -> list[str]:
     """Patch Inductor for the rest of this process's life.
@@ -19,9 +16,12 @@ def use_fast_build(on_use: Callable[[], None]) -> list[str]:
         if (note := f"used the slower stock build, as {why}") not in notes:
             notes.append(note)
 
-    for patch in (build_kernels_in_units, build_wrappers_at_o1):
-        try:
-            patch(on_use, fall_back)
-        except AttributeError as error:
-            fall_back(f"this torch has no {error.name}")
+    try:
+        # These import private parts of torch, which another release may lack.
+        from pytest_inductor_accuracy.tensors.fast_build import kernel_units, wrapper
+
+        kernel_units.build_kernels_in_units(on_use, fall_back)
+        wrapper.build_wrappers_at_o1(on_use, fall_back)
+    except (ImportError, AttributeError) as error:
+        fall_back(f"the fast one does not fit this torch: {error}")
     return notes

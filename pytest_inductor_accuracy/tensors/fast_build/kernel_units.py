@@ -46,8 +46,9 @@ class _HeldKernel:
     build_alone: Callable[[], Any]
 
     def __call__(self, *args: Any) -> Any:
-        """With one compile thread, hand-written code may call a kernel and never call `wait`."""
-        return self.build_alone()(*args)
+        """Hand-written code may call a kernel that it never passed to `wait`."""
+        built = self.build_alone()
+        return (built if callable(built) else built.result())(*args)
 
 
 def build_kernels_in_units(on_use: Callable[[], None], fall_back: Callable[[str], None]) -> None:
@@ -83,7 +84,7 @@ def build_kernels_in_units(on_use: Callable[[], None], fall_back: Callable[[str]
 def _explain(error: Exception) -> str:
     """The text is the same for every cell, so that a run's summary gives it only once."""
     if isinstance(error, _InexactArithmetic):
-        return "the C++ compiler's flags allow it to change the rounding"
+        return "the C++ compiler's flags do not rule out a change in rounding"
     if isinstance(error, exc.CppCompileError):
         return "the C++ compiler refused a unit of kernels"
     return f"units of kernels do not work with this torch ({type(error).__name__})"

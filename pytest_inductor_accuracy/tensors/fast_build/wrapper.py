@@ -5,6 +5,7 @@ g++'s time for it at -O3 grows much faster than its length. Inductor itself buil
 -O1 for a GPU and for AOTInductor, and it is given that level here. The kernels stay at -O3.
 """
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -23,17 +24,19 @@ __attribute__((optimize("O1")))
 def build_wrappers_at_o1(on_use: Callable[[], None], fall_back: Callable[[str], None]) -> None:
     cache: Any = codecache.CppWrapperCodeCache
     load = cache.load_async.__func__
+    signature = inspect.signature(load)
 
-    def load_at_o1(
-        cls: Any, code: str, device_type: str = "cpu", *args: Any, **options: Any
-    ) -> Any:
+    def load_at_o1(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
         # When the kernels come apart from the wrapper, Inductor already builds the wrapper at -O1.
-        if device_type == "cpu" and not options.get("optimized_code"):
-            code, found = _ENTRY_FUNCTION.subn(_AT_O1, code)
+        if given.get("device_type", "cpu") == "cpu" and not given.get("optimized_code"):
+            code, found = _ENTRY_FUNCTION.subn(_AT_O1, given.get("main_code", ""))
             if found:
                 on_use()
+                given["main_code"] = code
             else:
                 fall_back("this torch's C++ wrapper has an unknown form")
-        return load(cls, code, device_type, *args, **options)
+        return load(*call.args, **call.kwargs)
 
     cache.load_async = classmethod(load_at_o1)
