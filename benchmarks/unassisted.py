@@ -1,6 +1,7 @@
 """Runs cells without the plugin's sharing, as the yardsticks of benchmarks/cost.py."""
 
 import argparse
+import functools
 import multiprocessing
 import os
 from pathlib import Path
@@ -11,11 +12,13 @@ from pytest_inductor_accuracy.catalog import upstream_rules
 from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
 from pytest_inductor_accuracy.check.upstream import upstream_compiler
 from pytest_inductor_accuracy.child.cells import check_cell, open_cell
+from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
 
 def compile_and_run(job: Job) -> str:
@@ -39,11 +42,13 @@ def main() -> None:
     jobs = [Job(cell, threads=max(2, cores), reuse=True) for cell in options.cells]
     if options.bare:
         internals.warm_up()
+        use_fast_build(on_use=lambda: None)
         import timm  # noqa: F401
         import transformers.models.bert.modeling_bert  # noqa: F401
 
+        tasks = [functools.partial(compile_and_run, job) for job in jobs]
         with multiprocessing.get_context("fork").Pool(cores, maxtasksperchild=1) as pool:
-            found = pool.map(compile_and_run, jobs, chunksize=1)
+            found = pool.map(call_with_roomy_stack, tasks, chunksize=1)
     else:
         found = [check_cell(job).status for job in jobs]
     Path(f"{os.getpid()}.csv").write_text("\n".join(["accuracy", *found]))
