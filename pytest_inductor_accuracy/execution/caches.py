@@ -39,10 +39,9 @@ def cache_folder() -> Path:
 def _stamp_of_torch() -> str:
     """Changes whenever torch is installed or built, as both write its version file."""
     spec = importlib.util.find_spec("torch")
-    version = Path(spec.origin if spec and spec.origin else "torch").with_name("version.py")
-    content = (
-        [version.read_bytes(), version.stat().st_mtime_ns] if spec and version.exists() else []
-    )
+    content = []
+    if spec and spec.origin and (version := Path(spec.origin).with_name("version.py")).exists():
+        content = [version.read_bytes(), version.stat().st_mtime_ns]
     return hashlib.sha256(repr(content).encode()).hexdigest()[:_STAMP_LENGTH]
 
 

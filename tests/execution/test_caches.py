@@ -150,6 +150,19 @@ os._exit(0)
     assert [path.name for path in Caches(tmp_path).compiled.iterdir()] == ["whole.so"]
 
 
+ONE_KERNEL_TWICE = """
+    def waves():
+        import torch
+        return Workload(torch.sin, (torch.randn(64),))
+
+    @accuracy_model
+    def first(): return waves()
+
+    @accuracy_model
+    def second(): return waves()
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
 def test_a_linker_that_is_killed_spoils_no_later_cell(project):
     # The first time that it links a kernel, it leaves zeros and dies with the cell.
@@ -169,17 +182,7 @@ def test_a_linker_that_is_killed_spoils_no_later_cell(project):
         """,
     )
     compiler.chmod(0o755)
-    file = project.models("""
-        def waves():
-            import torch
-            return Workload(torch.cos, (torch.randn(64),))
-
-        @accuracy_model
-        def first(): return waves()
-
-        @accuracy_model
-        def second(): return waves()
-    """)
+    file = project.models(ONE_KERNEL_TWICE)
     run = project.run(file, "--shape=static", "--wrapper=default", "--cold", CXX=str(compiler))
     assert [record["status"] for record in run.records] == ["infra_error", "pass"]
 
@@ -213,17 +216,7 @@ def test_a_header_is_looked_up_once_in_each_run(project):
     calls = project.folder / "calls"
     compiler = project.write("logging-g++", f'#!/bin/sh\necho "$@" >> {calls}\nexec g++ "$@"\n')
     compiler.chmod(0o755)
-    file = project.models("""
-        def waves():
-            import torch
-            return Workload(torch.sin, (torch.randn(64),))
-
-        @accuracy_model
-        def first(): return waves()
-
-        @accuracy_model
-        def second(): return waves()
-    """)
+    file = project.models(ONE_KERNEL_TWICE)
     for runs in (1, 2):
         run = project.run(file, "--shape=static", "--wrapper=default", CXX=str(compiler))
         assert [record["status"] for record in run.records] == ["pass", "pass"]

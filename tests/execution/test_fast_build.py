@@ -37,6 +37,10 @@ TWO_KERNELS = """
         sound = kernel_units.unit_source
         kernel_units.unit_source = lambda unit: sound(unit).replace(old, new)
 """
+NET = """
+    @accuracy_model
+    def net(): return two_kernels(5)
+"""
 
 
 def test_both_builds_give_the_same_bits_and_no_kernel_is_built_twice(tmp_path):
@@ -102,9 +106,7 @@ def test_no_fault_of_the_fast_build_decides_a_verdict(project):
 
 
 def test_an_error_is_inductors_own_with_either_build(project):
-    file = project.models(
-        TWO_KERNELS + "\n    @accuracy_model\n    def net(): return two_kernels(5)"
-    )
+    file = project.models(TWO_KERNELS + NET)
     bug = "--inductor-config=cpp.inject_relu_bug_TESTING_ONLY=compile_error"
     (fast,) = project.run(file, *ONE_CELL, bug).records
     (stock,) = project.run(file, *ONE_CELL, bug, "--stock-build").records
@@ -134,9 +136,7 @@ def test_stock_build_and_bisect_make_no_unit(project):
 
 
 def test_flags_that_change_the_rounding_rule_units_out(project):
-    file = project.models(
-        TWO_KERNELS + "\n    @accuracy_model\n    def net(): return two_kernels(5)"
-    )
+    file = project.models(TWO_KERNELS + NET)
     settings = (
         "cpp.enable_floating_point_contract_flag=fast",
         "cpp_cache_precompile_headers=False",
