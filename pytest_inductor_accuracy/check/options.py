@@ -24,6 +24,8 @@ class CheckOptions:
     # Lets Inductor reuse the graphs that it compiled earlier under this key and configuration.
     # With None, every graph is compiled anew.
     graph_cache_key: str | None = None
+    # Whether the strict protocol also checks each kernel, and the rewrites before them.
+    kernel_check: bool = True
 
     def __post_init__(self) -> None:
         if (self.config.protocol == "upstream") != (self.upstream_rules is not None):

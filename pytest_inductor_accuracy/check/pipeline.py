@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, with_finding
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing, phase
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
@@ -141,18 +141,33 @@ def _what_was_compiled(compiler: Compiler, config: Configuration) -> Result:
 
 
 def _with_comparison(result: Result, comparison: Comparison) -> Result:
-    mismatches = comparison.mismatches
-    return dataclasses.replace(
+    mismatches, kernels = comparison.mismatches, comparison.kernels
+    result = dataclasses.replace(
         result,
         status=Status.FAIL_ACCURACY if mismatches else Status.PASS,
         reason=mismatches[0].sentence if mismatches else "",
         detail=_list_mismatches(mismatches),
-        notes=[*result.notes, *comparison.notes],
+        notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
         resolution=comparison.resolution,
         margin=comparison.margin,
         error=comparison.error,
         noise=comparison.noise,
+        kernel_resolution=kernels.resolution,
+        kernel_coverage=kernels.coverage,
     )
+    return with_finding(result, kernels.finding) if kernels.finding else result
+
+
+def _noise_or_bug(comparison: Comparison) -> list[str]:
+    mismatches, kernels = comparison.mismatches, comparison.kernels
+    if not mismatches or kernels.finding or kernels.coverage is None:
+        return []
+    if kernels.coverage < 1 or not kernels.rewrites_checked:
+        return ["no wrong kernel or rewrite was found, but not all could be checked"]
+    sound = "every kernel and rewrite is within bounds"
+    if all(mismatch.inexact for mismatch in mismatches):
+        return [f"{sound}, which is the mark of amplified rounding"]
+    return [f"{sound}, so look outside them: at Dynamo, AOTAutograd or an overflow"]
 
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:

@@ -9,7 +9,7 @@ from pytest_inductor_accuracy.check.compare.assessment import (
     assess,
     measure,
 )
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, KernelReport, with_finding
 from pytest_inductor_accuracy.check.compare.evidence import word_comparison
 from pytest_inductor_accuracy.check.compare.noise import Noise, Sample
 from pytest_inductor_accuracy.check.compare.pairing import (
@@ -23,6 +23,8 @@ from pytest_inductor_accuracy.check.compare.preconditions import (
     why_eager_is_unsteady,
     why_nothing_to_compare,
 )
+from pytest_inductor_accuracy.check.kernels.audit import Audit
+from pytest_inductor_accuracy.check.kernels.judging import Judge
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import (
     Announce,
@@ -43,6 +45,12 @@ from pytest_inductor_accuracy.core.result import Result, Status
 
 
 @dataclass(frozen=True)
+class CompiledRun:
+    observation: Observation
+    kernels: KernelReport
+
+
+@dataclass(frozen=True)
 class StrictCheck:
     """What `prepare_strict` found. `pipeline.PreparedCheck` says how it is used."""
 
@@ -56,35 +64,68 @@ class StrictCheck:
     noise: Noise
     announce: Announce
 
-    def compiler(self, options: CheckOptions | None = None) -> Compiler:
+    def compiler(
+        self, options: CheckOptions | None = None, replayed: str | None = None
+    ) -> Compiler:
+        subject = self.subject
+        options = options or subject.options
         dynamic = self.subject.config.shape == "dynamic"
         dimensions = dynamic_dimensions(self.subject.calls) if dynamic else {}
-        return Compiler(options or self.subject.options, dimensions)
+        judge = Judge(subject.precision.compute, subject.loaded.multiplier)
+        audit = Audit(judge, subject.loaded.read_only_weights, replayed)
+        return Compiler(options, dimensions, audit=audit if options.kernel_check else None)
 
-    def run_compiled(self, compiler: Compiler) -> Observation:
+    def run_compiled(self, compiler: Compiler) -> CompiledRun:
         instance = self.subject.instance()
         compiled, started = compiler.compile(instance.model, instance.calls), 0
+        if audit := compiler.audit:
+            audit.start_run()
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             nonlocal started
             started += 1
+            if audit:
+                audit.start_call()
             return compiled(*args, **kwargs)
 
         try:
             with blaming(Status.FAIL_TO_RUN):
-                return observe(self.subject, instance, counted)
+                observation = observe(self.subject, instance, counted)
         except CheckEnded as ended:
             notes = [f"the first call ran; it was call {started} that raised"] * (started > 1)
-            raise CheckEnded(dataclasses.replace(ended.result, notes=notes)) from None
+            result = dataclasses.replace(ended.result, notes=notes)
+            if audit and audit.finding:
+                result = with_finding(result, audit.finding)
+            raise CheckEnded(result) from None
+        if audit is None:
+            return CompiledRun(observation, self._twins_report(compiler, observation))
+        self.announce("checking the rewrites")
+        outputs = [t for t in self.targets.values() if t.leaf.kind is Kind.OUTPUT and not t.key[0]]
+        report = audit.finish_run([each.reference for each in outputs])
+        if report.coverage is not None and not report.finding:
+            self.shared.keep_for_twins(self.subject, observation, report)
+        return CompiledRun(observation, report)
 
-    def compare(self, run: Observation) -> Comparison:
-        eager = self.eager
+    def _twins_report(self, compiler: Compiler, observation: Observation) -> KernelReport:
+        """Kernels that are called from C++ or replayed cannot be watched, but a twin's can."""
+        if not self.subject.options.kernel_check or compiler.calls_kernels_from_python:
+            return KernelReport()
+        if report := self.shared.from_twin(self.subject, observation):
+            note = "the kernel figures are those of the default wrapper, which gave the same bits"
+            return dataclasses.replace(report, notes=[*report.notes, note])
+        note = "no kernel was checked, and no checked cell of the default wrapper has these bits"
+        return KernelReport(notes=[note])
+
+    def compare(self, compiled: CompiledRun) -> Comparison:
+        eager, run = self.eager, compiled.observation
         if self.subject.config.wrapper == "aoti":
             # An AOTInductor package keeps its buffers to itself. They show only in later outputs.
             eager, run = without_state(eager), without_state(run)
         measurements = measure(pair_with_targets(self.targets, run))
         assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
-        return word_comparison(eager, run, assessments)
+        return dataclasses.replace(
+            word_comparison(eager, run, assessments), kernels=compiled.kernels
+        )
 
     def _growing_samples(self, target: Target) -> Iterator[list[Sample]]:
         """The samples at hand, and then on each request one more run with jittered weights."""

@@ -56,6 +56,7 @@ def options_for(job: Job) -> CheckOptions:
         job.card,
         upstream_rules=catalog.upstream_rules(cell) if config.protocol == "upstream" else None,
         graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
+        kernel_check=job.kernel_check,
     )
 
 

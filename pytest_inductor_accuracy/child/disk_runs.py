@@ -1,6 +1,7 @@
 """Keeps eager and fp64 runs on disk, for the other cells that would make exactly the same runs."""
 
 import contextlib
+import dataclasses
 import logging
 import shutil
 import uuid
@@ -12,6 +13,9 @@ from typing import Any, TypeVar
 import torch
 from filelock import FileLock
 
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
+from pytest_inductor_accuracy.check.compare.pairing import without_state
+from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.fingerprint import digest, model_fingerprint
@@ -62,6 +66,29 @@ class DiskRuns(SharedRuns):
         witness = None if subject.loaded.read_only_weights else eager
         return self._share("reference", subject, [witness, conditions], make, worth_keeping)
 
+    def keep_for_twins(self, subject: Subject, run: Observation, report: KernelReport) -> None:
+        with contextlib.suppress(Exception):
+            # An AOTInductor package does not show the model's state.
+            reports = dict.fromkeys((_bits(run), _bits(without_state(run))), report)
+            _write(self._twins_path(subject), reports)
+
+    def from_twin(self, subject: Subject, run: Observation) -> KernelReport | None:
+        with contextlib.suppress(Exception):
+            path = self._twins_path(subject)
+            bits = _bits(without_state(run) if subject.config.wrapper == "aoti" else run)
+            if _is_whole(path):
+                return _read(path, subject.device)[0].get(bits)  # type: ignore[no-any-return]
+        return None
+
+    def _twins_path(self, subject: Subject) -> Path:
+        twin = dataclasses.replace(subject.config, wrapper="default", cudagraphs=False)
+        return self._path("kernels", subject, [twin.name, self._job.inductor_config])
+
+    def _path(self, name: str, subject: Subject, conditions: Any) -> Path:
+        self._fingerprint = self._fingerprint or model_fingerprint(self._job, subject)
+        key = digest(name, self._fingerprint, subject.calls, conditions)[:_KEY_LENGTH]
+        return self._folder / f"{key}.pt"
+
     def _share(
         self,
         name: str,
@@ -70,11 +97,10 @@ class DiskRuns(SharedRuns):
         make: Callable[[], T],
         worth_keeping: Callable[[T], bool] = lambda made: True,
     ) -> T:
+        path: Path | None
         with contextlib.ExitStack() as held:
             try:
-                self._fingerprint = self._fingerprint or model_fingerprint(self._job, subject)
-                key = digest(name, self._fingerprint, subject.calls, conditions)[:_KEY_LENGTH]
-                path = self._folder / f"{key}.pt"
+                path = self._path(name, subject, conditions)
                 held.enter_context(FileLock(path.with_suffix(".lock")))
             except Exception:
                 log.info("the %s run cannot be shared", name, exc_info=True)
@@ -88,6 +114,10 @@ class DiskRuns(SharedRuns):
             if path and stored and not subject.device.type.is_accelerator:
                 (made,) = _read(path, subject.device) or [made]
             return made
+
+
+def _bits(run: Observation) -> str:
+    return digest([(key, leaf.form, leaf.numbers) for key, leaf in leaves_of(run).items()])
 
 
 def _is_whole(path: Path) -> bool:

@@ -29,6 +29,7 @@ class Job(PlainData):
     reuse: bool = False
     # Whether Inductor builds each kernel by itself, as it does without this plugin.
     stock_build: bool = False
+    kernel_check: bool = True
     threads: int = 1
     card: int = 0
     # The folder in which cells keep eager and fp64 runs for each other.

@@ -39,6 +39,7 @@ class Record(PlainData):
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
     checkout: str | None = None
     stock_build: bool = False
+    kernel_check: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""
@@ -48,6 +49,7 @@ class Record(PlainData):
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         cell, result = own.pop("cell"), own.pop("result")
+        del result["kernel_source"]
         own[_CHECKOUT_KEY] = own.pop("checkout")
         # JSON has no infinity, so such a figure is stored as the text "inf".
         result |= {

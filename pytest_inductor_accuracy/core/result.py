@@ -10,6 +10,10 @@ from pytest_inductor_accuracy.core.plumbing.text import clip
 
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
+# So is one in which a smaller share of the kernel calls was checked.
+GOOD_COVERAGE = 0.95
+# A reason starts with one of these if only the kernel check failed.
+KERNEL, REWRITE = "kernel", "a rewrite"
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
@@ -60,6 +64,7 @@ class Diagnosis(PlainData):
     submodule: str | None = None
     script: str | None = None
     script_fails: bool | None = None
+    kernel_script: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -79,6 +84,12 @@ class Result(PlainData):
     margin: float | None = None
     error: float | None = None
     noise: float | None = None
+    kernel_resolution: float | None = None
+    kernel_coverage: float | None = None
+    kernel: str | None = None
+    # The generated code that has the wrong kernel. `Runner` moves it to a file, and names that.
+    kernel_source: str = ""
+    kernel_file: str | None = None
     counters: dict[str, int] = field(default_factory=dict)
     symbolic: bool | None = None
     reference: str | None = None
@@ -91,6 +102,11 @@ class Result(PlainData):
     reruns: list[Status] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     sources: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def passes_end_to_end(self) -> bool:
+        """For a `fail_accuracy`, whether only a kernel or a rewrite is wrong."""
+        return self.status is Status.FAIL_ACCURACY and self.reason.startswith((KERNEL, REWRITE))
 
     @property
     def statuses_seen(self) -> list[Status]:

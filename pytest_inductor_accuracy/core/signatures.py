@@ -6,7 +6,7 @@ Two failures with the same signature are taken to have the same cause.
 import re
 
 from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.result import KERNEL, REWRITE, Result, Status
 
 _PARTICULARS = [
     (re.compile(r"(?<![\w/:.])(?:[A-Za-z]:)?(?:[/\\][\w.@+-]+){2,}"), "<path>"),
@@ -23,6 +23,7 @@ _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', 
 # These wordings are merged, because the bound that a wrong tensor breaks first depends on the
 # machine and the seed.
 _WRONG_VALUES = re.compile(r" (is off by|has an element at|differs in|is out of bounds)\b.*")
+_WRONG_KERNEL = re.compile(rf"^({KERNEL} \S+|{REWRITE}) .*")
 # An error without a message says too little, so the place where it was raised is added.
 _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 
@@ -45,6 +46,7 @@ def failure_cause(result: Result) -> str:
     error = error_signature(result)
     if result.status is Status.FAIL_ACCURACY:
         error = _WRONG_VALUES.sub(" has wrong values", error)
+        error = _WRONG_KERNEL.sub(r"\1 gives wrong values", error)
     # A row separates its causes with ||, so a cause must not contain that.
     return f"{result.status}: {re.sub(r'[|]{2,}', '|', one_line(error)).strip()}"
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pytest_inductor_accuracy.check.phases import CheckEnded
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
-from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, SCRIPT, SUSPECT
+from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, KERNEL_SCRIPT, SCRIPT, SUSPECT
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
-from pytest_inductor_accuracy.diagnosis import localise, script, stages
-from pytest_inductor_accuracy.diagnosis.trials import check_of_part, try_compiled
+from pytest_inductor_accuracy.diagnosis import kernel_script, localise, script, stages
+from pytest_inductor_accuracy.diagnosis.trials import check_of_part, reconfigured, try_compiled
 
 _LONGEST_QUOTE = 300
 # Runs a script with pytest and this package blocked, to show that it needs neither.
@@ -25,7 +26,7 @@ _RUN_ALONE = (
 
 
 class Steps:
-    """The steps of one diagnosis: `localise`, then `run_script`, then `find_stage`.
+    """The steps of one diagnosis: `isolate_kernel`, `localise`, `run_script` and `find_stage`.
 
     `execution/diagnosing.py` starts a new child for each, since a step may crash or run out of
     time. The child makes this, and calls one step. What earlier steps found is read from `work`.
@@ -38,11 +39,26 @@ class Steps:
         work: Path,
         open_check: Callable[[Job], contextlib.AbstractContextManager[StrictCheck]],
     ) -> None:
-        self._job = job
+        # Where the outputs are wrong, the search follows those, since a script must show them.
+        self._job = dataclasses.replace(job, kernel_check=failure.passes_end_to_end)
         self._failure = failure
         self._work = work
         self._open_check = open_check
         self._found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
+
+    def isolate_kernel(self) -> None:
+        with self._open_check(dataclasses.replace(self._job, kernel_check=True)) as check:
+            compiler = check.compiler(reconfigured(check.subject.options), self._failure.kernel)
+            with compiler.active(), contextlib.suppress(CheckEnded):
+                check.run_compiled(compiler)
+        finding = compiler.audit.finding if compiler.audit else None
+        if finding is None or finding.replay is None:
+            self._note("no script for the kernel: it was not wrong by itself")
+            return
+        kernel_script.write(self._work, finding)
+        ran = self._run_alone(KERNEL_SCRIPT)
+        if kernel_script.REPRODUCED not in ran.stdout:
+            self._note(f"the kernel's script does not show the failure; {_ending(ran)}")
 
     def localise(self) -> None:
         with self._open_check(self._job) as whole:
@@ -67,18 +83,11 @@ class Steps:
             self._save(submodule=path)
 
     def run_script(self) -> None:
-        # A backend of the user's own may import this package, so nothing is blocked for it.
-        alone = () if ":" in self._job.cell.config.backend else ("-c", _RUN_ALONE)
-        command = [sys.executable, "-u", *alone, SCRIPT]
-        ran = subprocess.run(command, cwd=self._work, capture_output=True, errors="replace")
-        print(ran.stdout, ran.stderr)
+        ran = self._run_alone(SCRIPT)
         fails = script.shows(self._failure.status, ran.returncode, ran.stdout)
         self._save(script_fails=fails)
         if not fails:
-            last = ((ran.stderr if ran.returncode else ran.stdout).splitlines() or [""])[-1]
-            self._note(
-                f"the script does not show the failure; it ended with: {last[:_LONGEST_QUOTE]}"
-            )
+            self._note(f"the script does not show the failure; {_ending(ran)}")
 
     def find_stage(self) -> None:
         path = self._found.submodule
@@ -89,6 +98,14 @@ class Steps:
                 lambda stage: write_json(self._work / SUSPECT, stage),
                 lambda stage: self._save(stage=stage),
             )
+
+    def _run_alone(self, name: str) -> subprocess.CompletedProcess[str]:
+        # A backend of the user's own may import this package, so nothing is blocked for it.
+        alone = () if ":" in self._job.cell.config.backend else ("-c", _RUN_ALONE)
+        command = [sys.executable, "-u", *alone, name]
+        ran = subprocess.run(command, cwd=self._work, capture_output=True, errors="replace")
+        print(ran.stdout, ran.stderr)
+        return ran
 
     def _write_script(self, part: StrictCheck, path: str, wrong: str | None) -> None:
         try:
@@ -103,3 +120,8 @@ class Steps:
     def _save(self, **found: Any) -> None:
         self._found = dataclasses.replace(self._found, **found)
         write_json(self._work / DIAGNOSIS, self._found.to_dict())
+
+
+def _ending(ran: subprocess.CompletedProcess[str]) -> str:
+    last = ((ran.stderr if ran.returncode else ran.stdout).splitlines() or [""])[-1]
+    return f"it ended with: {last[:_LONGEST_QUOTE]}"

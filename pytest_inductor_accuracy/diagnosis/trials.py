@@ -47,8 +47,9 @@ def try_compiled(check: StrictCheck, **changes: Any) -> Trial:
             run = check.run_compiled(compiler)
     except CheckEnded as ended:
         return Trial(ended.result)
-    wrong = tuple(mismatch.key[1] for mismatch in check.compare(run).mismatches)
-    return Trial(Result(Status.FAIL_ACCURACY if wrong else Status.PASS), wrong)
+    comparison = check.compare(run)
+    wrong = tuple(mismatch.key[1] for mismatch in comparison.mismatches)
+    return Trial(Result(Status.FAIL_ACCURACY if comparison.fails else Status.PASS), wrong)
 
 
 def reconfigured(options: CheckOptions, **changes: Any) -> CheckOptions:

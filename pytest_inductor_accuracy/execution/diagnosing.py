@@ -5,13 +5,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.plumbing.files import read_json
-from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, SCRIPT, SCRIPT_DATA, SUSPECT
-from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+from pytest_inductor_accuracy.core.plumbing.handoff import (
+    DIAGNOSIS,
+    KERNEL_DATA,
+    KERNEL_SCRIPT,
+    SCRIPT,
+    SCRIPT_DATA,
+    SUSPECT,
+)
+from pytest_inductor_accuracy.core.result import REWRITE, Diagnosis, Result, Status
 
 DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # Each step's share of the time that is left when it starts.
-_STEPS = {"localise": 0.5, "run_script": 0.5, "find_stage": 1.0}
+_STEPS = {"isolate_kernel": 0.5, "localise": 0.5, "run_script": 0.5, "find_stage": 1.0}
 _DOING = {
+    "isolate_kernel": "writing the kernel's script",
     "localise": "looking for the smallest submodule",
     "run_script": "running the script",
     "find_stage": "looking for the stage",
@@ -19,16 +27,16 @@ _DOING = {
 
 
 def diagnose(
-    run_step: Callable[[str, float], Result | None], work: Path, seconds: float
+    run_step: Callable[[str, float], Result | None], failure: Result, work: Path, seconds: float
 ) -> tuple[Diagnosis, dict[str, bytes]]:
-    """Run the steps. Return the diagnosis, and the script's files for the results folder.
+    """Run the steps. Return the diagnosis, and the scripts' files for the results folder.
 
     `run_step(step, seconds)` returns None if the step finished, or else a result that says why not.
     """
     deadline = time.monotonic() + seconds
     endings = {}
     for step, share in _STEPS.items():
-        if (work / SCRIPT).exists() or step != "run_script":
+        if _is_due(step, failure, work):
             endings[step] = run_step(step, max(0.0, deadline - time.monotonic()) * share)
     found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
     for step, ending in endings.items():
@@ -38,5 +46,14 @@ def diagnose(
             found.stage = read_json(work / SUSPECT)
         why = "--diagnose-timeout ran out" if ending.status is Status.TIMEOUT else ending.reason
         found.notes.append(f"while {_DOING[step]}, {why}")
-    names = (SCRIPT, SCRIPT_DATA) if (work / SCRIPT).exists() else ()
+    pairs = ((SCRIPT, SCRIPT_DATA), (KERNEL_SCRIPT, KERNEL_DATA))
+    names = [name for pair in pairs if (work / pair[0]).exists() for name in pair]
     return found, {name: (work / name).read_bytes() for name in names if (work / name).exists()}
+
+
+def _is_due(step: str, failure: Result, work: Path) -> bool:
+    if step == "isolate_kernel":
+        return failure.kernel is not None and not failure.detail.startswith(REWRITE)
+    if step == "localise":  # It looks for wrong outputs. The kernel's evidence names its modules.
+        return not failure.passes_end_to_end
+    return step != "run_script" or (work / SCRIPT).exists()

@@ -164,7 +164,7 @@ class Machine:
 
         try:
             with self.queue.admit(ticket, self._check_still_wanted):
-                return diagnosing.diagnose(run_step, work, seconds)
+                return diagnosing.diagnose(run_step, failure, work, seconds)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 

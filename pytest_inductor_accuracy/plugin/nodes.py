@@ -83,6 +83,8 @@ class CellItem(pytest.Item):
             "status": record.result.status.value,
             "expected": record.expected,
             "resolution": record.result.resolution,
+            "kernel_resolution": record.result.kernel_resolution,
+            "kernel_coverage": record.result.kernel_coverage,
             "graph_breaks": record.result.counters.get("graph_breaks"),
             "resumed": record.resumed or None,
         }

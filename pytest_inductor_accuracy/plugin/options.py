@@ -63,6 +63,7 @@ OPTIONS = (
     Option("cell-timeout", "SECONDS", "the time limit of one cell (default: 3600)"),
     Option("cold", None, "start with empty caches"),
     Option("stock-build", None, "let Inductor build each kernel by itself, which is slower"),
+    Option("no-kernel-check", None, "compare only end to end, not each kernel and rewrite"),
     Option("shard", "I/N", "run the I-th of N parts of equal cost, counted from 1"),
     Option("baseline", "DIR", "earlier results, or upstream's result CSVs, to compare with"),
     Option("confirm", "N", "rerun each unexpected result N times, and call it steady or flaky"),

@@ -33,6 +33,8 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
         words.append(f"--inductor-config={key}={_literal(value)}")
     if settings.stock_build:
         words.append("--inductor-stock-build")
+    if not settings.kernel_check:
+        words.append("--inductor-no-kernel-check")
     if "cell-timeout" in settings.given:
         words.append(f"--inductor-cell-timeout={settings.cell_timeout:g}")
     if "graph-breaks" in settings.given:

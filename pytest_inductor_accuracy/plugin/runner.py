@@ -10,7 +10,7 @@ from typing import Any
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT
+from pytest_inductor_accuracy.core.plumbing.handoff import KERNEL_SCRIPT, SCRIPT
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
@@ -23,7 +23,7 @@ from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
 from pytest_inductor_accuracy.plugin.rerun import rerun_command
 from pytest_inductor_accuracy.plugin.settings import Settings
-from pytest_inductor_accuracy.results.folder import diagnosis_path, log_path
+from pytest_inductor_accuracy.results.folder import diagnosis_path, kernel_path, log_path
 
 # Files for the results folder, by their paths within it.
 Attachments = dict[str, bytes]
@@ -96,6 +96,9 @@ class Runner:
             if result is None:
                 result, log = self.machine.run(job, settings.cell_timeout)
                 attachments = {log_path(cell): log.encode()} if log.strip() else {}
+                if result.kernel_source:
+                    result.kernel_file = kernel_path(cell)
+                    attachments[result.kernel_file] = result.kernel_source.encode()
         except (BrokenEnvironment, OSError) as error:
             result = Result(Status.INFRA_ERROR, str(error))
         expected = self.expectation(cell, platform)
@@ -131,8 +134,10 @@ class Runner:
                 result.diagnosis, files = self.machine.diagnose(
                     job, result, settings.diagnose_timeout
                 )
-                attachments.update({diagnosis_path(job.cell, name): files[name] for name in files})
-                result.diagnosis.script = diagnosis_path(job.cell, SCRIPT) if files else None
+                paths = {name: diagnosis_path(job.cell, name) for name in files}
+                attachments.update({paths[name]: files[name] for name in files})
+                result.diagnosis.script = paths.get(SCRIPT)
+                result.diagnosis.kernel_script = paths.get(KERNEL_SCRIPT)
         return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
@@ -161,6 +166,7 @@ class Runner:
             module,
             reuse=True,
             stock_build=settings.stock_build,
+            kernel_check=settings.kernel_check and cell.config.protocol == "strict",
         )
 
 
@@ -170,6 +176,7 @@ def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
         "inductor_config": job.inductor_config,
         "checkout": job.checkout,
         "stock_build": job.stock_build,
+        "kernel_check": job.kernel_check,
         "environment": inherited_variables(),
         "platform": platform,
     }

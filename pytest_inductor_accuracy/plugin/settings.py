@@ -76,6 +76,7 @@ class Settings:
     cell_timeout: float
     cold: bool
     stock_build: bool
+    kernel_check: bool
     # Maps a suite's name to the checkout that its models come from.
     checkouts: Mapping[str, Path]
     # The I and N of `--shard I/N`. I counts from 1.
@@ -128,6 +129,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
         cold=given.is_set("cold"),
         stock_build=given.is_set("stock-build"),
+        kernel_check=not given.is_set("no-kernel-check"),
         checkouts=_checkouts(given),
         shard=given.last("shard", _shard, None),
         baseline=next(reversed(given.paths("baseline", files_too=True)), None),

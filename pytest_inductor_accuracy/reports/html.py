@@ -11,7 +11,7 @@ from typing import Any
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
 from pytest_inductor_accuracy.results.causes import Cause
-from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis
+from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis, describe_kernel
 
 _PAGE = Path(__file__).with_name("page")
 # Characters of detail for each cell. With 10,000 failing cells, the page stays under 50 MB.
@@ -48,11 +48,18 @@ def _data(findings: Findings) -> dict[str, Any]:
         for record in cause.records
     }
     poor = {record.cell.id for record, _ in findings.poor}
+    thin = {record.cell.id for record, _ in findings.thinly_covered}
     return {
         "headline": findings.headline,
+        "kernelCheck": findings.kernel_check,
         "closeMargin": CLOSE_MARGIN,
         "cells": [
-            _cell(r) | {"cause": cause_of.get(r.cell.id), "poor": r.cell.id in poor}
+            _cell(r)
+            | {
+                "cause": cause_of.get(r.cell.id),
+                "poor": r.cell.id in poor,
+                "thin": r.cell.id in thin,
+            }
             for r in findings.records
         ],
         "causes": {name: list(map(_cause, causes)) for name, causes in lists.items()},
@@ -75,8 +82,11 @@ def _cell(record: Record) -> dict[str, Any]:
         ("against its row", record.surprise),
         ("reused", "from an earlier run, by --resume" if record.resumed else ""),
         ("reruns", result.steadiness),
+        *describe_kernel(result),
         *describe_diagnosis(result.diagnosis),
         ("resolution", result.resolution and f"{result.resolution:.2g}"),
+        ("kernel resolution", result.kernel_resolution and f"{result.kernel_resolution:.2g}"),
+        ("kernel coverage", result.kernel_coverage is not None and f"{result.kernel_coverage:.3f}"),
         ("reference", result.reference),
         ("graph breaks", result.counters and str(result.counters.get("graph_breaks", 0))),
         ("took", result.seconds and f"{result.seconds:.0f} s, {result.peak_memory >> 20} MiB"),

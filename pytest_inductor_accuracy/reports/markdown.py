@@ -8,7 +8,12 @@ from pytest_inductor_accuracy.core.plumbing.text import printable
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.causes import Cause
-from pytest_inductor_accuracy.results.findings import Findings, describe_diagnosis, plural
+from pytest_inductor_accuracy.results.findings import (
+    Findings,
+    describe_diagnosis,
+    describe_kernel,
+    plural,
+)
 
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000
@@ -46,6 +51,8 @@ class _Page:
             ["suite", *statuses],
             ([code(suite), *(str(n[s]) for s in statuses)] for suite, n in findings.counts.items()),
         )
+        if findings.kernel_check:
+            yield f"{findings.kernel_check.capitalize()}."
         for title, lines in findings.caveats().items():
             yield from self._section(title.capitalize(), ["cell"], _coded(zip(lines)))
         yield from self._causes("Causes", findings.causes)
@@ -55,6 +62,7 @@ class _Page:
         for title, cells in (
             ("Close to the limit", findings.close),
             ("Poor resolution", findings.poor),
+            ("Low kernel coverage", findings.thinly_covered),
         ):
             rows = ([code(record.cell.id), words] for record, words in cells)
             yield from self._section(title, ["cell", "passed, but"], rows)
@@ -68,7 +76,8 @@ class _Page:
             result = sample.result
             yield f"### {number}. {code(cause.title)}"
             yield f"{plural(len(cause.records), 'cell')} of {self._names(cause.models)}."
-            facts = [("example", sample.cell.id), *describe_diagnosis(result.diagnosis)]
+            facts = [("example", sample.cell.id), *describe_kernel(result)]
+            facts += describe_diagnosis(result.diagnosis)
             facts += [("reruns", result.steadiness)] * bool(result.reruns)
             yield "\n".join(f"- {name}: {code(value)}" for name, value in facts)
             yield fenced(_excerpt(sample))

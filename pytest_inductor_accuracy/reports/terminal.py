@@ -9,7 +9,13 @@ from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.expectations.lookup import shipped_folder
 from pytest_inductor_accuracy.results.causes import Cause, without_model_name
-from pytest_inductor_accuracy.results.findings import LOST, Findings, describe_diagnosis, plural
+from pytest_inductor_accuracy.results.findings import (
+    LOST,
+    Findings,
+    describe_diagnosis,
+    describe_kernel,
+    plural,
+)
 
 _LISTED = 10
 _MODELS_NAMED = 3
@@ -29,7 +35,8 @@ def failure_text(record: Record) -> str:
     paragraphs.append(result.steadiness)
     if record.resumed:
         paragraphs.append("This verdict was reused from an earlier run, by --resume.")
-    paragraphs.append("\n".join(map(": ".join, describe_diagnosis(result.diagnosis))))
+    facts = [*describe_kernel(result), *describe_diagnosis(result.diagnosis)]
+    paragraphs.append("\n".join(map(": ".join, facts)))
     if result.status is not Status.PASS:
         paragraphs.append(record.surprise)
     commands = f"rerun this cell:\n    {record.repro}"
@@ -42,6 +49,8 @@ def summary(findings: Findings) -> Iterator[str]:
     records = findings.records
     for suite, statuses in findings.counts.items():
         yield f"{suite}: {', '.join(f'{n} {status}' for status, n in statuses.most_common())}"
+    if findings.kernel_check:
+        yield findings.kernel_check
     yield from _causes(plural(len(findings.causes), "cause"), findings.causes)
     yield from _causes("faults of the environment", findings.environment_faults)
     for title, lines in findings.caveats().items():
@@ -64,6 +73,7 @@ def summary(findings: Findings) -> Iterator[str]:
     for title, cells in (
         ("passed close to the limit", findings.close),
         ("poor resolution", findings.poor),
+        ("low kernel coverage", findings.thinly_covered),
     ):
         yield from _section(title, [f"{record.cell.id}: {words}" for record, words in cells])
 

@@ -4,7 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import CLOSE_MARGIN, Diagnosis, Status, is_poor_resolution
+from pytest_inductor_accuracy.core.result import (
+    CLOSE_MARGIN,
+    GOOD_COVERAGE,
+    Diagnosis,
+    Result,
+    Status,
+    is_poor_resolution,
+)
 from pytest_inductor_accuracy.expectations.expectation import claims_nothing
 from pytest_inductor_accuracy.results.baseline import Baseline, compare, conditions
 from pytest_inductor_accuracy.results.causes import group_by_cause
@@ -58,7 +65,25 @@ class Findings:
             for record in self.passes
             if (resolution := record.result.resolution)
             and is_poor_resolution(resolution, record.cell.config.dtype)
+            and not _kernels_resolve_well(record)
         ]
+        self.thinly_covered = [
+            (record, f"only {_share(coverage)} of its kernel calls were checked")
+            for record in self.passes
+            if (coverage := record.result.kernel_coverage) is not None and coverage < GOOD_COVERAGE
+        ]
+
+    @property
+    def kernel_check(self) -> str:
+        """One line on how far the passes rest on checked kernels. Empty if none does."""
+        results = [r.result for r in self.passes if r.result.kernel_coverage is not None]
+        if not results:
+            return ""
+        coverage = min(result.kernel_coverage or 0.0 for result in results)
+        resolution = max(result.kernel_resolution or 0.0 for result in results)
+        worst = f", and the worst resolution {resolution:.2g}" if resolution else ""
+        checked = f"kernels were checked in {len(results)} of {len(self.passes)} passing cells"
+        return f"{checked}; the lowest coverage is {_share(coverage)}{worst}"
 
     @property
     def headline(self) -> str:
@@ -110,6 +135,11 @@ def absent_devices(records: Iterable[Record]) -> list[str]:
     return [f"nothing was checked on {kind}: {why}" for kind, why in reasons.items()]
 
 
+def describe_kernel(result: Result) -> list[tuple[str, str]]:
+    facts = [("first wrong kernel", result.kernel), ("its source", result.kernel_file)]
+    return [(name, value) for name, value in facts if value]
+
+
 def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
     if diagnosis is None:
         return []
@@ -120,6 +150,7 @@ def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
         ("first wrong layer", diagnosis.layer and f"model.{diagnosis.layer}"),
         ("smallest part that fails", "the whole model" if part == "" else part and f"model.{part}"),
         ("script", diagnosis.script and f"{diagnosis.script} ({state})"),
+        ("script for the kernel", diagnosis.kernel_script),
         *(("diagnosis", note) for note in diagnosis.notes),
     ]
     return [(name, value) for name, value in facts if value]
@@ -127,3 +158,15 @@ def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _kernels_resolve_well(record: Record) -> bool:
+    resolution, coverage = record.result.kernel_resolution, record.result.kernel_coverage
+    if resolution is None or coverage is None or coverage < GOOD_COVERAGE:
+        return False
+    return not is_poor_resolution(resolution, record.cell.config.dtype)
+
+
+def _share(coverage: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(100 * coverage)}%"

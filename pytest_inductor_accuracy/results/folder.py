@@ -28,6 +28,7 @@ _OUR_ENTRIES = (
     HTML_REPORT,
     "cell-logs",
     "diagnoses",
+    "kernels",
     "upstream-csv",
 )
 _MOVED_ASIDE = "before-"
@@ -104,6 +105,10 @@ class ResultsFolder:
 
 def log_path(cell: Cell) -> str:
     return f"cell-logs/{_cell_path(cell)}.log"
+
+
+def kernel_path(cell: Cell) -> str:
+    return f"kernels/{_cell_path(cell)}.py"
 
 
 def diagnosis_path(cell: Cell, name: str) -> str:

@@ -16,7 +16,7 @@ import torch._dynamo.testing
 import torch._dynamo.utils
 import torch._inductor
 import torch._inductor.config
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
@@ -67,6 +67,13 @@ def build_identity() -> list[Any]:
     libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch*"))
     built = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in libraries]
     return [str(torch.__version__), torch.version.git_version, torch_key(), built]
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """For our own work in the midst of the model's: no autocast, gradients or dispatch modes."""
+    with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
 
 
 def schema(operator: Any) -> Any:

@@ -1,10 +1,14 @@
 """What the comparison of a compiled run found, under either protocol."""
 
+import dataclasses
+import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from pytest_inductor_accuracy.check.runs.observation import Key
+from pytest_inductor_accuracy.core.result import Result, Status
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,8 @@ class Mismatch:
     # What is wrong with the value, worded to follow its name.
     summary: str
     evidence: str = ""
+    # Whether its numbers are merely too far off, as amplified rounding could make them.
+    inexact: bool = False
 
     @property
     def sentence(self) -> str:
@@ -20,8 +26,36 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """The first thing that went wrong."""
+
+    # None if a wrong rewrite could not be placed.
+    kernel: str | None
+    sentence: str
+    evidence: str
+    # The generated module, which has the kernel's source and its call.
+    source: str
+    # A `Replay`, from an audit that was asked to keep it.
+    replay: Any = None
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """The fields are those of `Result`. The figures are None if no kernel was checked."""
+
+    finding: Finding | None = None
+    resolution: float | None = None
+    coverage: float | None = None
+    # Whether every graph was compared with what Dynamo captured.
+    rewrites_checked: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Comparison:
-    """The run passes if it has no mismatch. The other fields are those of `Result`."""
+    """The run passes if it has no mismatch, and its kernels no finding.
+
+    The other fields are those of `Result`."""
 
     mismatches: list[Mismatch]
     notes: list[str] = field(default_factory=list)
@@ -29,6 +63,25 @@ class Comparison:
     margin: float | None = None
     error: float | None = None
     noise: float | None = None
+    kernels: KernelReport = field(default_factory=KernelReport)
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.mismatches or self.kernels.finding)
+
+
+def with_finding(result: Result, finding: Finding) -> Result:
+    """A pass becomes a failure. One that failed anyway keeps the reason that rows may store."""
+    passed = result.status is Status.PASS
+    evidence = textwrap.indent(finding.evidence, "    ")
+    return dataclasses.replace(
+        result,
+        status=Status.FAIL_ACCURACY if passed else result.status,
+        reason=finding.sentence if passed else result.reason,
+        detail="\n".join([finding.sentence, evidence, result.detail]).strip(),
+        kernel=finding.kernel,
+        kernel_source=finding.source,
+    )
 
 
 def rmse_line(

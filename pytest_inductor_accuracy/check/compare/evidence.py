@@ -90,13 +90,15 @@ def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
 
 def _describe(assessment: Assessment) -> Mismatch:
     if isinstance(assessment, FloatAssessment):
-        return Mismatch(assessment.target.key, *_describe_floats(assessment))
+        inexact = not assessment.deviation.misplaced
+        return Mismatch(assessment.target.key, *_describe_floats(assessment), inexact)
     unexplained = assessment.unexplained
     first = _describe_element(assessment, int(unexplained.nonzero()[0]))
     return Mismatch(
         assessment.target.key,
         f"differs in {int(unexplained.sum())} of {len(unexplained)} elements",
         f"rounding explains {assessment.allowed:.0f}; the first is {first}",
+        inexact=True,
     )
 
 

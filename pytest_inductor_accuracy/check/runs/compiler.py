@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.check.kernels.audit import Audit
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.runs.plan import Dimensions
 from pytest_inductor_accuracy.check.subject import Calls
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import split_inputs
+from pytest_inductor_accuracy.tensors.graphs import plan_format
 from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
 
 
@@ -36,12 +38,21 @@ class Compiler:
         options: CheckOptions,
         dynamic: Dimensions,
         protocol_settings: Mapping[str, Any] | None = None,
+        audit: Audit | None = None,
     ) -> None:
+        """The audit is dropped if the kernels will not be called from a Python wrapper."""
         self._options = options
         self._config = options.config
         self.dynamic = dynamic
         self._protocol_settings = protocol_settings or {}
         self._packages: list[_Package] = []
+        self.audit = audit if self.calls_kernels_from_python else None
+
+    @property
+    def calls_kernels_from_python(self) -> bool:
+        settings = self.inductor_settings()
+        elsewhere = ("cpp_wrapper", "fx_wrapper", "triton.cudagraphs")
+        return self._config.wrapper != "aoti" and not any(map(settings.get, elsewhere))
 
     def inductor_settings(self) -> dict[str, Any]:
         config = self._config
@@ -57,7 +68,10 @@ class Compiler:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with internals.fresh_compiler(self.inductor_settings(), self._cache_tag()):
+        with (
+            internals.fresh_compiler(self.inductor_settings(), self._cache_tag()),
+            self.audit.installed(self._reuses_graphs()) if self.audit else contextlib.nullcontext(),
+        ):
             yield
 
     def compile(self, function: Callable[..., Any], calls: Calls) -> Callable[..., Any]:
@@ -90,14 +104,21 @@ class Compiler:
             return any(package.symbolic for package in self._packages)
         return internals.compiled_a_symbolic_size()
 
+    def _reuses_graphs(self) -> bool:
+        # The plan of a frozen graph holds the model's weights, and so is not stored.
+        frozen = self.audit is not None and self.inductor_settings()["freezing"]
+        return self._options.graph_cache_key is not None and not frozen
+
     def _cache_tag(self) -> str:
         """Inductor reuses a cached graph only if it was compiled under the same tag."""
         options, config = self._options, self._config
-        if options.graph_cache_key is None:
+        if not self._reuses_graphs():
             return uuid.uuid4().hex
         if not self.dynamic:  # With no dimension marked, it compiles just as a static one does.
             config = dataclasses.replace(config, shape="static")
-        return f"{options.graph_cache_key} {config.name} {options.threads}"
+        # A graph that was stored without a plan, or with another release's, cannot be checked.
+        plans = f" {plan_format()}" if self.audit else ""
+        return f"{options.graph_cache_key} {config.name} {options.threads}{plans}"
 
     def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
         package = next((known for known in self._packages if known.accepts(inputs)), None)

@@ -12,7 +12,6 @@ from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, schema
 
 aten = torch.ops.aten
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
-_WIDER = {**dict.fromkeys(_NARROW, torch.float64), torch.complex64: torch.complex128}
 _NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
 _CONVOLUTIONS = (
     *(torch.conv1d, torch.conv2d, torch.conv3d),
@@ -45,28 +44,39 @@ class RandomDtypes(TorchDispatchMode):
 
 
 class Float64(TorchDispatchMode):
-    """Runs every operator in float64, whatever dtype the weights have or the model asks for."""
+    """Runs every operator in float64, whatever dtype the weights have or the model asks for.
 
-    def __init__(self, random_dtypes: Iterable[torch.dtype]) -> None:
+    With float32 as `dtype`, it runs them all in that instead.
+    """
+
+    def __init__(
+        self, random_dtypes: Iterable[torch.dtype], dtype: torch.dtype = torch.float64
+    ) -> None:
         super().__init__()
+        self.dtype = dtype
+        self._wider = {**dict.fromkeys(_NARROW, dtype), torch.complex64: dtype.to_complex()}
         self._random_dtypes = iter(random_dtypes)
         self.narrow_operators: set[str] = set()
 
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        narrow = tensor.dtype in self._wider and not tensor.is_mkldnn
+        return tensor.to(self._wider[tensor.dtype]) if narrow else tensor
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func is aten.view.dtype and args[0].dtype in _WIDER.values():
+        if func is aten.view.dtype and args[0].dtype in self._wider.values():
             raise NotImplementedError("the model reinterprets the bits of a float")
         if func.is_view:
             return func(*args, **kwargs)
         if func.overloadpacket in _RANDOM:
             dtype = next(self._random_dtypes, None)
             if dtype in _NARROW:
-                return _draw_as_eager_did(func, args, kwargs, dtype)
-        if kwargs.get("dtype") in _WIDER:
-            kwargs["dtype"] = _WIDER[kwargs["dtype"]]
+                return self._draw_as_eager_did(func, args, kwargs, dtype)
+        if kwargs.get("dtype") in self._wider:
+            kwargs["dtype"] = self._wider[kwargs["dtype"]]
         if func is aten.embedding.default:  # Spares a float64 copy of the whole table.
-            return _widen(func(*args, **kwargs))
-        wide_args, wide_kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
+            return self.widen(func(*args, **kwargs))
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
         try:
             result = func(*wide_args, **wide_kwargs)
         except RuntimeError as error:
@@ -74,50 +84,51 @@ class Float64(TorchDispatchMode):
                 raise
             self.narrow_operators.add(func.overloadpacket.__name__)
             args, kwargs = tree_map_only(torch.Tensor, _to_float32, (args, kwargs))
-            return tree_map_only(torch.Tensor, _widen, func(*args, **kwargs))
+            return tree_map_only(torch.Tensor, self.widen, func(*args, **kwargs))
         if args and result is wide_args[0] and result is not args[0]:
             return args[0].copy_(result)  # An in-place operator, on a tensor that stayed narrow.
         return result
+
+    def _draw_as_eager_did(
+        self, func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
+    ) -> Any:
+        narrow = tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args
+        )
+        if func.overloadpacket in _RANDOM_FILLS:
+            return args[0].copy_(func(*narrow, **kwargs))
+        if func.overloadpacket is aten.native_dropout:
+            _, mask = func(*narrow, **kwargs)
+            kept = 1 if args[2] is False else 1 - args[1]
+            return self.widen(args[0]) * mask / (kept or 1), mask
+        if any(argument.name == "dtype" for argument in schema(func).arguments):
+            kwargs["dtype"] = dtype
+        return self.widen(func(*narrow, **kwargs))
 
 
 class WideConvolutions(TorchFunctionMode):
     """Widens a convolution's arguments early: torch rejects mixed dtypes before it dispatches."""
 
+    def __init__(self, mode: Float64) -> None:
+        super().__init__()
+        self.widen = mode.widen
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CONVOLUTIONS:
-            args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
+            args, kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def in_float64(mode: Float64) -> Iterator[None]:
     default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(mode.dtype)
     try:
-        with mode, WideConvolutions():
+        with mode, WideConvolutions(mode):
             yield
     finally:
         torch.set_default_dtype(default)
 
 
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
-
-
 def _to_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def _draw_as_eager_did(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-    narrow = tree_map_only(
-        torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args
-    )
-    if func.overloadpacket in _RANDOM_FILLS:
-        return args[0].copy_(func(*narrow, **kwargs))
-    if func.overloadpacket is aten.native_dropout:
-        _, mask = func(*narrow, **kwargs)
-        kept = 1 if args[2] is False else 1 - args[1]
-        return _widen(args[0]) * mask / (kept or 1), mask
-    if any(argument.name == "dtype" for argument in schema(func).arguments):
-        kwargs["dtype"] = dtype
-    return _widen(func(*narrow, **kwargs))

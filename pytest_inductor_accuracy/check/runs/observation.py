@@ -119,7 +119,12 @@ def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Lea
 
 
 def _flat_numbers(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
-    flat = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format).reshape(-1)
+    on_host = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
+    return comparable_numbers(on_host.reshape(-1))
+
+
+def comparable_numbers(flat: torch.Tensor) -> torch.Tensor:
+    """The same elements as real numbers, in a dtype that torch can do arithmetic in."""
     if flat.is_complex():
         return torch.view_as_real(flat.resolve_conj()).reshape(-1)
     # torch has few operators for the 8-bit floats and the wide unsigned integers.

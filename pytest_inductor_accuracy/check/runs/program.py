@@ -51,10 +51,10 @@ def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
         return
     roots = {name: tensor for name, tensor in tensors_in(outputs) if tensor.requires_grad}
     if roots:
-        torch.autograd.backward(list(roots.values()), [_direction(*root) for root in roots.items()])
+        torch.autograd.backward(list(roots.values()), [direction(*root) for root in roots.items()])
 
 
-def _direction(name: str, output: torch.Tensor) -> torch.Tensor:
+def direction(name: str, output: torch.Tensor) -> torch.Tensor:
     """A random gradient for this output, which is exactly the same in every run and dtype.
 
     The mean of the output would not do: its gradient vanishes behind a softmax or a normalisation.

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
+from pytest_inductor_accuracy.check.runs.observation import Observation
 from pytest_inductor_accuracy.check.subject import Subject
 
 T = TypeVar("T")
@@ -11,7 +13,8 @@ T = TypeVar("T")
 class SharedRuns:
     """Makes every run anew. `child/disk_runs.py` has the subclass that keeps runs for other cells.
 
-    Each method returns what `make` returns, or what it returned for the same subject before.
+    `eager` and `reference` return what `make` returns, or what it returned for the same subject
+    before.
     """
 
     def __init__(self) -> None:
@@ -31,3 +34,10 @@ class SharedRuns:
     ) -> T:
         """`eager` is what the eager run gave, and `conditions` all else that the run depends on."""
         return make()
+
+    def keep_for_twins(self, subject: Subject, run: Observation, report: KernelReport) -> None:
+        """A twin differs only in its wrapper, or in cudagraphs."""
+
+    def from_twin(self, subject: Subject, run: Observation) -> KernelReport | None:
+        """What was kept for a twin whose compiled run had the same bits as this one."""
+        return None

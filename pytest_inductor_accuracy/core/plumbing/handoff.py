@@ -27,3 +27,6 @@ DIAGNOSIS = "diagnosis.json"
 SUSPECT = "suspect.json"
 SCRIPT = "repro.py"
 SCRIPT_DATA = "repro.pt"
+# The script that runs only the wrong kernel, and its data.
+KERNEL_SCRIPT = "kernel.py"
+KERNEL_DATA = "kernel.pt"

@@ -70,6 +70,7 @@ function addList(title, tag, items) {
 }
 
 function drawFindings() {
+  if (data.kernelCheck) byId("findings").append(make("p", data.kernelCheck, "quiet"));
   for (const [title, lines] of Object.entries(data.caveats)) {
     addList(title, "ul", lines.map((line) => [make("code", line)]));
   }
@@ -272,6 +273,7 @@ for (const suite of new Set(cells.map((cell) => cell.suite))) byId("suite").add(
 addFilter("unexpected", "unexpected", (cell) => cell.outcome === "failed");
 addFilter("close", "close to the limit", (cell) => cell.status === "pass" && cell.margin > data.closeMargin);
 addFilter("poor", "poor resolution", (cell) => cell.poor);
+addFilter("thin", "low kernel coverage", (cell) => cell.thin);
 for (const status of new Set(cells.map((cell) => cell.status))) addFilter(status, status, (cell) => cell.status === status);
 drawFindings();
 drawLegend();

@@ -1,0 +1,181 @@
+"""Holds the results of one kernel call to the rule. docs/check.md gives it in words."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.bounds import (
+    LARGE_HALF_OUTPUT_MULTIPLIER,
+    LARGE_TENSOR,
+    MULTIPLIER,
+    Deviation,
+    Limit,
+    Yardstick,
+)
+from pytest_inductor_accuracy.check.kernels.arithmetic import Jittered, in_float64
+from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
+from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, apply
+
+_JITTERED_SAMPLES = 6
+
+# Evaluates the named values from the kernel's inputs.
+Evaluate = Callable[[Collection[str], Arithmetic], Iterator[tuple[str, torch.Tensor]]]
+
+
+@dataclass
+class Verdict:
+    """On one buffer. It starts out strict, and each sample of noise can only make it milder."""
+
+    value: str
+    observed: torch.Tensor
+    # These three are flat.
+    numbers: torch.Tensor
+    reference: torch.Tensor
+    eager: torch.Tensor
+    compute: torch.dtype
+    multiplier: float
+    _samples: list[list[Deviation]] = field(default_factory=list)
+    _explained: torch.Tensor | None = None
+    _most_flips: int = 0
+
+    @functools.cached_property
+    def _measured(self) -> list[tuple[Yardstick, Deviation]]:
+        sticks = Yardstick.for_tensor(self.reference, self.eager)
+        return [(stick, stick.measure(self.numbers)) for stick in sticks]
+
+    @property
+    def bands(self) -> list[tuple[Yardstick, Deviation, Limit]]:
+        """For floats. `Yardstick` says why there may be two."""
+        return [
+            (stick, own, stick.limit([s[band] for s in self._samples], *self._rule))
+            for band, (stick, own) in enumerate(self._measured)
+        ]
+
+    @property
+    def worst_band(self) -> tuple[Yardstick, Deviation, Limit]:
+        return max(self.bands, key=lambda band: band[2].margin(band[1]))
+
+    @property
+    def _rule(self) -> tuple[float, torch.dtype, float]:
+        return self.multiplier, self.compute, 0.0
+
+    @property
+    def unexplained(self) -> torch.Tensor:
+        """For integers, a mask of the elements that no other evaluation gave."""
+        strange = self._strange(self.numbers)
+        return strange if self._explained is None else strange & ~self._explained
+
+    @property
+    def allowed(self) -> float:
+        return self.multiplier * self._most_flips
+
+    @property
+    def fails(self) -> bool:
+        if self.numbers.is_floating_point():
+            return any(limit.margin(own) > 1 for _, own, limit in self.bands)
+        return int(self.unexplained.sum()) > self.allowed
+
+    @property
+    def resolution(self) -> float | None:
+        if not self.numbers.is_floating_point():
+            return None
+        stick, own, limit = self.bands[0]
+        if stick.vanishes(0.0):
+            return None
+        # An external kernel is eager's own, so its error is the noise that a fault must exceed.
+        return dataclasses.replace(limit, noise=max(limit.noise, own.rmse)).rmse / stick.rms
+
+    def add_sample(self, sample: torch.Tensor) -> None:
+        numbers = _flat(sample).to(self.numbers.dtype)
+        if numbers.is_floating_point():
+            self._samples.append([stick.measure(numbers) for stick, _ in self._measured])
+        else:
+            same = numbers == self.numbers
+            self._explained = same if self._explained is None else same | self._explained
+            self._most_flips = max(self._most_flips, int(self._strange(numbers).sum()))
+
+    def _strange(self, numbers: torch.Tensor) -> torch.Tensor:
+        return (numbers != self.reference) & (numbers != self.eager)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    # The first result that is out of bounds.
+    wrong: Verdict | None
+    # Of each result that has floats and a true value other than zero.
+    resolutions: list[float]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges kernel calls of a model that computes in `compute`."""
+
+    compute: torch.dtype
+    given_multiplier: float | None
+
+    def __call__(
+        self, results: Mapping[str, torch.Tensor], evaluate: Evaluate, generated: bool, gaps: bool
+    ) -> Judgement:
+        """Raises if a result cannot be evaluated. With `gaps`, a NaN in it allows any value."""
+        resolutions, doubtful = [], []
+        # Both go through the same operations, so they yield the same names in the same order.
+        # An external kernel is eager's own, and most pass without being run a second time.
+        narrow = evaluate(results, apply) if generated else None
+        for name, reference in evaluate(results, in_float64):
+            observed = results[name]
+            if reference.shape != observed.shape:
+                raise NotImplementedError(f"{name} is held in a buffer of another shape")
+            if gaps and observed.is_floating_point():
+                observed = observed.masked_fill(reference.isnan(), torch.nan)
+            eager = next(narrow)[1] if narrow else reference.to(observed.dtype)
+            if not observed.numel():
+                continue
+            # Autocast casts every weight. Of a cast that is exact, a part gives the resolution.
+            if reference.dtype != torch.float64 and observed.equal(eager):
+                observed, reference, eager = map(_first_rows, (observed, reference, eager))
+            if (verdict := self._verdict(name, observed, reference, eager)).fails:
+                doubtful.append(verdict)
+            elif verdict.resolution is not None:
+                resolutions.append(verdict.resolution)
+        for verdict in doubtful:
+            verdict = self._with_more_noise(verdict, evaluate, generated)
+            if verdict.fails:
+                return Judgement(verdict, resolutions)
+            resolutions += filter(None, [verdict.resolution])
+        return Judgement(None, resolutions)
+
+    def _with_more_noise(self, verdict: Verdict, evaluate: Evaluate, generated: bool) -> Verdict:
+        def sample(arithmetic: Arithmetic) -> torch.Tensor:
+            return next(evaluate([verdict.value], arithmetic))[1]
+
+        if not generated:
+            eager = _flat(sample(apply)).to(verdict.numbers.dtype)
+            verdict = dataclasses.replace(verdict, eager=eager)
+        for number in range(_JITTERED_SAMPLES):
+            if not verdict.fails:
+                break
+            verdict.add_sample(sample(Jittered(number, verdict.observed.device)))
+        return verdict
+
+    def _verdict(
+        self, name: str, observed: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor
+    ) -> Verdict:
+        numbers = _flat(observed)
+        tight = len(numbers) >= LARGE_TENSOR and self.compute != torch.float32
+        multiplier = self.given_multiplier or (
+            LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER
+        )
+        eager = _flat(eager).to(numbers.dtype)
+        return Verdict(name, observed, numbers, _flat(reference), eager, self.compute, multiplier)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return comparable_numbers(tensor.reshape(-1))
+
+
+def _first_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Enough of them to count as a large tensor."""
+    return tensor[: LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor

@@ -1,0 +1,197 @@
+"""Checks that Inductor's final graphs compute what the graph that Dynamo captured does.
+
+Both are evaluated in float64, forward and backward, on the inputs of the graph's first call. The
+final graphs are reached through the compiled function, so AOTAutograd's own work is part of it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.bounds import Deviation, Yardstick
+from pytest_inductor_accuracy.check.kernels import arithmetic
+from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
+from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
+from pytest_inductor_accuracy.check.runs.program import direction
+from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic
+from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Role
+from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from pytest_inductor_accuracy.tensors.seeding import seed_everything
+
+# Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
+# of float32, in which Inductor folds some constants.
+AGREEMENT = 1e-6
+# Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
+_MULTIPLIER = 10.0
+_ROUNDED_SAMPLES = 3
+_FILLS = ("aten.full.default", "aten.scalar_tensor.default")
+
+# By name, a graph's outputs, the inputs that it may have changed, and their gradients.
+Values = dict[str, torch.Tensor]
+# While it is entered, the wrappers evaluate their plans in this arithmetic and run no kernel.
+Substitute = Callable[[Arithmetic], contextlib.AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A graph that Dynamo captured, what it was compiled to, and how that was first called."""
+
+    graph: torch.fx.GraphModule
+    compiled: Callable[..., Any]
+    args: Sequence[Any]
+    grad_enabled: bool
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: str
+    # Both are shares of the value's RMS.
+    error: float
+    limit: float
+
+
+class Unsteady(Exception):
+    """The captured graph gives other results each time, so nothing can be held to it."""
+
+
+class Rewrites:
+    """Compares the two forms of one captured graph."""
+
+    def __init__(self, capture: Capture, substitute: Substitute, share_weights: bool) -> None:
+        self._capture = capture
+        self._substitute = substitute
+        self._share_weights = share_weights and not capture.grad_enabled
+
+    def first_difference(self, references: Sequence[torch.Tensor]) -> Difference | None:
+        """`references` are the flat outputs of the model's fp64 run. Raises if it cannot tell."""
+        final = self.run_final(arithmetic.in_float64)
+        # A graph that is the whole model need not be run in fp64 once more.
+        outputs = [value for name, value in final.items() if name.startswith("output")]
+        if len(outputs) == len(final) and all(_is_among(each, references) for each in outputs):
+            return None
+        captured = self.run_captured()
+        doubts = _doubts(final, captured)
+        del final, captured
+        for sample in self._noise() if doubts else ():
+            for name, doubt in doubts.items():
+                doubt.add_noise(sample[name])
+            doubts = {name: doubt for name, doubt in doubts.items() if doubt.remains}
+            if not doubts:
+                return None
+        if doubts and _doubts(self.run_captured(seed=1), self.run_captured()):
+            raise Unsteady
+        return next((Difference(name, d.error, d.limit) for name, d in doubts.items()), None)
+
+    def run_captured(self, dtype: torch.dtype = torch.float64, seed: int = 0) -> Values:
+        return self._run(self._capture.graph, dtype, seed)
+
+    def run_final(self, precision: Arithmetic) -> Values:
+        with self._substitute(precision):
+            return self._run(self._capture.compiled, torch.float64, 0)
+
+    def _noise(self) -> Iterator[Values]:
+        """What Inductor may rightly do: work in float32, and fold constants in their own dtypes."""
+        yield self.run_captured(torch.float32)
+        for number in range(_ROUNDED_SAMPLES):
+            yield self.run_final(_RoundedConstants(number))
+
+    def _run(self, function: Callable[..., Any], dtype: torch.dtype, seed: int) -> Values:
+        copier = Copier(dtype)
+        given = self._capture.args
+        args = [arg if self._is_shared(arg) else _copy(arg, copier) for arg in given]
+        inputs = {
+            f"input {index}": arg
+            for index, arg in enumerate(args)
+            if isinstance(arg, torch.Tensor) and arg is not given[index]
+        }
+        versions = {name: tensor._version for name, tensor in inputs.items()}
+        seed_everything(seed)
+        mode = Float64(itertools.repeat(torch.float32), dtype)
+        with in_float64(mode), torch.set_grad_enabled(self._capture.grad_enabled):
+            outputs = function(*args)
+            values = {
+                f"output {index}": output
+                for index, output in enumerate(outputs)
+                if isinstance(output, torch.Tensor)
+            }
+            values |= _gradients(values, inputs)
+        values |= {name: inputs[name] for name in inputs if inputs[name]._version != versions[name]}
+        return {name: comparable_numbers(v.detach().reshape(-1)) for name, v in values.items()}
+
+    def _is_shared(self, arg: Any) -> bool:
+        return self._share_weights and isinstance(arg, torch.nn.Parameter)
+
+
+class _Doubt:
+    """A value on which the two graphs disagree."""
+
+    def __init__(self, final: torch.Tensor, captured: torch.Tensor, scale: float) -> None:
+        self._stick = Yardstick.for_tensor(captured, captured)[0]
+        self._scale = max(self._stick.rms, scale)
+        self.error = self._relative(self._stick.measure(final))
+        self.limit = AGREEMENT
+
+    @property
+    def remains(self) -> bool:
+        return self.error > self.limit
+
+    def add_noise(self, sample: torch.Tensor) -> None:
+        noise = self._relative(self._stick.measure(sample))
+        self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
+
+    def _relative(self, deviation: Deviation) -> float:
+        return float("inf") if deviation.misplaced else deviation.rmse / (self._scale or 1.0)
+
+
+class _RoundedConstants:
+    """Float64, but with every constant moved by up to one rounding step of its own dtype."""
+
+    def __init__(self, number: int) -> None:
+        self._generator = torch.Generator().manual_seed(number)
+
+    def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = arithmetic.in_float64(operation, args, kwargs)
+        is_constant = operation.role is Role.CONSTANT or operation.target in _FILLS
+        if not is_constant or operation.dtype not in ORDINARY_FLOATS or operation.dtype is None:
+            return value
+        value = value.to_dense().double()
+        shape = value.shape if operation.role is Role.CONSTANT else ()
+        steps = 2 * torch.rand(shape, generator=self._generator).to(value.device) - 1
+        moved = value * (1 + torch.finfo(operation.dtype).eps * steps)
+        return torch.where(value.abs() == 1, value, moved)
+
+
+def _doubts(final: Values, captured: Values) -> dict[str, _Doubt]:
+    doubts = {}
+    for name in filter(final.__contains__, captured):
+        if final[name].shape == captured[name].shape and not final[name].equal(captured[name]):
+            doubt = _Doubt(final[name].double(), captured[name].double(), 0.0)
+            if doubt.remains:
+                doubts[name] = doubt
+    return doubts
+
+
+def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:
+    alike = (each.to(numbers.device) for each in references if each.shape == numbers.shape)
+    return any(not _Doubt(numbers.double(), each.double(), 0.0).remains for each in alike)
+
+
+def _copy(arg: Any, copier: Copier) -> Any:
+    return copier.copy(arg) if isinstance(arg, torch.Tensor) else arg
+
+
+def _gradients(outputs: Values, inputs: Values) -> Values:
+    roots = {name: output for name, output in outputs.items() if output.requires_grad}
+    leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    if not (roots and leaves and torch.is_grad_enabled()):
+        return {}
+    directions = [direction(*root) for root in roots.items()]
+    gradients = torch.autograd.grad(
+        list(roots.values()), list(leaves.values()), directions, materialize_grads=True
+    )
+    return {f"the gradient of {name}": each for name, each in zip(leaves, gradients, strict=True)}

@@ -1,0 +1,281 @@
+"""Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
+
+import functools
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.comparison import Finding
+from pytest_inductor_accuracy.check.kernels import memory
+from pytest_inductor_accuracy.check.kernels.findings import (
+    Replay,
+    describe_place,
+    describe_verdict,
+)
+from pytest_inductor_accuracy.check.kernels.judging import Judge, Verdict
+from pytest_inductor_accuracy.core.result import KERNEL
+from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.copying import Copier, has_plain_storage
+from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate
+from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Role, Step
+from pytest_inductor_accuracy.tensors.graphs.wrapper import Scope, source_of
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+log = logging.getLogger(__name__)
+
+
+class Graph:
+    """A loaded wrapper with its plan, and when each of its buffers is needed last."""
+
+    def __init__(self, module: ModuleType, plan: Plan) -> None:
+        self.module = module
+        self.plan = plan
+        last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
+        last_carried = {h: index for index, step in enumerate(plan.steps) for h in step.carried}
+        self.read = last_read.keys()
+        self.carried = last_carried.keys()
+        self.expiring: dict[int, list[str | Holder]] = defaultdict(list)
+        for content, index in last_read.items():
+            self.expiring[index].append(content)
+        for holder, index in last_carried.items():
+            self.expiring[index].append(holder)
+
+
+@dataclass
+class Tally:
+    """What the watches of one run have found between them."""
+
+    judge: Judge
+    # The name of the kernel whose inputs are to be kept if it is wrong.
+    replayed: str | None
+    # The call of the model that is under way, counted from 1.
+    call: int = 0
+    kernel_calls: int = 0
+    checked_calls: int = 0
+    resolutions: list[float] = field(default_factory=list)
+    finding: Finding | None = None
+    # The resolutions of each kernel call that has passed, by the checksums of all that it touched.
+    passed: dict[Any, list[float]] = field(default_factory=dict)
+
+
+class Watch:
+    """A `wrapper.Observer`. It holds a buffer only as long as the wrapper itself does.
+
+    Once something is wrong, later kernels are no longer judged. Their buffers are still guarded,
+    so that a stray write does not crash the run.
+    """
+
+    replaces_call = False
+    outputs = None
+
+    def __init__(self, graph: Graph, args: list[Any], tally: Tally) -> None:
+        self._graph, self._plan, self._tally = graph, graph.plan, tally
+        operations = self._plan.operations.values()
+        names = [operation.name for operation in operations if operation.role is Role.INPUT]
+        given = dict(zip(names, args, strict=False))
+        # By content. A buffer that a kernel reuses in place has lost its variable by then.
+        self._buffers = {name: given[name] for name in given if name in graph.read}
+        # For the contents that kernels left: their checksums then, and the steps that left them.
+        self._left: dict[str, tuple[int | None, Step]] = {}
+        self._carried = {h: given[h.content].clone() for h in graph.carried if h.content in given}
+        self._known: dict[str, Any] | None = None
+        self._checksums: list[Any] = []
+        self._saved: dict[str, Any] = {}
+        self._steps_seen = 0
+
+    def allocated(self, buffer: torch.Tensor) -> torch.Tensor:
+        with internals.plain_eager():
+            return memory.guarded(buffer)
+
+    def before(self, step: int, scope: Scope) -> None:
+        self._known = None
+        self._carefully(self._take_inputs, self._plan.steps[step], scope)
+
+    def after(self, step: int, scope: Scope) -> None:
+        if not self._tally.finding:
+            self._tally.kernel_calls += 1
+            self._steps_seen += 1
+        for action in (self._inspect_guards, self._judge, self._keep_results):
+            self._carefully(action, self._plan.steps[step], scope)
+        self._known, self._saved = None, {}
+        for item in self._graph.expiring[step]:
+            (self._buffers if isinstance(item, str) else self._carried).pop(item, None)  # type: ignore[arg-type]
+
+    def returning(self, outputs: Any, scope: Scope) -> Any:
+        if not self._tally.finding:  # Some calls may not have been found in the wrapper.
+            self._tally.kernel_calls += len(self._plan.steps) - self._steps_seen
+        others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
+        with internals.plain_eager():
+            memory.release([tensor for _, tensor in tensors_in(outputs)], others)
+        return outputs
+
+    def _carefully(self, action: Any, step: Step, scope: Scope) -> None:
+        """What cannot be evaluated lowers the coverage. It is no fault of the kernel."""
+        if self._tally.finding:
+            return
+        try:
+            with internals.plain_eager():
+                action(step, scope)
+        except Exception as error:
+            log.info("cannot check %s: %r", step.kernel, error)
+
+    def _take_inputs(self, step: Step, scope: Scope) -> None:
+        if step.kernel == self._tally.replayed:
+            sizes = {name: value for name, value in scope.items() if type(value) is int}
+            self._saved = sizes | Copier().copy(self._named_in(step, scope))
+        sums = {c: memory.checksum(self._buffers[c]) for c in step.reads if c in self._buffers}
+        for content in sums.keys() & self._left.keys():
+            then, writer = self._left[content]
+            if sums[content] != then:
+                variable = self._plan.variables[content]
+                summary = f"left {variable}, which was overwritten before {step.kernel} read it"
+                self._report(writer, summary, "", writer.operations)
+                return
+        # The kernel may overwrite what it reads.
+        written = {_memory_of(scope[name]) for name in step.changes if name in scope}
+        known = {holder.value: self._carried[holder] for holder in step.carried}
+        for holder in step.inputs:
+            value = self._value(holder, scope)
+            known[holder.value] = value.clone() if _memory_of(value) in written else value
+        self._checksums = [sums.get(holder.content) for holder in step.inputs]
+        self._checksums += [memory.checksum(self._carried[holder]) for holder in step.carried]
+        self._known = known
+
+    def _inspect_guards(self, step: Step, scope: Scope) -> None:
+        for variable, value in self._named_in(step, scope).items():
+            if where := memory.trespass(value):
+                replay = Replay(step, self._saved)
+                summary = f"writes out of bounds, {where} of {variable}"
+                self._report(step, summary, "", step.operations, replay)
+                return
+
+    def _judge(self, step: Step, scope: Scope) -> None:
+        if self._known is None or not step.results:
+            return
+        tally, known = self._tally, self._known
+        known |= {holder.value: self._value(holder, scope) for holder in step.draws}
+        operations = []
+        for operation in map(self._plan.operations.__getitem__, step.operations):
+            if operation.size is None:
+                operations.append(operation)
+            else:
+                known[operation.name] = self._evaluate(operation.size, scope)
+
+        def from_inputs(wanted: Collection[str], arithmetic: Arithmetic) -> Iterator[Any]:
+            yield from ((name, known[name]) for name in wanted if name in known)
+            yield from evaluate(operations, known, wanted, arithmetic)
+
+        # One value can be held twice, as by two copies in different layouts.
+        rounds: list[dict[str, Holder]] = []
+        for holder in step.results:
+            if not rounds or holder.value in rounds[-1]:
+                rounds.append({})
+            rounds[-1][holder.value] = holder
+        sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
+        sums = [memory.checksum(self._buffer(content, scope)) for content in step.writes]
+        key = (id(step), *self._checksums, *sizes, *sums)
+        if key not in tally.passed or None in key:
+            resolutions = []
+            gaps = any(operation.role is Role.UNWRITTEN for operation in operations)
+            for holders in rounds:
+                results = {name: self._value(holder, scope) for name, holder in holders.items()}
+                judgement = tally.judge(results, from_inputs, step.generated, gaps)
+                if judgement.wrong:
+                    tally.checked_calls += 1
+                    self._report_result(step, holders[judgement.wrong.value], judgement.wrong)
+                    return
+                resolutions += judgement.resolutions
+            tally.passed[key] = resolutions
+        tally.resolutions += tally.passed[key]
+        tally.checked_calls += step.is_complete
+
+    def _keep_results(self, step: Step, scope: Scope) -> None:
+        for content in self._graph.read & set(step.writes):
+            buffer = self._buffers[content] = self._buffer(content, scope)
+            if isinstance(buffer, torch.Tensor) and step.results:
+                self._left[content] = memory.checksum(buffer), step
+        for holder in self._graph.carried:
+            if holder.content in step.writes:
+                self._carried[holder] = self._value(holder, scope).clone()
+
+    def _report_result(self, step: Step, holder: Holder, verdict: Verdict) -> None:
+        variable = self._plan.variables[holder.content]
+        summary, evidence = describe_verdict(verdict, variable)
+        if step.carried:
+            evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
+        needed = {holder.value}
+        for name in reversed(step.operations):
+            needed.update(self._plan.operations[name].inputs if name in needed else ())
+        operations = [name for name in step.operations if name in needed] or [holder.value]
+        replay = Replay(step, self._saved, _expression(holder, variable), verdict)
+        self._report(step, summary, evidence, operations, replay)
+
+    def _report(
+        self,
+        step: Step,
+        summary: str,
+        evidence: str,
+        operations: Collection[str],
+        replay: Replay | None = None,
+    ) -> None:
+        tally = self._tally
+        when = f"{'in the backward pass of' if self._plan.backward else 'on'} call {tally.call}"
+        place = describe_place(self._plan, step, list(operations))
+        tally.finding = Finding(
+            step.kernel,
+            f"{KERNEL} {step.kernel} {summary}, {when}",
+            f"{evidence}\n{place}".strip(),
+            source_of(self._graph.module),
+            replay if self._saved else None,
+        )
+
+    def _value(self, holder: Holder, scope: Scope) -> torch.Tensor:
+        buffer = self._buffer(holder.content, scope)
+        if holder.layout is None:
+            return buffer
+        value: torch.Tensor = self._evaluate(
+            _expression(holder, "_held"), {**scope, "_held": buffer}
+        )
+        return value
+
+    def _buffer(self, content: str, scope: Scope) -> torch.Tensor:
+        if content in self._buffers:
+            return self._buffers[content]  # type: ignore[no-any-return]
+        return self._evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
+
+    def _evaluate(self, expression: str, scope: Scope) -> Any:
+        return eval(_compiled(expression), vars(self._graph.module), scope)
+
+    def _named_in(self, step: Step, scope: Scope) -> dict[str, Any]:
+        """The variables in the step's statements, with any constants that the module holds."""
+        module = vars(self._graph.module)
+        words = _words(step.statements)
+        constants = {w: module[w] for w in words if isinstance(module.get(w), torch.Tensor)}
+        return constants | {word: scope[word] for word in words if word in scope}
+
+
+def _expression(holder: Holder, variable: str) -> str:
+    """Python for the value, in the wrapper's own terms."""
+    if holder.layout is not None:
+        variable = f"reinterpret_tensor({variable}, {holder.layout})"
+    return f"{variable} / ({holder.divisor})" if holder.divisor else variable
+
+
+def _memory_of(value: Any) -> int:
+    plain = isinstance(value, torch.Tensor) and has_plain_storage(value)
+    return value.untyped_storage().data_ptr() if plain else id(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(expression: str) -> Any:
+    return compile(expression, "<plan>", "eval")
+
+
+def _words(statements: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(statements))))

@@ -1,0 +1,152 @@
+"""Patches Inductor to make a plan of each graph. The code that it generates stays the same."""
+
+import contextlib
+import copy
+import functools
+import logging
+import pickle
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from torch import fx
+from torch._dynamo.output_graph import OutputGraph
+from torch._inductor import codecache, pattern_matcher, scheduler
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.virtualized import V
+
+from pytest_inductor_accuracy.tensors.graphs import plain_graph
+from pytest_inductor_accuracy.tensors.graphs.plan import Plan
+from pytest_inductor_accuracy.tensors.graphs.recording import Recording
+
+log = logging.getLogger(__name__)
+
+# The attributes that hold our own data on Inductor's objects.
+_RECORDING = "accuracy_recording"
+_PLAN = "accuracy_plan"
+
+# Gets a wrapper's module and its plan, or None if no plan could be made.
+OnLoad = Callable[[ModuleType, Plan | None], None]
+# Gets the graph that Dynamo captured, and a function that compiles it. Returns what Dynamo calls.
+OnCapture = Callable[[fx.GraphModule, Callable[[], Any]], Any]
+
+
+class _Attachment:
+    """A plan on its way into Inductor's cache. It arrives as bytes, which any process can load."""
+
+    def __init__(self, plan: Plan | None, cached: bool) -> None:
+        self.plan = plan
+        self._cached = cached
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (pickle.dumps(self.plan if self._cached else None),)
+
+
+@contextlib.contextmanager
+def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Iterator[None]:
+    """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
+
+    def load(compiled: Any) -> None:
+        attached = getattr(compiled, _PLAN, None)
+        plan = pickle.loads(attached) if type(attached) is bytes else attached and attached.plan
+        modules = reversed(codecache.PyCodeCache.modules)
+        if module := next((each for each in modules if each.key == compiled.cache_key), None):
+            on_load(module, plan)
+
+    def create(original: Any, compiled: Any, *args: Any, **kwargs: Any) -> None:
+        original(compiled, *args, **kwargs)
+        graph = next(each for each in (*args, *kwargs.values()) if isinstance(each, GraphLowering))
+        recording = vars(graph).pop(_RECORDING, None)
+        setattr(compiled, _PLAN, _Attachment(recording and recording.plan, cached))
+        load(compiled)
+
+    def restore(original: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        path = original(compiled, *args, **kwargs)
+        load(compiled)
+        return path
+
+    def capture(original: Any, output: Any, module: fx.GraphModule, *args: Any) -> Any:
+        # Inductor's first passes change the captured graph in place.
+        captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+        return on_capture(captured, lambda: original(output, module, *args))
+
+    entry = pattern_matcher.LoweringPatternEntry
+    with contextlib.ExitStack() as patches:
+        for owner, name, hook in (
+            (OutputGraph, "call_user_compiler", capture),
+            (GraphLowering, "run", _run),
+            (GraphLowering, "run_node", _run_node),
+            (GraphLowering, "codegen", _codegen),
+            (scheduler.BaseSchedulerNode, "mark_run", _mark_run),
+            (scheduler.ExternKernelSchedulerNode, "codegen", _call_external),
+            (PythonWrapperCodegen, "generate_kernel_call", _call_generated),
+            (CompiledFxGraph, "__init__", create),
+            (CompiledFxGraph, "after_deserialization", restore),
+        ):
+            patches.enter_context(mock.patch.object(owner, name, _method(hook, owner, name)))
+        patches.enter_context(
+            mock.patch.object(entry, "apply", plain_graph.remembering(entry.apply))
+        )
+        yield
+
+
+def _method(hook: Callable[..., Any], owner: type, name: str) -> Callable[..., Any]:
+    original = getattr(owner, name)
+    return functools.wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs))
+
+
+def _tell(graph: Any, event: Callable[..., None], *args: Any) -> None:
+    """An error of ours must not fail the compilation. It leaves the graph without a plan."""
+    if recording := getattr(graph, "__dict__", {}).get(_RECORDING):
+        try:
+            event(recording, *args)
+        except Exception:
+            log.warning("cannot plan the check of a graph's kernels", exc_info=True)
+            delattr(graph, _RECORDING)
+
+
+def _run(original: Any, graph: Any, *args: Any) -> Any:
+    # The subclass is for the branches of control flow, which have no wrapper of their own.
+    if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
+        setattr(graph, _RECORDING, Recording(graph))
+    return original(graph, *args)
+
+
+def _run_node(original: Any, graph: Any, node: fx.Node) -> Any:
+    lowered = original(graph, node)
+    _tell(graph, Recording.node_lowered, node, lowered)
+    return lowered
+
+
+def _codegen(original: Any, graph: Any) -> Any:
+    _tell(graph, Recording.scheduling_starts)
+    wrapper, kernels = original(graph)
+    _tell(graph, Recording.wrapper_written, wrapper)
+    if hasattr(wrapper, "line_map"):
+        Recording.remove_marks(wrapper)
+    return wrapper, kernels
+
+
+def _mark_run(original: Any, node: Any) -> None:
+    original(node)
+    _tell(V.graph, Recording.node_scheduled, node)
+
+
+def _call_external(original: Any, node: Any, *args: Any) -> Any:
+    kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
+    _tell(V.graph, Recording.call_starts, kernel, None)
+    result = original(node, *args)
+    _tell(V.graph, Recording.call_ends)
+    return result
+
+
+def _call_generated(
+    original: Any, wrapper: Any, kernel_name: str, call_args: Any, *args: Any, **kwargs: Any
+) -> Any:
+    _tell(V.graph, Recording.call_starts, kernel_name, call_args)
+    result = original(wrapper, kernel_name, call_args, *args, **kwargs)
+    _tell(V.graph, Recording.call_ends)
+    return result
