@@ -1,6 +1,7 @@
 """What each protocol catches of faults injected into real models, and its false alarms.
 
-python -m benchmarks.detection                  # both tables
+python -m benchmarks.detection                  # all tables
+python -m benchmarks.detection --only kernels   # faults in Inductor's own kernels and graphs
 python -m benchmarks.detection --only faults --dtype float32 --model resnet50
 """
 
@@ -17,8 +18,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from benchmarks import faults
+from benchmarks import faults, kernel_detection
 from benchmarks.faults import Fault, injector
 from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy import catalog
@@ -86,32 +88,42 @@ def choose_faults(cell: Cell) -> Iterator[Fault]:
         yield from (Fault(kind, layer, LAYER_ERRORS[cell.config.dtype]) for layer in chosen)
 
 
-def report_faults(options: argparse.Namespace) -> None:
-    cells = [
+def cells_of(options: argparse.Namespace, **config: Any) -> list[Cell]:
+    sizes = {"shape": "dynamic", "scale": options.scale, "batch_size": options.batch_size}
+    return [
         Cell(
             next(suite for suite in SUITES if model in catalog.model_names(suite)),
             model,
-            Configuration(
-                mode=mode,
-                dtype=dtype,
-                shape="dynamic",
-                backend=faults.BACKEND,
-                scale=options.scale,
-                batch_size=options.batch_size,
-                protocol=protocol,
-            ),
+            Configuration(mode=mode, **sizes, **config),
         )
-        for dtype in options.dtype
         for model in options.model
         for mode in options.mode
-        for protocol in options.protocol
     ]
-    trials: list[Trial] = []
+
+
+def process_pool(options: argparse.Namespace) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(
         [faults.__name__, open_cell.__module__, "timm", "transformers.modeling_utils"]
     )
-    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
+    return ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1)
+
+
+def report_kernel_faults(options: argparse.Namespace) -> None:
+    with process_pool(options) as pool:
+        outcomes = pool.map(kernel_detection.inject_faults, cells_of(options, dtype="amp_bf16"))
+        kernel_detection.print_table(list(outcomes))
+
+
+def report_faults(options: argparse.Namespace) -> None:
+    cells = [
+        cell
+        for dtype in options.dtype
+        for protocol in options.protocol
+        for cell in cells_of(options, dtype=dtype, backend=faults.BACKEND, protocol=protocol)
+    ]
+    trials: list[Trial] = []
+    with process_pool(options) as pool:
         for cell, done in zip(cells, pool.map(inject_faults, cells), strict=True):
             trials += done
             print(f"{cell.id}: {sum(t.caught for t in done)} of {len(done)}", file=sys.stderr)
@@ -173,11 +185,18 @@ def run_inductor(options: argparse.Namespace, seed: int) -> list[Record]:
         return list(read_records(Path(folder)).values())
 
 
+REPORTS = {
+    "kernels": report_kernel_faults,
+    "faults": report_faults,
+    "false-alarms": report_false_alarms,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--only", choices=("faults", "false-alarms"))
+    parser.add_argument("--only", choices=list(REPORTS))
     parser.add_argument("--model", nargs="+", default=MODELS)
     parser.add_argument(
         "--dtype", nargs="+", default=list(LAYER_ERRORS), choices=list(LAYER_ERRORS)
@@ -189,11 +208,9 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
-    if options.only != "false-alarms":
-        report_faults(options)
+    for name in [options.only] if options.only else REPORTS:
+        REPORTS[name](options)
         print()
-    if options.only != "faults":
-        report_false_alarms(options)
 
 
 if __name__ == "__main__":

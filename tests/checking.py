@@ -13,10 +13,17 @@ from pytest_inductor_accuracy.core.workload import Loaded
 compiling = torch.compiler.is_compiling
 
 
-def check(model, *inputs, more=(), loss=None, multiplier=None, options=None, **config):
+def check(
+    model, *inputs, more=(), loss=None, multiplier=None, options=None, kernel_check=True, **config
+):
     config.setdefault("backend", "eager")
     cell = Cell("test_it.py", "model", Configuration(**config))
-    job = Job(cell, inductor_config=options or {}, threads=cell.config.threads or 2)
+    job = Job(
+        cell,
+        inductor_config=options or {},
+        threads=cell.config.threads or 2,
+        kernel_check=kernel_check,
+    )
     loaded = Loaded(Workload(model, inputs, more, loss), "test", multiplier=multiplier)
     return check_cell(job, loader=lambda job: loaded)
 

@@ -31,6 +31,8 @@ from pytest_inductor_accuracy.tensors.devices import open_device
 from pytest_inductor_accuracy.tensors.seeding import borrowed_generators
 
 _MISMATCHES_SHOWN = 8
+# Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
+_FARTHEST_ROUNDING = 100
 
 
 class PreparedCheck(Protocol):
@@ -165,9 +167,10 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
     if kernels.coverage < 1 or not kernels.rewrites_checked:
         return ["no wrong kernel or rewrite was found, but not all could be checked"]
     sound = "every kernel and rewrite is within bounds"
-    if all(mismatch.inexact for mismatch in mismatches):
+    near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
+    if near and all(mismatch.inexact for mismatch in mismatches):
         return [f"{sound}, which is the mark of amplified rounding"]
-    return [f"{sound}, so look outside them: at Dynamo, AOTAutograd or an overflow"]
+    return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:

@@ -100,7 +100,7 @@ class StrictCheck:
         if audit is None:
             return CompiledRun(observation, self._twins_report(compiler, observation))
         self.announce("checking the rewrites")
-        outputs = [t for t in self.targets.values() if t.leaf.kind is Kind.OUTPUT and not t.key[0]]
+        outputs = [t for t in self.targets.values() if t.leaf.kind is Kind.OUTPUT]
         report = audit.finish_run([each.reference for each in outputs])
         if report.coverage is not None and not report.finding:
             self.shared.keep_for_twins(self.subject, observation, report)

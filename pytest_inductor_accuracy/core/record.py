@@ -49,7 +49,7 @@ class Record(PlainData):
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         cell, result = own.pop("cell"), own.pop("result")
-        del result["kernel_source"]
+        result.pop("kernel_source", None)
         own[_CHECKOUT_KEY] = own.pop("checkout")
         # JSON has no infinity, so such a figure is stored as the text "inf".
         result |= {

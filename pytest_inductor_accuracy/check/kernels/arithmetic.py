@@ -16,7 +16,7 @@ _FLOAT32_JITTER = 2.0**-19
 _CAST = "prims.convert_element_type.default"
 _SUMS = frozenset(
     {"sum", "mean", "var", "var_mean", "cumsum", "mm", "addmm", "bmm", "baddbmm"}
-    | {"index_put", "index_put_", "scatter_add", "scatter_reduce", "scatter_reduce_"}
+    | {"index_put", "scatter_add", "scatter_reduce"}
 )
 
 
@@ -44,6 +44,8 @@ class Jittered:
         self._share_rounded = (1.0, 0.0, 0.5)[number % 3]
 
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if operation.role is Role.IN_PLACE:  # A rounded copy of its target would lose the write.
+            return in_float64(operation, args, kwargs)
         if operation.role is not Role.ARITHMETIC:
             return apply(operation, args, kwargs)
         if str(operation.target).partition(".")[2].partition(".")[0] in _SUMS:

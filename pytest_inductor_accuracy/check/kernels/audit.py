@@ -19,6 +19,7 @@ from pytest_inductor_accuracy.check.kernels.placing import first_departure
 from pytest_inductor_accuracy.check.kernels.rewrites import Capture, Difference, Rewrites, Unsteady
 from pytest_inductor_accuracy.check.kernels.watch import Graph, Tally, Watch
 from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import REWRITE
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copying import Copier
@@ -30,6 +31,9 @@ log = logging.getLogger(__name__)
 
 # `kernel_resolution` holds for this share of the buffers.
 _RESOLVED_SHARE = 0.95
+# A graph's rewrites are checked on the first call at each of this many sizes.
+_MOST_SIZES = 3
+_LONGEST_ERROR = 200
 _KERNEL_CALL = re.compile(r"^ +(\w+ = )?(cpp_\w+\(|\w+\.run\(|extern_kernels\.|torch\.ops\.)", re.M)
 
 
@@ -58,8 +62,9 @@ class Audit:
         self._loaded = 0
         self._notes: list[str] = []
         self._tally = Tally(judge, replayed)
-        self._captures: dict[int, Capture] = {}
-        self._rewrites_passed: set[int] = set()
+        # By the graph and the sizes that it was called at.
+        self._captures: dict[Any, Capture] = {}
+        self._rewrites_passed: set[Any] = set()
         self._substitute: Arithmetic | None = None
 
     @contextlib.contextmanager
@@ -86,7 +91,7 @@ class Audit:
         self._tally.call += 1
 
     def finish_run(self, references: Sequence[torch.Tensor]) -> KernelReport:
-        """`references` are the flat outputs of the first call of the model's fp64 run."""
+        """`references` are the flat outputs of the model's fp64 run."""
         tally, notes = self._tally, list(self._notes)
         finding, unchecked = tally.finding, []
         while self._captures and not finding:
@@ -100,7 +105,11 @@ class Audit:
             except Exception as error:
                 log.info("cannot check the rewrites of a graph", exc_info=True)
                 random = isinstance(error, Unsteady)
-                unchecked.append("it draws random numbers" if random else describe_error(error))
+                unchecked.append(
+                    "it draws random numbers"
+                    if random
+                    else clip(describe_error(error), _LONGEST_ERROR)
+                )
         self._captures.clear()
         notes += [f"the rewrites of a graph were not checked: {why}" for why in unchecked]
         resolutions = tally.resolutions
@@ -142,15 +151,20 @@ class Audit:
         if self._loaded == loaded or self._loaded - loaded != len(self._graphs) - watched:
             return compiled
 
+        seen: set[Any] = set()
+
         @functools.wraps(compiled)
-        def noting_first_call(*args: Any) -> Any:
-            if id(graph) not in self._captures.keys() | self._rewrites_passed:
+        def noting_calls(*args: Any) -> Any:
+            key = (id(graph), *map(_size_of, args))
+            if len(seen) < _MOST_SIZES:
+                seen.add(key)
+            if key in seen and key not in self._captures and key not in self._rewrites_passed:
                 with internals.plain_eager():
                     kept = _kept(args)
-                self._captures[id(graph)] = Capture(graph, compiled, kept, torch.is_grad_enabled())
+                self._captures[key] = Capture(graph, compiled, kept, torch.is_grad_enabled())
             return compiled(*args)
 
-        return noting_first_call
+        return noting_calls
 
     @contextlib.contextmanager
     def _evaluating(self, arithmetic: Arithmetic) -> Iterator[None]:
@@ -196,6 +210,12 @@ def _kept(args: Sequence[Any]) -> list[Any]:
         copier.copy(arg) if isinstance(arg, torch.Tensor) and not _is_weight(arg) else arg
         for arg in args
     ]
+
+
+def _size_of(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return None if arg.is_nested else arg.shape
+    return arg if isinstance(arg, int | float) else None
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

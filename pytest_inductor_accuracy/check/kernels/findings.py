@@ -54,8 +54,6 @@ def describe_verdict(verdict: Verdict, buffer: str) -> tuple[str, str]:
                 summary += " its limit"
     if unwritten := holds_poison(verdict.observed):
         summary = f"leaves {unwritten} of the {count} elements of {buffer} unwritten"
-    elif numbers.is_floating_point() and own.misplaced:
-        evidence += "\na read out of bounds, or of memory that nothing has written, gives NaN here"
     return summary, evidence
 
 
@@ -63,7 +61,7 @@ def describe_place(plan: Plan, step: Step, operations: Sequence[str]) -> str:
     """The call, and where in the model these operations of it came from."""
     chosen = [plan.operations[name] for name in operations]
     # Views and sizes only stand around the work, and the last operation is nearest to the result.
-    chosen = [each for each in chosen if each.role is Role.ARITHMETIC] or chosen
+    chosen = [each for each in chosen if each.role in (Role.ARITHMETIC, Role.IN_PLACE)] or chosen
     origins = [each.origin for each in chosen]
     lines = [f"call: {statement}" for statement in step.statements if step.kernel in statement]
     return "\n".join([*lines, *describe_origins(origins)])
@@ -74,7 +72,7 @@ def describe_origins(origins: Sequence[Origin]) -> list[str]:
     places = [p for p in dict.fromkeys((o.module, o.line) for o in reversed(origins)) if any(p)]
     lines = [f"operators: {_some(operators, _MOST_OPERATORS)}"] if operators else []
     for module, line in reversed(places[:_MOST_PLACES]):
-        lines.append("from " + ", at ".join(filter(None, (module, line))))
+        lines.append("from " + ", at ".join(filter(None, (module and f"module {module}", line))))
     return lines
 
 

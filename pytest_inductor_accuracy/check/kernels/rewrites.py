@@ -1,11 +1,12 @@
 """Checks that Inductor's final graphs compute what the graph that Dynamo captured does.
 
-Both are evaluated in float64, forward and backward, on the inputs of the graph's first call. The
+Both are evaluated in float64, forward and backward, on the inputs of a call at each size. The
 final graphs are reached through the compiled function, so AOTAutograd's own work is part of it.
 """
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ Substitute = Callable[[Arithmetic], contextlib.AbstractContextManager[None]]
 
 @dataclass(frozen=True)
 class Capture:
-    """A graph that Dynamo captured, what it was compiled to, and how that was first called."""
+    """A graph that Dynamo captured, what it was compiled to, and the arguments of one call."""
 
     graph: torch.fx.GraphModule
     compiled: Callable[..., Any]
@@ -77,9 +78,9 @@ class Rewrites:
         captured = self.run_captured()
         doubts = _doubts(final, captured)
         del final, captured
-        for sample in self._noise() if doubts else ():
+        for sample, is_final in self._noise() if doubts else ():
             for name, doubt in doubts.items():
-                doubt.add_noise(sample[name])
+                doubt.add_noise(sample[name], is_final)
             doubts = {name: doubt for name, doubt in doubts.items() if doubt.remains}
             if not doubts:
                 return None
@@ -94,11 +95,14 @@ class Rewrites:
         with self._substitute(precision):
             return self._run(self._capture.compiled, torch.float64, 0)
 
-    def _noise(self) -> Iterator[Values]:
-        """What Inductor may rightly do: work in float32, and fold constants in their own dtypes."""
-        yield self.run_captured(torch.float32)
+    def _noise(self) -> Iterator[tuple[Values, bool]]:
+        """What Inductor may rightly do: work in float32, and fold constants in their own dtypes.
+
+        With each sample comes whether it is of the final graph.
+        """
+        yield self.run_captured(torch.float32), False
         for number in range(_ROUNDED_SAMPLES):
-            yield self.run_final(_RoundedConstants(number))
+            yield self.run_final(_RoundedConstants(number)), True
 
     def _run(self, function: Callable[..., Any], dtype: torch.dtype, seed: int) -> Values:
         copier = Copier(dtype)
@@ -128,11 +132,11 @@ class Rewrites:
 
 
 class _Doubt:
-    """A value on which the two graphs disagree."""
+    """How far the two graphs are apart on one value, as a share of its RMS."""
 
-    def __init__(self, final: torch.Tensor, captured: torch.Tensor, scale: float) -> None:
+    def __init__(self, final: torch.Tensor, captured: torch.Tensor) -> None:
+        self._final = final
         self._stick = Yardstick.for_tensor(captured, captured)[0]
-        self._scale = max(self._stick.rms, scale)
         self.error = self._relative(self._stick.measure(final))
         self.limit = AGREEMENT
 
@@ -140,12 +144,14 @@ class _Doubt:
     def remains(self) -> bool:
         return self.error > self.limit
 
-    def add_noise(self, sample: torch.Tensor) -> None:
-        noise = self._relative(self._stick.measure(sample))
+    def add_noise(self, sample: torch.Tensor, is_final: bool) -> None:
+        """A sample of the final graph shares its fault, and so is measured from that graph."""
+        stick = Yardstick(self._final, self._final, self._stick.band) if is_final else self._stick
+        noise = self._relative(stick.measure(sample))
         self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
 
     def _relative(self, deviation: Deviation) -> float:
-        return float("inf") if deviation.misplaced else deviation.rmse / (self._scale or 1.0)
+        return math.inf if deviation.misplaced else deviation.rmse / (self._stick.rms or 1.0)
 
 
 class _RoundedConstants:
@@ -170,7 +176,7 @@ def _doubts(final: Values, captured: Values) -> dict[str, _Doubt]:
     doubts = {}
     for name in filter(final.__contains__, captured):
         if final[name].shape == captured[name].shape and not final[name].equal(captured[name]):
-            doubt = _Doubt(final[name].double(), captured[name].double(), 0.0)
+            doubt = _Doubt(final[name].double(), captured[name].double())
             if doubt.remains:
                 doubts[name] = doubt
     return doubts
@@ -178,7 +184,7 @@ def _doubts(final: Values, captured: Values) -> dict[str, _Doubt]:
 
 def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:
     alike = (each.to(numbers.device) for each in references if each.shape == numbers.shape)
-    return any(not _Doubt(numbers.double(), each.double(), 0.0).remains for each in alike)
+    return any(not _Doubt(numbers.double(), each.double()).remains for each in alike)
 
 
 def _copy(arg: Any, copier: Copier) -> Any:

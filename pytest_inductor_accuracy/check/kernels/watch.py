@@ -99,10 +99,11 @@ class Watch:
 
     def after(self, step: int, scope: Scope) -> None:
         if not self._tally.finding:
-            self._tally.kernel_calls += 1
+            for action in (self._inspect_guards, self._judge, self._keep_results):
+                self._carefully(action, self._plan.steps[step], scope)
             self._steps_seen += 1
-        for action in (self._inspect_guards, self._judge, self._keep_results):
-            self._carefully(action, self._plan.steps[step], scope)
+            self._tally.kernel_calls += 1
+            self._tally.checked_calls += self._tally.finding is not None
         self._known, self._saved = None, {}
         for item in self._graph.expiring[step]:
             (self._buffers if isinstance(item, str) else self._carried).pop(item, None)  # type: ignore[arg-type]
@@ -187,7 +188,6 @@ class Watch:
                 results = {name: self._value(holder, scope) for name, holder in holders.items()}
                 judgement = tally.judge(results, from_inputs, step.generated, gaps)
                 if judgement.wrong:
-                    tally.checked_calls += 1
                     self._report_result(step, holders[judgement.wrong.value], judgement.wrong)
                     return
                 resolutions += judgement.resolutions

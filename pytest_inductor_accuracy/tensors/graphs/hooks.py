@@ -5,6 +5,7 @@ import copy
 import functools
 import logging
 import pickle
+import uuid
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -34,24 +35,15 @@ OnLoad = Callable[[ModuleType, Plan | None], None]
 OnCapture = Callable[[fx.GraphModule, Callable[[], Any]], Any]
 
 
-class _Attachment:
-    """A plan on its way into Inductor's cache. It arrives as bytes, which any process can load."""
-
-    def __init__(self, plan: Plan | None, cached: bool) -> None:
-        self.plan = plan
-        self._cached = cached
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bytes, (pickle.dumps(self.plan if self._cached else None),)
-
-
 @contextlib.contextmanager
 def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Iterator[None]:
     """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
+    # Even within one run, Inductor takes a graph that it has seen before from its cache.
+    plans: dict[str | None, Plan | None] = {}
 
     def load(compiled: Any) -> None:
-        attached = getattr(compiled, _PLAN, None)
-        plan = pickle.loads(attached) if type(attached) is bytes else attached and attached.plan
+        name, stored = getattr(compiled, _PLAN, (None, None))
+        plan = plans.get(name) or (stored and pickle.loads(stored))
         modules = reversed(codecache.PyCodeCache.modules)
         if module := next((each for each in modules if each.key == compiled.cache_key), None):
             on_load(module, plan)
@@ -60,7 +52,13 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
         original(compiled, *args, **kwargs)
         graph = next(each for each in (*args, *kwargs.values()) if isinstance(each, GraphLowering))
         recording = vars(graph).pop(_RECORDING, None)
-        setattr(compiled, _PLAN, _Attachment(recording and recording.plan, cached))
+        name, stored = uuid.uuid4().hex, None
+        plans[name] = recording and recording.plan
+        if cached:
+            # As bytes, it does not keep a process without this package from loading the graph.
+            with contextlib.suppress(Exception):
+                stored = pickle.dumps(plans[name])
+        setattr(compiled, _PLAN, (name, stored))
         load(compiled)
 
     def restore(original: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:

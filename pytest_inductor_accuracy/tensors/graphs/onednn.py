@@ -52,4 +52,5 @@ PLAIN_VERSIONS: dict[str, Callable[..., torch.Tensor]] = {
     "mkldnn._convolution_pointwise.default": _convolution,
     "mkldnn._linear_pointwise.default": _linear,
     "mkl._mkl_linear.default": _mkl_linear,
+    "mkl._mkl_linear": _mkl_linear,
 }

@@ -146,7 +146,7 @@ class Recording:
         for content in contents:
             buffer = self._graph.name_to_buffer.get(content)
             if isinstance(buffer, ir.ConcatKernel):
-                parts += self._parts(part.get_name() for part in buffer.inputs)
+                parts += self._parts(map(buffer.input_name, range(len(buffer.inputs))))
             else:
                 parts.append(content)
         return list(dict.fromkeys(parts))
@@ -177,7 +177,7 @@ class Recording:
         name = self._holders.buffer_of.get(content, content)
         buffer = self._graph.name_to_buffer.get(name)
         if isinstance(buffer, ir.MultiOutput) and name == content:
-            whole = self._variable(buffer.inputs[0].get_name())  # type: ignore[union-attr]
+            whole = self._variable(buffer.input_name(0))
             return whole + "".join(f"[{index!r}]" for _, index in buffer.indices)
         return name
 
@@ -186,5 +186,5 @@ class Recording:
 
 
 def _is_member(user: Any, whole: str) -> bool:
-    node = getattr(user, "node", None)
-    return isinstance(node, ir.MultiOutput) and node.inputs[0].get_name() == whole  # type: ignore[union-attr]
+    node: Any = getattr(user, "node", None)
+    return isinstance(node, ir.MultiOutput) and node.input_name(0) == whole

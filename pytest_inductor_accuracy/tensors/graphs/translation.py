@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pytest_inductor_accuracy.tensors.graphs import onednn
@@ -105,7 +105,10 @@ class Translation:
         args, kwargs = _map_nodes(
             (node.args, node.kwargs), lambda each: private.get(each) or self._ref(each)
         )
-        self._define(node, _role(node.target), node.target, args, kwargs)
+        role = _role(node.target)
+        self._define(
+            node, Role.IN_PLACE if role is Role.ARITHMETIC else role, node.target, args, kwargs
+        )
         for root, copy in copies.items():
             after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
             self._names[root] = after.name
@@ -140,7 +143,7 @@ class Translation:
     def _laid_out(self, node: fx.Node) -> Ref:
         """A copy with the strides that the graph was traced with. Inductor may choose others."""
         order = _dimension_order(node.meta.get("val"))
-        role = Role.UNKNOWN if order is None else Role.ARITHMETIC
+        role = Role.UNKNOWN if order is None else Role.IN_PLACE
         return self._emit(role, _copy_in_order, (self._ref(node), order), dtype=_dtype(node))
 
     def _define(
@@ -163,7 +166,7 @@ class Translation:
     ) -> Ref:
         name = name or f"step {len(self.operations)}"  # No FX node has a space in its name.
         kwargs = dict(kwargs or {})
-        if isinstance(target, OpOverload) or role is Role.UNKNOWN:
+        if isinstance(target, OpOverload | OpOverloadPacket) or role is Role.UNKNOWN:
             target = onednn.PLAIN_VERSIONS.get(str(target), str(target))
         inputs = references_in((args, kwargs))
         self.operations[name] = Operation(
@@ -175,12 +178,15 @@ class Translation:
 def _role(target: Any) -> Role:
     if target in _SELECTIONS or _is_view(target):
         return Role.EXACT
+    if str(target) in onednn.PLAIN_VERSIONS:
+        return Role.ARITHMETIC
+    if isinstance(target, OpOverloadPacket):  # Some passes leave the choice of overload open.
+        roles = {_role(getattr(target, name)) for name in target.overloads()}
+        return roles.pop() if len(roles) == 1 and not str(target).endswith("_") else Role.UNKNOWN
     if not isinstance(target, OpOverload):
         # Arithmetic on sizes uses Python's own functions, and a few such as torch.sym_max.
         plain = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
         return Role.EXACT if plain else Role.UNKNOWN
-    if str(target) in onednn.PLAIN_VERSIONS:
-        return Role.ARITHMETIC
     if target.namespace not in _OWN_NAMESPACES:
         return Role.FOREIGN if target.namespace not in onednn.NAMESPACES else Role.UNKNOWN
     # Attention is tagged as random whatever its dropout rate. On the CPU that is always zero.
@@ -227,7 +233,7 @@ def _origin(node: fx.Node) -> Origin:
     modules = list(
         (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()
     )
-    path = re.sub(r"^(getattr\()*L\['\w+'\]", "", modules[-1][0]) if modules else ""
+    path = re.sub(r"^(getattr\()*L\[('args'\]\[\d+|'\w+')\]", "", modules[-1][0]) if modules else ""
     words = [word for word in re.findall(r"\w+", path) if word != "_modules"]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # The model's own line says more than the line within nn.Linear that it led to.
