@@ -169,7 +169,7 @@ def _operator(node: torch.fx.Node) -> str | None:
 def _spoil(result: torch.Tensor, kind: str) -> None:
     result = torch.atleast_1d(result)
     if kind == WRONG_TAIL:
-        result[(*[-1] * (result.ndim - 1), slice(-_TAIL, None))] = 0
+        result[(-1,) * (result.ndim - 1)][-_TAIL:] = 0
     elif kind == OFF:
         result.copy_(result * _ERROR if result.dtype != torch.bool else result)
     elif result.is_floating_point():

@@ -27,6 +27,7 @@ clone_inputs: Callable[..., Any] = torch._dynamo.utils.clone_inputs
 collect_results: Callable[..., Any] = torch._dynamo.testing.collect_results
 mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dynamic
 reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 same: Callable[..., bool] = torch._dynamo.utils.same
 
 _DEFAULT_RECOMPILE_LIMIT = 8
@@ -72,7 +73,7 @@ def build_identity() -> list[Any]:
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """For our own work in the midst of the model's: no autocast, gradients or dispatch modes."""
-    with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+    with _disable_current_modes(), without_autocast(), torch.no_grad():
         yield
 
 

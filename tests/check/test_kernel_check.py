@@ -83,7 +83,7 @@ def test_a_pass_resolves_two_percent_at_both_sizes():
 def test_values_that_are_held_as_sums_are_checked_when_each_loop_is_a_kernel():
     """That is how a GPU's kernels are divided."""
     model = nn.Sequential(nn.LayerNorm(96), nn.RMSNorm(96), nn.Softmax(1))
-    with mock.patch.object(CppScheduling, "ready_to_flush", lambda self: True):
+    with mock.patch.object(CppScheduling, "ready_to_flush", return_value=True):
         result = check(model, randn(20, 96), **HALF, shape="dynamic")
     assert (result.status, result.kernel_coverage) == (Status.PASS, 1.0)
 

@@ -21,6 +21,7 @@ from pytest_inductor_accuracy.check.runs.program import direction
 from pytest_inductor_accuracy.tensors.copying import Copier
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic
 from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Role
+from pytest_inductor_accuracy.tensors.internals import without_autocast
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
@@ -116,7 +117,11 @@ class Rewrites:
         versions = {name: tensor._version for name, tensor in inputs.items()}
         seed_everything(seed)
         mode = Float64(itertools.repeat(torch.float32), dtype)
-        with in_float64(mode), torch.set_grad_enabled(self._capture.grad_enabled):
+        with (
+            without_autocast(),
+            in_float64(mode),
+            torch.set_grad_enabled(self._capture.grad_enabled),
+        ):
             outputs = function(*args)
             values = {
                 f"output {index}": output

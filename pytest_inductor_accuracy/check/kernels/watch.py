@@ -1,9 +1,9 @@
 """Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
 
+import contextlib
 import functools
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -36,15 +36,12 @@ class Graph:
     def __init__(self, module: ModuleType, plan: Plan) -> None:
         self.module = module
         self.plan = plan
-        last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
-        last_carried = {h: index for index, step in enumerate(plan.steps) for h in step.carried}
-        self.read = last_read.keys()
-        self.carried = last_carried.keys()
-        self.expiring: dict[int, list[str | Holder]] = defaultdict(list)
-        for content, index in last_read.items():
-            self.expiring[index].append(content)
-        for holder, index in last_carried.items():
-            self.expiring[index].append(holder)
+        self.last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
+        self.last_carried = {
+            h: index for index, step in enumerate(plan.steps) for h in step.carried
+        }
+        checked = {holder.content for step in plan.steps for holder in step.results}
+        self.unchecked = {content for step in plan.steps for content in step.writes} - checked
 
 
 @dataclass
@@ -80,18 +77,22 @@ class Watch:
         names = [operation.name for operation in operations if operation.role is Role.INPUT]
         given = dict(zip(names, args, strict=False))
         # By content. A buffer that a kernel reuses in place has lost its variable by then.
-        self._buffers = {name: given[name] for name in given if name in graph.read}
+        self._buffers = {name: given[name] for name in given if name in graph.last_read}
         # For the contents that kernels left: their checksums then, and the steps that left them.
         self._left: dict[str, tuple[int | None, Step]] = {}
-        self._carried = {h: given[h.content].clone() for h in graph.carried if h.content in given}
+        self._carried = {
+            h: given[h.content].clone() for h in graph.last_carried if h.content in given
+        }
         self._known: dict[str, Any] | None = None
         self._checksums: list[Any] = []
         self._saved: dict[str, Any] = {}
         self._steps_seen = 0
 
     def allocated(self, buffer: torch.Tensor) -> torch.Tensor:
-        with internals.plain_eager():
+        # A device may be unable to slice a storage, or have no room for the guard zones.
+        with internals.plain_eager(), contextlib.suppress(RuntimeError):
             return memory.guarded(buffer)
+        return buffer
 
     def before(self, step: int, scope: Scope) -> None:
         self._known = None
@@ -105,8 +106,12 @@ class Watch:
             self._tally.kernel_calls += 1
             self._tally.checked_calls += self._tally.finding is not None
         self._known, self._saved = None, {}
-        for item in self._graph.expiring[step]:
-            (self._buffers if isinstance(item, str) else self._carried).pop(item, None)  # type: ignore[arg-type]
+        for content in self._plan.steps[step].reads:
+            if self._graph.last_read[content] == step:
+                self._buffers.pop(content, None)
+        for holder in self._plan.steps[step].carried:
+            if self._graph.last_carried[holder] == step:
+                self._carried.pop(holder, None)
 
     def returning(self, outputs: Any, scope: Scope) -> Any:
         if not self._tally.finding:  # Some calls may not have been found in the wrapper.
@@ -196,18 +201,18 @@ class Watch:
         tally.checked_calls += step.is_complete
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
-        for content in self._graph.read & set(step.writes):
+        for content in self._graph.last_read.keys() & set(step.writes):
             buffer = self._buffers[content] = self._buffer(content, scope)
             if isinstance(buffer, torch.Tensor) and step.results:
                 self._left[content] = memory.checksum(buffer), step
-        for holder in self._graph.carried:
+        for holder in self._graph.last_carried:
             if holder.content in step.writes:
                 self._carried[holder] = self._value(holder, scope).clone()
 
     def _report_result(self, step: Step, holder: Holder, verdict: Verdict) -> None:
         variable = self._plan.variables[holder.content]
         summary, evidence = describe_verdict(verdict, variable)
-        if step.carried:
+        if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
             evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
         needed = {holder.value}
         for name in reversed(step.operations):

@@ -38,8 +38,13 @@ class Formulas(DefaultHandler):
         with V.set_ops_handler(self):
             return _number(tensor.make_loader()(index))
 
-    def as_multiple(self, tensor: ir.IRNode) -> Multiple | None:
+    def as_multiple(self, tensor: ir.IRNode, but_for_bias: bool = False) -> Multiple | None:
         number, divisor = self.number_of(tensor), sympy.Integer(1)
+        if but_for_bias:
+            name, args = self._terms[number]
+            if name != "add":
+                return None
+            number = args[0]
         while (term := self._terms[number])[0] != "load":
             name, args = term
             if name == "truediv" and (constant := self._constant(args[1])) is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor import ir
 
 from pytest_inductor_accuracy.tensors.graphs.formulas import Formulas
-from pytest_inductor_accuracy.tensors.graphs.plan import Holder
+from pytest_inductor_accuracy.tensors.graphs.plan import WITHOUT_BIAS, Holder
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ class _Lowered:
 class Holders:
     """Call `note` as each node is lowered, `settle` before scheduling, and `find` afterwards."""
 
-    def __init__(self, graph: Any, print_size: Callable[[Any], str]) -> None:
+    def __init__(
+        self, graph: Any, biased: Container[str], print_size: Callable[[Any], str]
+    ) -> None:
+        """`biased` has the values whose bias Inductor may add in a later kernel."""
         self._graph = graph
+        self._biased = biased
         self._print_size = print_size
         self._formulas = Formulas()
         self._lowered: dict[str, _Lowered] = {}
@@ -82,8 +86,10 @@ class Holders:
         maker = self._makers[content][0]
         # Not every tensor has a formula. An external kernel's tuple of results has none.
         with contextlib.suppress(NotImplementedError):
-            return self._as_copy(content, self._makers[content]) or self._as_multiple(
-                content, [maker, *self._members[maker]]
+            return (
+                self._as_copy(content, self._makers[content])
+                or self._as_multiple(content, [maker, *self._members[maker]])
+                or (self._as_multiple(content, [maker], True) if maker in self._biased else None)
             )
         return None
 
@@ -131,13 +137,15 @@ class Holders:
             return Holder(held.value, content) if held and held.layout is None else None
         return None
 
-    def _as_multiple(self, content: str, candidates: Iterable[str]) -> Holder | None:
+    def _as_multiple(
+        self, content: str, candidates: Iterable[str], but_for_bias: bool = False
+    ) -> Holder | None:
         """A value that is a view or a copy of the buffer, or a mean of which it is the sum."""
         elements = self._graph.name_to_buffer[content].get_numel()
         for name, form in self._forms(candidates):
             if not self._graph.sizevars.statically_known_equals(form.get_numel(), elements):
                 continue
-            multiple = self._formulas.as_multiple(form)
+            multiple = self._formulas.as_multiple(form, but_for_bias)
             if multiple and multiple.buffer == content and self._is_first(content, name):
                 sizes, strides, offset = multiple.layout
                 listed = (
@@ -145,5 +153,5 @@ class Holders:
                 )
                 layout = ", ".join([*listed, self._print_size(offset)])
                 divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
-                return Holder(name, content, layout, divisor)
+                return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
         return None

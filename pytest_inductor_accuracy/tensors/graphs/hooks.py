@@ -43,7 +43,10 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
 
     def load(compiled: Any) -> None:
         name, stored = getattr(compiled, _PLAN, (None, None))
-        plan = plans.get(name) or (stored and pickle.loads(stored))
+        plan = plans.get(name)
+        if plan is None and stored:
+            with _harmless():
+                plan = pickle.loads(stored)
         modules = reversed(codecache.PyCodeCache.modules)
         if module := next((each for each in modules if each.key == compiled.cache_key), None):
             on_load(module, plan)
@@ -56,7 +59,7 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
         plans[name] = recording and recording.plan
         if cached:
             # As bytes, it does not keep a process without this package from loading the graph.
-            with contextlib.suppress(Exception):
+            with _harmless():
                 stored = pickle.dumps(plans[name])
         setattr(compiled, _PLAN, (name, stored))
         load(compiled)
@@ -67,14 +70,15 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
         return path
 
     def capture(original: Any, output: Any, module: fx.GraphModule, *args: Any) -> Any:
-        # Inductor's first passes change the captured graph in place.
-        captured = fx.GraphModule(module, copy.deepcopy(module.graph))
-        return on_capture(captured, lambda: original(output, module, *args))
+        compile_graph, captured = functools.partial(original, output, module, *args), None
+        with _harmless():  # It is copied, since Inductor's first passes change it in place.
+            captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+        return compile_graph() if captured is None else on_capture(captured, compile_graph)
 
-    entry = pattern_matcher.LoweringPatternEntry
     with contextlib.ExitStack() as patches:
         for owner, name, hook in (
             (OutputGraph, "call_user_compiler", capture),
+            (pattern_matcher.LoweringPatternEntry, "apply", _apply_pattern),
             (GraphLowering, "run", _run),
             (GraphLowering, "run_node", _run_node),
             (GraphLowering, "codegen", _codegen),
@@ -85,9 +89,6 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
             (CompiledFxGraph, "after_deserialization", restore),
         ):
             patches.enter_context(mock.patch.object(owner, name, _method(hook, owner, name)))
-        patches.enter_context(
-            mock.patch.object(entry, "apply", plain_graph.remembering(entry.apply))
-        )
         yield
 
 
@@ -96,20 +97,35 @@ def _method(hook: Callable[..., Any], owner: type, name: str) -> Callable[..., A
     return functools.wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs))
 
 
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """An error of ours must not fail the compilation. It only leaves something unchecked."""
+    try:
+        yield
+    except Exception:
+        log.warning("cannot plan the check of a graph", exc_info=True)
+
+
 def _tell(graph: Any, event: Callable[..., None], *args: Any) -> None:
-    """An error of ours must not fail the compilation. It leaves the graph without a plan."""
+    """An error ends the recording, and so leaves the graph without a plan."""
     if recording := getattr(graph, "__dict__", {}).get(_RECORDING):
-        try:
+        with _harmless():
             event(recording, *args)
-        except Exception:
-            log.warning("cannot plan the check of a graph's kernels", exc_info=True)
-            delattr(graph, _RECORDING)
+            return
+        delattr(graph, _RECORDING)
+
+
+def _apply_pattern(original: Any, entry: Any, match: Any, *args: Any) -> None:
+    with _harmless():
+        plain_graph.remember(match)
+    original(entry, match, *args)
 
 
 def _run(original: Any, graph: Any, *args: Any) -> Any:
     # The subclass is for the branches of control flow, which have no wrapper of their own.
-    if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
-        setattr(graph, _RECORDING, Recording(graph))
+    with _harmless():
+        if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
+            setattr(graph, _RECORDING, Recording(graph))
     return original(graph, *args)
 
 

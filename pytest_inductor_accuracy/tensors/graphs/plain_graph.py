@@ -6,7 +6,6 @@ replaced say what it must compute. Another kind merely wraps an operator, to fix
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -47,15 +46,9 @@ class PlainGraph:
         return definition if single else None, given
 
 
-def remembering(apply: Callable[..., None]) -> Callable[..., None]:
-    """Wraps `LoweringPatternEntry.apply`, which erases the nodes of a match."""
-
-    @functools.wraps(apply)
-    def remember_and_apply(entry: Any, match: Any, graph: fx.Graph, node: fx.Node) -> None:
-        setattr(match, _DEFINITION, _copy_of(match))
-        apply(entry, match, graph, node)
-
-    return remember_and_apply
+def remember(match: Any) -> None:
+    """Call this before Inductor replaces the nodes of a match, which erases them."""
+    setattr(match, _DEFINITION, _copy_of(match))
 
 
 def nodes_in(value: Any) -> list[fx.Node]:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+# Ends the name of a convolution's or a linear layer's value before its bias is added.
+WITHOUT_BIAS = " without bias"
+
 
 @dataclass(frozen=True)
 class Ref:

@@ -12,7 +12,7 @@ from torch._inductor.codegen.wrapper import LineContext, pexpr  # type: ignore[a
 
 from pytest_inductor_accuracy.tensors.graphs.holders import Holders
 from pytest_inductor_accuracy.tensors.graphs.plain_graph import PlainGraph
-from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Role, Step
+from pytest_inductor_accuracy.tensors.graphs.plan import WITHOUT_BIAS, Holder, Plan, Role, Step
 from pytest_inductor_accuracy.tensors.graphs.planning import Planner
 from pytest_inductor_accuracy.tensors.graphs.translation import Translation
 
@@ -36,7 +36,7 @@ class Recording:
         self._graph = graph
         self._plain = PlainGraph(graph.module)
         self._translation = Translation(graph.module, self._print_size)
-        self._holders = Holders(graph, self._print_size)
+        self._holders = Holders(graph, self._translation.biased, self._print_size)
         self._lowered: dict[fx.Node, Any] = {}
         self._unclaimed: dict[Any, None] = {}
         self._calls: list[_Call] = []
@@ -102,7 +102,10 @@ class Recording:
 
         def find_holder(content: str) -> Holder | None:
             buffer = self._holders.buffer_of.get(content, content)
-            return None if buffer in shared else self._holders.find(content)
+            holder = None if buffer in shared else self._holders.find(content)
+            if holder and (whole := holder.value.removesuffix(WITHOUT_BIAS)) != holder.value:
+                operations[whole] = self._translation.biased[whole]
+            return holder
 
         planner = Planner(operations, find_holder, given, steps)
         contents = {*given, *(content for step in steps for content in step.reads + step.writes)}

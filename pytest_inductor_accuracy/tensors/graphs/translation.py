@@ -1,7 +1,6 @@
 """Copies the final FX graph into operations that can be evaluated apart from each other."""
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pytest_inductor_accuracy.tensors.graphs import onednn
 from pytest_inductor_accuracy.tensors.graphs.evaluation import references_in
+from pytest_inductor_accuracy.tensors.graphs.origins import origin_of
 from pytest_inductor_accuracy.tensors.graphs.plain_graph import nodes_in
-from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Origin, Ref, Role
+from pytest_inductor_accuracy.tensors.graphs.plan import WITHOUT_BIAS, Operation, Origin, Ref, Role
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 
 aten = torch.ops.aten
@@ -22,8 +22,9 @@ _OWN_NAMESPACES = ("aten", "prims", "inductor")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These only select elements. Leaving them narrow spares a float64 copy of a whole table.
 _SELECTIONS = (aten.embedding.default, aten.index.Tensor, operator.getitem)
-_FRAME = re.compile(r'File "([^"\n]*)", line (\d+), in [^\n]*(?:\n +(?!File ")(\S[^\n]*))?')
-_TORCHS_OWN_LAYERS = re.compile(r"[/\\]torch[/\\]")
+# With MKL, and for a GPU's convolutions, a later kernel adds the bias. For each such operator: the
+# bias's position among the arguments, and the dimension that it runs along.
+_BIASES = {"aten.convolution": (2, 1), "mkl._mkl_linear": (3, -1)}
 
 
 class Translation:
@@ -36,6 +37,8 @@ class Translation:
     def __init__(self, module: fx.GraphModule, print_size: Callable[[Any], str]) -> None:
         self.operations: dict[str, Operation] = {}
         self.outputs: Any = ()
+        # For a value with a bias, another definition: as that bias added to the value without it.
+        self.biased: dict[str, Operation] = {}
         self._module = module
         self._print_size = print_size
         self._names: dict[fx.Node, str] = {}
@@ -53,7 +56,7 @@ class Translation:
 
     def add(self, node: fx.Node) -> dict[str, fx.Node]:
         """Return the values that it brings, each with the node that now has that value."""
-        self._origin = _origin(node)
+        self._origin = origin_of(node)
         if node.op == "output":
             self.outputs = _map_nodes(node.args[0], self._ref)
             return {}
@@ -84,11 +87,24 @@ class Translation:
             elif target is operator.getitem and source.target is aten.native_dropout.default:
                 self._add_dropout(node, source)
                 return
+        place = _BIASES.get(str(target).removesuffix(".default"))
+        if place and args[place[0]] is not None:
+            self._offer_bias_apart(node, args, *place)
         role = _role(target)
         if role is Role.ARITHMETIC and "empty" in str(target):
             # Integers have no NaN to mark them with.
             role = Role.UNWRITTEN if _dtype(node) in ORDINARY_FLOATS else Role.FOREIGN
         self._define(node, role, target, args, kwargs)
+
+    def _offer_bias_apart(self, node: fx.Node, args: Any, position: int, channel: int) -> None:
+        unbiased, dtype = (*args[:position], None, *args[position + 1 :]), _dtype(node)
+        plain = self._emit(
+            Role.ARITHMETIC, node.target, unbiased, {}, node.name + WITHOUT_BIAS, dtype
+        )
+        self._emit(
+            Role.ARITHMETIC, _add_bias, (plain, args[position], channel), {}, node.name, dtype
+        )
+        self.biased[node.name] = self.operations.pop(node.name)
 
     def _add_dropout(self, node: fx.Node, dropout: fx.Node) -> None:
         """Its output is expressed through its mask, so that the mask can be taken as given."""
@@ -229,24 +245,13 @@ def _dimension_order(traced: Any) -> tuple[int, ...] | None:
     return tuple(order)
 
 
-def _origin(node: fx.Node) -> Origin:
-    modules = list(
-        (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()
-    )
-    path = re.sub(r"^(getattr\()*L\[('args'\]\[\d+|'\w+')\]", "", modules[-1][0]) if modules else ""
-    words = [word for word in re.findall(r"\w+", path) if word != "_modules"]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    # The model's own line says more than the line within nn.Linear that it led to.
-    frames = [frame for frame in frames if not _TORCHS_OWN_LAYERS.search(frame[0])] or frames
-    line = "{}:{}: {}".format(*frames[-1]).removesuffix(": ") if frames else ""
-    source = node.meta.get("original_aten") or node.target
-    name = str(source.overloadpacket) if isinstance(source, OpOverload) else ""
-    return Origin(name, ".".join(words), line)
-
-
 def _copy_in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor)
+
+
+def _add_bias(values: torch.Tensor, bias: torch.Tensor, channel: int) -> torch.Tensor:
+    return (values.movedim(channel, -1) + bias).movedim(-1, channel)
 
 
 def _after(value: Any, *earlier: Any) -> Any:
