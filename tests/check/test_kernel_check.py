@@ -157,6 +157,22 @@ def test_a_buffer_that_is_overwritten_between_kernels_is_caught():
     assert "was overwritten before extern_kernels.addmm read it" in result.reason
 
 
+@pytest.mark.parametrize("fault", ["out.mul_(1.02)", "out[5, 5] += 0.1", "out[0, 0] = torch.nan"])
+def test_a_fault_in_a_later_repetition_of_a_large_kernel_is_caught(fault):
+    calls = []
+
+    def addmm(*args, out, **kwargs):
+        calls.append(torch.addmm(*args, out=out, **kwargs))
+        if len(calls) == 3:
+            exec(fault)
+
+    model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(3)))
+    with mock.patch.object(extern_kernels, "addmm", addmm):
+        result = check(model, randn(8, 768), **HALF)
+    assert result.kernel == "extern_kernels.addmm"
+    assert "from module 2" in result.detail
+
+
 def test_a_wrong_external_kernel_of_the_backward_pass_is_named():
     def off(*args, out):
         return torch.mm(*args, out=out).mul_(1.02)

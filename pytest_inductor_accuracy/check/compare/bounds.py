@@ -28,7 +28,7 @@ _CHUNK = 1 << 18
 # Masks are filled with -1e4 or beyond, and beside such values any error in the other elements looks
 # small. So elements from this magnitude up are measured apart, if the gap to the others is as wide
 # as this.
-_FILL_MAGNITUDE = 8192.0
+FILL_MAGNITUDE = 8192.0
 _FILL_GAP = 100.0
 
 # A range of magnitudes, from the first up to but not including the second.
@@ -91,10 +91,10 @@ class Yardstick:
     @classmethod
     def for_tensor(cls, reference: torch.Tensor, eager: torch.Tensor) -> list["Yardstick"]:
         whole = cls(reference, eager, _EVERYTHING)
-        if whole.rms * math.sqrt(whole.count) < _FILL_MAGNITUDE:
+        if whole.rms * math.sqrt(whole.count) < FILL_MAGNITUDE:
             return [whole]
-        small = cls(reference, eager, (0.0, _FILL_MAGNITUDE))
-        large = cls(reference, eager, (_FILL_MAGNITUDE, math.inf))
+        small = cls(reference, eager, (0.0, FILL_MAGNITUDE))
+        large = cls(reference, eager, (FILL_MAGNITUDE, math.inf))
         apart = large.count and small.rms > 0 and large.rms > _FILL_GAP * small.rms
         # If eager's small values are mostly error, they are the remains of large ones that
         # cancelled. They are then measured together with those.

@@ -20,16 +20,40 @@ _SUMS = frozenset(
 )
 
 
-def in_float64(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A value that no arithmetic has touched may stay narrow, which spares copies of weights."""
-    if operation.role in (Role.EXACT, Role.CONSTANT):
-        return apply(operation, args, kwargs)
-    if operation.target == _CAST and {args[0].dtype, args[1]} <= set(ORDINARY_FLOATS):
-        return args[0]
-    # Another dtype would give other random numbers.
-    widen = _widen_tensor if operation.role is Role.RANDOM else _widen
-    args, kwargs = map_aggregate((args, kwargs), widen)
-    return apply(operation, args, dict(kwargs))
+class _Wide:
+    """Works in one precision, or in a wider one where the graph asks for that.
+
+    A value that no arithmetic has touched may stay narrow, which spares copies of weights.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if operation.role in (Role.EXACT, Role.CONSTANT):
+            return apply(operation, args, kwargs)
+        is_cast = operation.target == _CAST and args[1] in ORDINARY_FLOATS
+        if is_cast and self._widen(args[0].dtype) == self._widen(args[1]):
+            return args[0]
+        # Another dtype would give other random numbers.
+        widen = self._widen_tensor if operation.role is Role.RANDOM else self._widen
+        args, kwargs = map_aggregate((args, kwargs), widen)
+        return apply(operation, args, dict(kwargs))
+
+    def _widen_tensor(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.is_mkldnn:
+            return value
+        return value.to(self._widen(value.dtype))
+
+    def _widen(self, value: Any) -> Any:
+        if not isinstance(value, torch.dtype):
+            return self._widen_tensor(value)
+        inexact = value in ORDINARY_FLOATS or value.is_complex
+        return torch.promote_types(value, self._dtype) if inexact else value
+
+
+in_float64 = _Wide(torch.float64)
+in_float32 = _Wide(torch.float32)
 
 
 class Jittered:
@@ -76,17 +100,3 @@ class Jittered:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in ORDINARY_FLOATS
-
-
-def _widen_tensor(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor) or value.is_mkldnn:
-        return value
-    return value.to(_widen(value.dtype))
-
-
-def _widen(value: Any) -> Any:
-    if not isinstance(value, torch.dtype):
-        return _widen_tensor(value)
-    if value in ORDINARY_FLOATS:
-        return torch.float64
-    return torch.complex128 if value.is_complex else value

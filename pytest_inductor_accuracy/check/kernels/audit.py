@@ -17,7 +17,8 @@ from pytest_inductor_accuracy.check.kernels.findings import describe_origins
 from pytest_inductor_accuracy.check.kernels.judging import Judge
 from pytest_inductor_accuracy.check.kernels.placing import first_departure
 from pytest_inductor_accuracy.check.kernels.rewrites import Capture, Difference, Rewrites, Unsteady
-from pytest_inductor_accuracy.check.kernels.watch import Graph, Tally, Watch
+from pytest_inductor_accuracy.check.kernels.tally import Tally
+from pytest_inductor_accuracy.check.kernels.watch import Graph, Watch
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import REWRITE
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 _RESOLVED_SHARE = 0.95
 # A graph's rewrites are checked on the first call at each of this many sizes.
 _MOST_SIZES = 3
+# With more elements than this in its inputs, one size must do: fp64 is then much of a cell's cost.
+_LARGE_GRAPH = 10**8
 _LONGEST_ERROR = 200
 _KERNEL_CALL = re.compile(r"^ +(\w+ = )?(cpp_\w+\(|\w+\.run\(|extern_kernels\.|torch\.ops\.)", re.M)
 
@@ -156,7 +159,8 @@ class Audit:
         @functools.wraps(compiled)
         def noting_calls(*args: Any) -> Any:
             key = (id(graph), *map(_size_of, args))
-            if len(seen) < _MOST_SIZES:
+            large = sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor)) > _LARGE_GRAPH
+            if len(seen) < (1 if large else _MOST_SIZES):
                 seen.add(key)
             if key in seen and key not in self._captures and key not in self._rewrites_passed:
                 with internals.plain_eager():

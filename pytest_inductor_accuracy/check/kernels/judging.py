@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from pytest_inductor_accuracy.check.compare.bounds import (
+    FILL_MAGNITUDE,
+    FLOORS,
     LARGE_HALF_OUTPUT_MULTIPLIER,
     LARGE_TENSOR,
     MULTIPLIER,
+    WORST_ELEMENT_FACTOR,
     Deviation,
     Limit,
     Yardstick,
 )
-from pytest_inductor_accuracy.check.kernels.arithmetic import Jittered, in_float64
+from pytest_inductor_accuracy.check.kernels.arithmetic import Jittered, in_float32, in_float64
 from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, apply
 
@@ -147,6 +151,14 @@ class Judge:
             resolutions += filter(None, [verdict.resolution])
         return Judgement(None, resolutions)
 
+    def passes_in_float32(self, results: Mapping[str, torch.Tensor], evaluate: Evaluate) -> bool:
+        """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
+        floor = FLOORS[self.compute]
+        return all(
+            _is_within(results[name], expected, floor)
+            for name, expected in evaluate(results, in_float32)
+        )
+
     def _with_more_noise(self, verdict: Verdict, evaluate: Evaluate, generated: bool) -> Verdict:
         def sample(arithmetic: Arithmetic) -> torch.Tensor:
             return next(evaluate([verdict.value], arithmetic))[1]
@@ -165,11 +177,24 @@ class Judge:
     ) -> Verdict:
         numbers = _flat(observed)
         tight = len(numbers) >= LARGE_TENSOR and self.compute != torch.float32
-        multiplier = self.given_multiplier or (
-            LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER
-        )
+        usual = LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER
+        multiplier = self.given_multiplier or usual
         eager = _flat(eager).to(numbers.dtype)
         return Verdict(name, observed, numbers, _flat(reference), eager, self.compute, multiplier)
+
+
+def _is_within(observed: torch.Tensor, expected: torch.Tensor, floor: float) -> bool:
+    if observed.shape != expected.shape:
+        return False
+    if observed.equal(expected.to(observed.dtype)):
+        return True
+    if observed.dtype not in FLOORS or not (size := expected.float().abs()).max() < FILL_MAGNITUDE:
+        return False
+    error, scale = (observed.float() - expected).abs_(), float(size.norm())
+    if not float(error.norm()) <= floor * scale:
+        return False
+    worst = error.div_(size.add_(scale / math.sqrt(size.numel()))).max()
+    return float(worst) <= WORST_ELEMENT_FACTOR * floor
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -18,11 +17,11 @@ from pytest_inductor_accuracy.check.kernels.findings import (
     describe_place,
     describe_verdict,
 )
-from pytest_inductor_accuracy.check.kernels.judging import Judge, Verdict
+from pytest_inductor_accuracy.check.kernels.judging import Verdict
+from pytest_inductor_accuracy.check.kernels.tally import KernelCall, Tally
 from pytest_inductor_accuracy.core.result import KERNEL
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copying import Copier, has_plain_storage
-from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate
 from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Role, Step
 from pytest_inductor_accuracy.tensors.graphs.wrapper import Scope, source_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
@@ -42,23 +41,6 @@ class Graph:
         }
         checked = {holder.content for step in plan.steps for holder in step.results}
         self.unchecked = {content for step in plan.steps for content in step.writes} - checked
-
-
-@dataclass
-class Tally:
-    """What the watches of one run have found between them."""
-
-    judge: Judge
-    # The name of the kernel whose inputs are to be kept if it is wrong.
-    replayed: str | None
-    # The call of the model that is under way, counted from 1.
-    call: int = 0
-    kernel_calls: int = 0
-    checked_calls: int = 0
-    resolutions: list[float] = field(default_factory=list)
-    finding: Finding | None = None
-    # The resolutions of each kernel call that has passed, by the checksums of all that it touched.
-    passed: dict[Any, list[float]] = field(default_factory=dict)
 
 
 class Watch:
@@ -164,7 +146,7 @@ class Watch:
     def _judge(self, step: Step, scope: Scope) -> None:
         if self._known is None or not step.results:
             return
-        tally, known = self._tally, self._known
+        known = self._known
         known |= {holder.value: self._value(holder, scope) for holder in step.draws}
         operations = []
         for operation in map(self._plan.operations.__getitem__, step.operations):
@@ -172,33 +154,17 @@ class Watch:
                 operations.append(operation)
             else:
                 known[operation.name] = self._evaluate(operation.size, scope)
-
-        def from_inputs(wanted: Collection[str], arithmetic: Arithmetic) -> Iterator[Any]:
-            yield from ((name, known[name]) for name in wanted if name in known)
-            yield from evaluate(operations, known, wanted, arithmetic)
-
-        # One value can be held twice, as by two copies in different layouts.
-        rounds: list[dict[str, Holder]] = []
-        for holder in step.results:
-            if not rounds or holder.value in rounds[-1]:
-                rounds.append({})
-            rounds[-1][holder.value] = holder
         sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
         sums = [memory.checksum(self._buffer(content, scope)) for content in step.writes]
-        key = (id(step), *self._checksums, *sizes, *sums)
-        if key not in tally.passed or None in key:
-            resolutions = []
-            gaps = any(operation.role is Role.UNWRITTEN for operation in operations)
-            for holders in rounds:
-                results = {name: self._value(holder, scope) for name, holder in holders.items()}
-                judgement = tally.judge(results, from_inputs, step.generated, gaps)
-                if judgement.wrong:
-                    self._report_result(step, holders[judgement.wrong.value], judgement.wrong)
-                    return
-                resolutions += judgement.resolutions
-            tally.passed[key] = resolutions
-        tally.resolutions += tally.passed[key]
-        tally.checked_calls += step.is_complete
+        call = KernelCall(
+            step,
+            operations,
+            known,
+            {holder: self._value(holder, scope) for holder in step.results},
+            (*self._checksums, *sizes, *sums),
+        )
+        if wrong := self._tally.judge_call(call):
+            self._report_result(step, *wrong)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
         for content in self._graph.last_read.keys() & set(step.writes):

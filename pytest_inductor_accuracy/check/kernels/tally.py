@@ -1,0 +1,95 @@
+"""Judges the kernel calls of one run with no more work than they need, and keeps the score."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.comparison import Finding
+from pytest_inductor_accuracy.check.kernels.judging import Judge, Verdict
+from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate
+from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Operation, Role, Step
+
+# A call whose inputs have this many elements is worth trying in float32 first.
+_LARGE_CALL = 1 << 19
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """A step that has just run."""
+
+    step: Step
+    operations: Sequence[Operation]
+    # The values that the operations start from.
+    known: dict[str, Any]
+    results: Mapping[Holder, torch.Tensor]
+    # Of all that it read and wrote. One is None if a tensor has no checksum.
+    checksums: tuple[Any, ...]
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return [value for value in self.known.values() if isinstance(value, torch.Tensor)]
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """The same for the calls that each repetition of a layer makes."""
+        return self.step.kernel, len(self.results), *((t.shape, t.dtype) for t in self.inputs)
+
+    def evaluate(
+        self, wanted: Collection[str], arithmetic: Arithmetic
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from ((name, self.known[name]) for name in wanted if name in self.known)
+        yield from evaluate(self.operations, self.known, wanted, arithmetic)
+
+    def rounds(self) -> Iterator[tuple[dict[str, Holder], dict[str, torch.Tensor]]]:
+        """The results by value. Two copies of one value, in two layouts, go in separate rounds."""
+        rounds: list[dict[str, Holder]] = []
+        for holder in self.results:
+            if not rounds or holder.value in rounds[-1]:
+                rounds.append({})
+            rounds[-1][holder.value] = holder
+        for holders in rounds:
+            yield holders, {name: self.results[holder] for name, holder in holders.items()}
+
+
+@dataclass
+class Tally:
+    """What the watches of one run have found between them."""
+
+    judge: Judge
+    # The name of the kernel whose inputs are to be kept if it is wrong.
+    replayed: str | None
+    # The call of the model that is under way, counted from 1.
+    call: int = 0
+    kernel_calls: int = 0
+    checked_calls: int = 0
+    resolutions: list[float] = field(default_factory=list)
+    finding: Finding | None = None
+    # The resolutions of the calls that have passed, by their bits and by their kind.
+    _by_bits: dict[Any, list[float]] = field(default_factory=dict)
+    _by_kind: dict[Any, list[float]] = field(default_factory=dict)
+
+    def judge_call(self, call: KernelCall) -> tuple[Holder, Verdict] | None:
+        """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
+        bits = (id(call.step), *call.checksums)
+        resolutions = None if None in bits else self._by_bits.get(bits)
+        if resolutions is None and self._passes_like_its_kind(call):
+            resolutions = self._by_kind[call.kind]
+        if resolutions is None:
+            resolutions = []
+            gaps = any(operation.role is Role.UNWRITTEN for operation in call.operations)
+            for holders, results in call.rounds():
+                judgement = self.judge(results, call.evaluate, call.step.generated, gaps)
+                if judgement.wrong:
+                    return holders[judgement.wrong.value], judgement.wrong
+                resolutions += judgement.resolutions
+        self._by_bits[bits] = self._by_kind[call.kind] = resolutions
+        self.resolutions += resolutions
+        self.checked_calls += call.step.is_complete
+        return None
+
+    def _passes_like_its_kind(self, call: KernelCall) -> bool:
+        if call.kind not in self._by_kind or sum(map(torch.numel, call.inputs)) < _LARGE_CALL:
+            return False
+        return all(self.judge.passes_in_float32(each, call.evaluate) for _, each in call.rounds())
