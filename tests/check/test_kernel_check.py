@@ -200,6 +200,17 @@ def test_a_wrong_rewrite_is_caught_far_below_the_rounding(mode, graph):
     assert "operators: aten.mul" in result.detail
 
 
+def test_a_wrong_rewrite_that_reaches_only_a_buffer_is_caught():
+    def scale(final):
+        for node in final.find_nodes(op="call_function", target=aten.mul.Tensor):
+            if node.args[1] == 0.9:
+                node.update_arg(1, 0.9001)
+
+    with config.patch(post_grad_custom_post_pass=scale):
+        result = check(nn.BatchNorm1d(32), randn(40, 32), **HALF, mode="training")
+    assert result.reason.startswith("a rewrite changed the values of the graph")
+
+
 def test_the_benchmarks_faults_reach_every_kernel_call_and_are_caught():
     wrappers = kernel_faults.Wrappers()
     with wrappers.collecting():

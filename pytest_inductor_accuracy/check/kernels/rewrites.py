@@ -114,7 +114,6 @@ class Rewrites:
             for index, arg in enumerate(args)
             if isinstance(arg, torch.Tensor) and arg is not given[index]
         }
-        versions = {name: tensor._version for name, tensor in inputs.items()}
         seed_everything(seed)
         mode = Float64(itertools.repeat(torch.float32), dtype)
         with (
@@ -129,7 +128,12 @@ class Rewrites:
                 if isinstance(output, torch.Tensor)
             }
             values |= _gradients(values, inputs)
-        values |= {name: inputs[name] for name in inputs if inputs[name]._version != versions[name]}
+        # BatchNorm updates its statistics without a word to autograd, so only the values tell.
+        values |= {
+            f"input {index}": arg
+            for index, (arg, before) in enumerate(zip(args, given, strict=True))
+            if f"input {index}" in inputs and not bool((arg == before).all())
+        }
         return {name: comparable_numbers(v.detach().reshape(-1)) for name, v in values.items()}
 
     def _is_shared(self, arg: Any) -> bool:
