@@ -22,6 +22,15 @@ def convolutions():
     return Stateful(forward, **layers), randn(4, 3, 14, 14)
 
 
+def standardised_weights():
+    def forward(self, x):
+        weight = self.convolution.weight
+        rows = functional.batch_norm(weight.reshape(1, 16, -1), None, None, training=True)
+        return functional.conv2d(x, rows.reshape_as(weight))
+
+    return Stateful(forward, convolution=nn.Conv2d(8, 16, 3, bias=False)), randn(2, 8, 8, 8)
+
+
 def scatters():
     def forward(self, x):
         rows = torch.arange(len(x)) * 7 % 5
@@ -70,4 +79,12 @@ def graph_break():
     return Stateful(forward, first=nn.Linear(8, 16), second=nn.Linear(16, 4)), randn(7, 8)
 
 
-IDIOMS = [block, convolutions, scatters, writes_in_place, constants_and_masks, graph_break]
+IDIOMS = [
+    block,
+    convolutions,
+    standardised_weights,
+    scatters,
+    writes_in_place,
+    constants_and_masks,
+    graph_break,
+]

@@ -24,6 +24,9 @@ from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, apply
 
 _JITTERED_SAMPLES = 6
+# From this size on, a result in half precision gets the lower multiplier. It is smaller than end to
+# end, because one kernel's rounding errors are nearly independent, and so their RMS is steady.
+_ENOUGH_ELEMENTS = 64
 
 # Evaluates the named values from the kernel's inputs.
 Evaluate = Callable[[Collection[str], Arithmetic], Iterator[tuple[str, torch.Tensor]]]
@@ -176,7 +179,7 @@ class Judge:
         self, name: str, observed: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor
     ) -> Verdict:
         numbers = _flat(observed)
-        tight = len(numbers) >= LARGE_TENSOR and self.compute != torch.float32
+        tight = len(numbers) >= _ENOUGH_ELEMENTS and self.compute != torch.float32
         usual = LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER
         multiplier = self.given_multiplier or usual
         eager = _flat(eager).to(numbers.dtype)

@@ -67,6 +67,8 @@ class Holders:
                     self._changes[buffer].append((moment, output.get_name()))
         computed = [each for each in self._graph.buffers if isinstance(each, ir.ComputedBuffer)]
         self._stored = {id(buffer.data): buffer for buffer in computed}
+        # An input that is also an output may have been lowered to a copy in another layout.
+        self._found = {n: Holder(n, n) for n in self._graph.graph_inputs if n in self._lowered}
         for name, lowered in self._lowered.items():
             buffer = self._stored.get(id(lowered.tensor), lowered.tensor)
             if isinstance(buffer, ir.Buffer) and buffer.name and buffer.name not in self.buffer_of:
