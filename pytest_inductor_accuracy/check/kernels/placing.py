@@ -17,6 +17,8 @@ from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Plan, Role, 
 from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode
 
 _SAME_NORM = 1e-9
+# A softmax always has the same norm of order 1, and a normalised layer the same of order 2.
+_ORDER = 3
 
 
 class _Norms(TorchDispatchMode):
@@ -82,7 +84,7 @@ def _start_of_longest_chain(
 def _norm(value: Any) -> float | None:
     if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_mkldnn:
         return None
-    norm = float(torch.linalg.vector_norm(value.detach().double()))
+    norm = float(torch.linalg.vector_norm(value.detach().double(), _ORDER))
     return norm if math.isfinite(norm) else None
 
 
