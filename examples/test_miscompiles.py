@@ -277,7 +277,7 @@ def padded_product_at(*sides):
 
 @case
 def tiled_reduction_tail():
-    """pytorch/pytorch#196681: the kernel writes past its output, which may abort the process."""
+    """pytorch/pytorch#196681: the kernel writes past the end of its output."""
     return padded_product_at(34)
 
 
