@@ -83,7 +83,7 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
             (GraphLowering, "run_node", _run_node),
             (GraphLowering, "codegen", _codegen),
             (scheduler.BaseSchedulerNode, "mark_run", _mark_run),
-            (scheduler.ExternKernelSchedulerNode, "codegen", _call_external),
+            (scheduler.Scheduler, "codegen_extern_call", _call_external),
             (PythonWrapperCodegen, "generate_kernel_call", _call_generated),
             (CompiledFxGraph, "__init__", create),
             (CompiledFxGraph, "after_deserialization", restore),
@@ -149,12 +149,22 @@ def _mark_run(original: Any, node: Any) -> None:
     _tell(V.graph, Recording.node_scheduled, node)
 
 
-def _call_external(original: Any, node: Any, *args: Any) -> Any:
+def _call_external(original: Any, owner: Any, node: Any) -> None:
+    """The call lies between `mark_run`, which allocates, and `free_buffers`. Both run once."""
     kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
-    _tell(V.graph, Recording.call_starts, kernel, None)
-    result = original(node, *args)
-    _tell(V.graph, Recording.call_ends)
-    return result
+
+    def mark_run() -> None:
+        del node.mark_run
+        node.mark_run()
+        _tell(V.graph, Recording.call_starts, kernel, None)
+
+    def free_buffers() -> None:
+        del owner.free_buffers
+        _tell(V.graph, Recording.call_ends)
+        owner.free_buffers()
+
+    node.mark_run, owner.free_buffers = mark_run, free_buffers
+    original(owner, node)
 
 
 def _call_generated(
