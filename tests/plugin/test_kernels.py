@@ -11,7 +11,7 @@ def wrong():
     tanh = torch.ops.aten.tanh.default
     right = lowering.lowerings[tanh]
     lowering.lowerings[tanh] = lambda x: lowering.mul(right(x), 1.02)
-    return Workload(lambda x: x + 0.01 * (x.tanh() @ x.T @ x), (torch.randn(40, 32),))
+    return Workload(lambda x: x @ x.T + 0.01 * (x.tanh() @ x.T), (torch.randn(40, 32),))
 """
 SMALL = ("--model=alexnet", "--scale=small", "--shape=static")
 
