@@ -14,8 +14,7 @@ import torch
 from filelock import FileLock
 
 from pytest_inductor_accuracy.check.compare.comparison import KernelReport
-from pytest_inductor_accuracy.check.compare.pairing import without_state
-from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
+from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.fingerprint import digest, model_fingerprint
@@ -68,16 +67,18 @@ class DiskRuns(SharedRuns):
 
     def keep_for_twins(self, subject: Subject, run: Observation, report: KernelReport) -> None:
         with contextlib.suppress(Exception):
-            # An AOTInductor package does not show the model's state.
-            reports = dict.fromkeys((_bits(run), _bits(without_state(run))), report)
-            _write(self._twins_path(subject), reports)
+            _write(self._twins_path(subject), (_bits(run), report))
 
     def from_twin(self, subject: Subject, run: Observation) -> KernelReport | None:
         with contextlib.suppress(Exception):
             path = self._twins_path(subject)
-            bits = _bits(without_state(run) if subject.config.wrapper == "aoti" else run)
             if _is_whole(path):
-                return _read(path, subject.device)[0].get(bits)  # type: ignore[no-any-return]
+                theirs, report = _read(path, subject.device)[0]
+                ours = _bits(run)
+                # An AOTInductor package does not show the model's state.
+                hidden = Kind.STATE if subject.config.wrapper == "aoti" else None
+                if all(ours[kind] == theirs[kind] for kind in Kind if kind is not hidden):
+                    return report  # type: ignore[no-any-return]
         return None
 
     def _twins_path(self, subject: Subject) -> Path:
@@ -116,8 +117,12 @@ class DiskRuns(SharedRuns):
             return made
 
 
-def _bits(run: Observation) -> str:
-    return digest([(key, leaf.form, leaf.numbers) for key, leaf in leaves_of(run).items()])
+def _bits(run: Observation) -> dict[Kind, str]:
+    leaves = leaves_of(run).items()
+    return {
+        kind: digest([(key, leaf.form, leaf.numbers) for key, leaf in leaves if leaf.kind is kind])
+        for kind in Kind
+    }
 
 
 def _is_whole(path: Path) -> bool:

@@ -211,7 +211,7 @@ def test_a_wrong_rewrite_that_reaches_only_a_buffer_is_caught():
     assert result.reason.startswith("a rewrite changed the values of the graph")
 
 
-def test_the_benchmarks_faults_reach_every_kernel_call_and_are_caught():
+def test_the_benchmark_finds_every_kernel_call_and_its_wrong_rewrite_is_placed():
     wrappers = kernel_faults.Wrappers()
     with wrappers.collecting():
         assert check_damped().status is Status.PASS
@@ -232,7 +232,7 @@ def test_a_failure_with_sound_kernels_still_fails_and_says_so():
     ]
 
 
-def test_a_custom_operator_is_not_run_again_and_lowers_the_coverage():
+def test_a_custom_operator_is_not_repeated_during_the_run_and_lowers_the_coverage():
     calls = []
 
     @torch.library.custom_op("kernel_check_tests::counted", mutates_args=())

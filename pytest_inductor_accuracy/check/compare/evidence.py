@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
 from pytest_inductor_accuracy.check.compare.bounds import ratio
@@ -122,9 +123,16 @@ def _describe_floats(assessment: FloatAssessment) -> tuple[str, str]:
 
 
 def _describe_element(assessment: Assessment, index: int) -> str:
-    target, shape = assessment.target, assessment.target.leaf.shape
+    target = assessment.target
     runs = (assessment.numbers, target.eager, target.reference)
-    compiled, eager, reference = (f"{run[index].item():.8g}" for run in runs)
-    parts = len(assessment.numbers) // math.prod(shape)  # Two for complex numbers.
+    return describe_element("compiled", runs, target.leaf.shape, index)
+
+
+def describe_element(
+    who: str, runs: Sequence[torch.Tensor], shape: Sequence[int], index: int
+) -> str:
+    """`runs` are the flat numbers of `who`, of eager and of the reference."""
+    own, eager, reference = (f"{run[index].item():.8g}" for run in runs)
+    parts = len(runs[0]) // math.prod(shape)  # Two for complex numbers.
     position = [int(step) for step in np.unravel_index(index // parts, shape)]
-    return f"element {position}: compiled {compiled}, eager {eager}, reference {reference}"
+    return f"element {position}: {who} {own}, eager {eager}, reference {reference}"

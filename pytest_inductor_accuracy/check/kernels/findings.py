@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pytest_inductor_accuracy.check.compare.bounds import ratio
 from pytest_inductor_accuracy.check.compare.comparison import rmse_line
+from pytest_inductor_accuracy.check.compare.evidence import describe_element
 from pytest_inductor_accuracy.check.kernels.judging import Verdict
 from pytest_inductor_accuracy.check.kernels.memory import holds_poison
 from pytest_inductor_accuracy.tensors.graphs.plan import Origin, Plan, Role, Step
@@ -83,7 +82,4 @@ def _some(names: Sequence[str], most: int) -> str:
 
 def _element(verdict: Verdict, index: int) -> str:
     runs = (verdict.numbers, verdict.eager, verdict.reference)
-    kernel, eager, reference = (f"{run[index].item():.8g}" for run in runs)
-    parts = len(verdict.numbers) // verdict.observed.numel()  # Two for complex numbers.
-    position = [int(step) for step in np.unravel_index(index // parts, verdict.observed.shape)]
-    return f"element {position}: kernel {kernel}, eager {eager}, reference {reference}"
+    return describe_element("kernel", runs, verdict.observed.shape, index)

@@ -57,17 +57,17 @@ class Verdict:
     def bands(self) -> list[tuple[Yardstick, Deviation, Limit]]:
         """For floats. `Yardstick` says why there may be two."""
         return [
-            (stick, own, stick.limit([s[band] for s in self._samples], *self._rule))
+            (
+                stick,
+                own,
+                stick.limit([s[band] for s in self._samples], self.multiplier, self.compute, 0.0),
+            )
             for band, (stick, own) in enumerate(self._measured)
         ]
 
     @property
     def worst_band(self) -> tuple[Yardstick, Deviation, Limit]:
         return max(self.bands, key=lambda band: band[2].margin(band[1]))
-
-    @property
-    def _rule(self) -> tuple[float, torch.dtype, float]:
-        return self.multiplier, self.compute, 0.0
 
     @property
     def unexplained(self) -> torch.Tensor:

@@ -22,7 +22,8 @@ from pytest_inductor_accuracy.check.kernels.tally import KernelCall, Tally
 from pytest_inductor_accuracy.core.result import KERNEL
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copying import Copier, has_plain_storage
-from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Role, Step
+from pytest_inductor_accuracy.tensors.graphs.evaluation import needed_for
+from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Step
 from pytest_inductor_accuracy.tensors.graphs.wrapper import Scope, source_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
@@ -55,9 +56,7 @@ class Watch:
 
     def __init__(self, graph: Graph, args: list[Any], tally: Tally) -> None:
         self._graph, self._plan, self._tally = graph, graph.plan, tally
-        operations = self._plan.operations.values()
-        names = [operation.name for operation in operations if operation.role is Role.INPUT]
-        given = dict(zip(names, args, strict=False))
+        given = dict(zip(self._plan.inputs, args, strict=False))
         # By content. A buffer that a kernel reuses in place has lost its variable by then.
         self._buffers = {name: given[name] for name in given if name in graph.last_read}
         # For the contents that kernels left: their checksums then, and the steps that left them.
@@ -82,7 +81,7 @@ class Watch:
 
     def after(self, step: int, scope: Scope) -> None:
         if not self._tally.finding:
-            for action in (self._inspect_guards, self._judge, self._keep_results):
+            for action in (self._inspect_guards, self._keep_results, self._judge):
                 self._carefully(action, self._plan.steps[step], scope)
             self._steps_seen += 1
             self._tally.kernel_calls += 1
@@ -155,7 +154,10 @@ class Watch:
             else:
                 known[operation.name] = self._evaluate(operation.size, scope)
         sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
-        sums = [memory.checksum(self._buffer(content, scope)) for content in step.writes]
+        sums = [
+            self._left[c][0] if c in self._left else memory.checksum(self._buffer(c, scope))
+            for c in step.writes
+        ]
         call = KernelCall(
             step,
             operations,
@@ -180,10 +182,10 @@ class Watch:
         summary, evidence = describe_verdict(verdict, variable)
         if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
             evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
-        needed = {holder.value}
-        for name in reversed(step.operations):
-            needed.update(self._plan.operations[name].inputs if name in needed else ())
-        operations = [name for name in step.operations if name in needed] or [holder.value]
+        needed = needed_for(
+            [self._plan.operations[name] for name in step.operations], [holder.value]
+        )
+        operations = [operation.name for operation in needed] or [holder.value]
         replay = Replay(step, self._saved, _expression(holder, variable), verdict)
         self._report(step, summary, evidence, operations, replay)
 

@@ -20,7 +20,7 @@ def evaluate(
     arithmetic: Arithmetic,
 ) -> Iterator[tuple[str, Any]]:
     """Yield each wanted value as soon as it is made. A value is dropped after its last use."""
-    operations = _needed(operations, wanted)
+    operations = needed_for(operations, wanted)
     last_use = {name: operation.name for operation in operations for name in operation.inputs}
     values = dict(known)
     for operation in operations:
@@ -38,8 +38,7 @@ def evaluate(
 
 def evaluate_graph(plan: Plan, inputs: list[Any], arithmetic: Arithmetic) -> Any:
     """Do what the graph's wrapper does: return the outputs, and update the inputs in place."""
-    names = [each.name for each in plan.operations.values() if each.role is Role.INPUT]
-    values = dict(zip(names, inputs, strict=True))
+    values = dict(zip(plan.inputs, inputs, strict=True))
     inputs.clear()
     rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
     wanted = {*references_in(plan.outputs), *plan.updates.values()}
@@ -73,7 +72,7 @@ def references_in(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part.name for part in found if type(part) is Ref))
 
 
-def _needed(operations: Sequence[Operation], wanted: Collection[str]) -> list[Operation]:
+def needed_for(operations: Sequence[Operation], wanted: Collection[str]) -> list[Operation]:
     names, needed = set(wanted), []
     for operation in reversed(operations):
         if operation.name in names:

@@ -113,3 +113,8 @@ class Plan:
     # For each content, the Python expression that gives its tensor in the wrapper.
     variables: Mapping[str, str]
     backward: bool
+
+    @property
+    def inputs(self) -> list[str]:
+        """In the order of the wrapper's arguments."""
+        return [name for name, each in self.operations.items() if each.role is Role.INPUT]

@@ -96,8 +96,9 @@ class Recording:
     def _make_plan(self) -> Plan:
         operations = self._translation.operations
         steps = self._bare_steps()
-        given = tuple(name for name, each in operations.items() if each.role is Role.INPUT)
-        given = tuple(name for name in given if operations[name].dtype)
+        given = [
+            name for name, each in operations.items() if each.role is Role.INPUT and each.dtype
+        ]
         shared = self._shared_and_changed()
 
         def find_holder(content: str) -> Holder | None:

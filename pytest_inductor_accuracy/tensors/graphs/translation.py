@@ -14,6 +14,7 @@ from pytest_inductor_accuracy.tensors.graphs.evaluation import references_in
 from pytest_inductor_accuracy.tensors.graphs.origins import origin_of
 from pytest_inductor_accuracy.tensors.graphs.plain_graph import nodes_in
 from pytest_inductor_accuracy.tensors.graphs.plan import WITHOUT_BIAS, Operation, Origin, Ref, Role
+from pytest_inductor_accuracy.tensors.internals import schema
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ class Translation:
         for root, copy in copies.items():
             after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
             self._names[root] = after.name
-        returns = node.target._schema.returns  # type: ignore[union-attr]
+        returns = schema(node.target).returns
         if len(returns) == 1 and returns[0].alias_info is not None:
             self._bases[node] = written[0]
         # Views of what was written are made again when they are next used.
@@ -217,7 +218,7 @@ def _is_view(target: Any) -> bool:
 def _written_by(node: fx.Node) -> list[fx.Node]:
     if not isinstance(node.target, OpOverload):
         return []
-    formals = node.target._schema.arguments
+    formals = schema(node.target).arguments
     given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | node.kwargs
     written = (f.name for f in formals if f.alias_info is not None and f.alias_info.is_write)
     return nodes_in([given.get(name) for name in written])
