@@ -1,16 +1,24 @@
 """Decides whose fault an exception is, and words it."""
 
+import bdb
 import contextlib
 import errno
 import re
 import sys
 import traceback
+import unittest
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import call_in_turn
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, describe_error
+from pytest_inductor_accuracy.check.runs.program import call_in_turn, run_program
+from pytest_inductor_accuracy.core.errors import (
+    BadWorkload,
+    BrokenEnvironment,
+    CannotRunHere,
+    describe_error,
+)
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, Result, Status
@@ -38,19 +46,35 @@ _OUT_OF_MEMORY = re.compile(
     r"|(CUDA|HIP|XPU)( error:)? out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
 )
 _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
+# The parts of this package that hand over to the model, to its loader or to the compiler. If the
+# last of our frames in a traceback is anywhere else, the error is our own. A test checks the names.
+HANDING_OVER = (
+    *("tensors/calls.py", "check/runs/program.py", "check/runs/upstream_steps.py"),
+    *("check/runs/compiler.py", "check/runs/float64.py", "core/workload.py"),
+    *("tensors/internals.py", "tensors/dynamo.py", "tensors/devices.py", "tensors/seeding.py"),
+    *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
+    *("child/sources.py", "child/fixtures.py"),
+)
+OWN_FAULT = "the check itself failed"
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
 
 def result_of_exception(error: BaseException, blame: Status) -> Result:
     """The status is `blame`, unless the error asks for a skip or shows that the machine failed."""
     error = _as_the_model_raised_it(error)
-    if isinstance(error, CannotRunHere) or _is_pytests_skip(error):
+    if isinstance(error, CannotRunHere | unittest.SkipTest) or _is_pytests_skip(error):
         return Result(Status.SKIPPED, str(error))
+    if isinstance(error, BadWorkload):
+        return Result(Status.MODEL_FAIL_TO_LOAD, str(error))
+    if isinstance(error, bdb.BdbQuit):
+        return Result(Status.INFRA_ERROR, "the debugger quit; for a prompt, run with -s and no -n")
     detail = _traceback(error)
     for cause in _causes(error):
         if _is_environmental(cause, blame):
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
+    if _is_our_own(error) and not out_of_memory(error):
+        return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {describe_error(error)}", detail)
     reason = _recompile_limit_reached(error) or describe_error(error)
     return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
 
@@ -66,9 +90,15 @@ def _as_the_model_raised_it(error: BaseException) -> BaseException:
     """Python turns a StopIteration into a RuntimeError as it leaves our generator of calls."""
     cause = error.__cause__
     frames = cause.__traceback__ if isinstance(cause, StopIteration) else None
-    if cause and frames and frames.tb_frame.f_code is call_in_turn.__code__:
+    if cause and frames and frames.tb_frame.f_code in (call_in_turn.__code__, run_program.__code__):
         return cause
     return error
+
+
+def _is_our_own(error: BaseException) -> bool:
+    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [file.relative_to(PACKAGE_FOLDER) for file in files if PACKAGE_FOLDER in file.parents]
+    return bool(ours) and not ours[-1].as_posix().startswith(HANDING_OVER)
 
 
 def _is_pytests_skip(error: BaseException) -> bool:
@@ -116,9 +146,9 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _traceback(error: BaseException) -> str:
-    """The traceback, without this package's frames at its start."""
-    frames = error.__traceback__
-    while frames and frames.tb_next:
+    """The traceback, without this package's frames at its start unless the error is ours."""
+    frames, ours = error.__traceback__, _is_our_own(error)
+    while frames and frames.tb_next and not ours:
         file = frames.tb_frame.f_code.co_filename
         if not (file.startswith(str(PACKAGE_FOLDER)) or file == contextlib.__file__):
             break

@@ -1,6 +1,6 @@
 """What a caller tells the check, besides the workload."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,16 @@ class CheckOptions:
     graph_cache_key: str | None = None
     # Whether the strict protocol also checks each kernel, and the rewrites before them.
     kernel_check: bool = True
+    # By dotted paths below `torch`. They hold for every run, and win over our own settings.
+    torch_config: Mapping[str, Any] = field(default_factory=dict)
+    # The backend that `config.backend` names, if it has no importable name.
+    backend_function: Callable[..., Any] | None = None
+    # Whether the model and inputs go to the configuration's device, or stay where they are.
+    moves_tensors: bool = True
+    # Whether a model that arrives with compiled parts runs as it is, or is compiled whole.
+    keeps_compiled_parts: bool = True
+    # The dtype of an autocast region that the check was started in. `open_subject` sets it.
+    outer_autocast: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         if (self.config.protocol == "upstream") != (self.upstream_rules is not None):

@@ -13,8 +13,9 @@ Announce = Callable[[str], None]
 class CheckEnded(Exception):
     """Carries the result of a check that cannot go on."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, error: BaseException | None = None) -> None:
         self.result = result
+        self.error = error
 
 
 def announce_nothing(name: str) -> None:
@@ -36,4 +37,4 @@ def blaming(status: Status) -> Iterator[None]:
     except (CheckEnded, KeyboardInterrupt):
         raise
     except BaseException as error:  # sys.exit() and pytest.skip() in a model are not Exceptions.
-        raise CheckEnded(result_of_exception(error, status)) from None
+        raise CheckEnded(result_of_exception(error, status), error) from None

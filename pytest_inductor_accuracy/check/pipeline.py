@@ -7,11 +7,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
+from pytest_inductor_accuracy.check.capture import what_was_compiled
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, with_finding
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing, phase
@@ -19,16 +22,17 @@ from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import prepare_strict
-from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, copy_what_can_be
+from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
 from pytest_inductor_accuracy.check.upstream import prepare_upstream
-from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import as_module
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import open_device
-from pytest_inductor_accuracy.tensors.seeding import borrowed_generators
+from pytest_inductor_accuracy.tensors.seeding import borrowed_generators, draws_by_position
 
 _MISMATCHES_SHOWN = 8
 # Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
@@ -63,26 +67,59 @@ class PreparedCheck(Protocol):
     def compare(self, run: Any) -> Comparison: ...
 
 
+@dataclass
+class Evidence:
+    """What a result cannot carry, for a caller in the same process."""
+
+    # What the model or the compiler raised, if that ended the check.
+    error: BaseException | None = None
+    # The first wrong value: the compiled run's, eager's and the reference's.
+    values: Sequence[Any] = ()
+
+
 def check_workload(
-    workload: Workload, options: CheckOptions, multiplier: float | None = None
+    workload: Workload,
+    options: CheckOptions,
+    multiplier: float | None = None,
+    evidence: Evidence | None = None,
 ) -> Result:
     """Check a copy of the workload. The caller's model, inputs and settings stay as they are."""
+    with contextlib.ExitStack() as undo:
 
-    def load_copy() -> Loaded:
-        model = copy_what_can_be(as_module(workload.model), Copier())
-        return Loaded(dataclasses.replace(workload, model=model), multiplier=multiplier)
+        @functools.cache
+        def load_copy() -> Loaded:
+            return Loaded(_own_copy(workload, undo), multiplier=multiplier)
 
-    return check_loaded(load_copy, options, SharedRuns())
+        return check_loaded(load_copy, options, SharedRuns(), evidence=evidence)
+
+
+def _own_copy(workload: Workload, undo: contextlib.ExitStack) -> Workload:
+    """If no copy can be had, the workload itself, whose state `undo` will put back."""
+    model = as_module(workload.model)
+    for in_part in (False, True):
+        copier = Copier()
+        if in_part:
+            copier.keep_uncopyable(model)
+        if (copied := try_to_copy(model, copier)) is not None:
+            return dataclasses.replace(workload, model=copied, loss=copier.rebound(workload.loss))
+    undo.callback(SavedState(model).restore)
+    return workload
 
 
 def check_loaded(
-    load: Load, options: CheckOptions, shared: SharedRuns, announce: Announce = announce_nothing
+    load: Load,
+    options: CheckOptions,
+    shared: SharedRuns,
+    announce: Announce = announce_nothing,
+    evidence: Evidence | None = None,
 ) -> Result:
     """Check the workload that `load` builds. It is changed in place, which spares a copy."""
+    evidence = evidence or Evidence()
     try:
         with open_subject(load, options, announce) as subject:
-            return compile_and_compare(prepare(subject, shared, announce), announce)
+            return compile_and_compare(prepare(subject, shared, announce), announce, evidence)
     except CheckEnded as ended:
+        evidence.error = ended.error
         return ended.result
 
 
@@ -91,13 +128,23 @@ def open_subject(
     load: Load, options: CheckOptions, announce: Announce = announce_nothing
 ) -> Iterator[Subject]:
     """Make all runs of the subject inside this. On exit, torch's global state is restored."""
+    kind = options.config.device
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(options.threads)
         with phase(announce, "starting the device", Status.INFRA_ERROR):
-            undo.enter_context(open_device(options.config.device, options.card).activated())
+            undo.enter_context(open_device(kind, options.card).activated())
             undo.enter_context(borrowed_generators())
+            if options.upstream_rules is None:
+                undo.enter_context(draws_by_position(kind))
         undo.enter_context(internals.borrowed_compiler())
+        undo.enter_context(internals.patched_settings(options.torch_config))
+        # The caller's own regions must not reach the reference run, or a backward pass.
+        if torch.is_autocast_enabled(kind):
+            options = dataclasses.replace(options, outer_autocast=torch.get_autocast_dtype(kind))
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        if torch.is_inference_mode_enabled():
+            undo.enter_context(torch.inference_mode(False))
         with phase(announce, "building the model", Status.MODEL_FAIL_TO_LOAD):
             subject = build_subject(load, options)
         yield subject
@@ -112,34 +159,27 @@ def prepare(
     return prepare_strict(subject, shared, announce)
 
 
-def compile_and_compare(check: PreparedCheck, announce: Announce = announce_nothing) -> Result:
+def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evidence) -> Result:
     subject, compiler = check.subject, check.compiler()
     subject.device.release_memory()
     try:
         with phase(announce, "compiled run", Status.FAIL_TO_RUN), compiler.active():
             run = check.run_compiled(compiler)
     except CheckEnded as ended:
-        return _with_preparation(ended.result, check)
+        evidence.error = ended.error
+        breaks = compiler.census.graph_breaks
+        return _with_preparation(
+            dataclasses.replace(ended.result, graph_break_reasons=breaks), check
+        )
     subject.device.release_memory()
-    result = _what_was_compiled(compiler, subject.config)
+    result = what_was_compiled(compiler, subject)
     if result.status is Status.PASS:
         announce("comparing")
-        result = _with_comparison(result, check.compare(run))
+        comparison = check.compare(run)
+        result = _with_comparison(result, comparison)
+        finding = comparison.kernels.finding
+        evidence.values = comparison.values or (finding.values if finding else ())
     return _with_preparation(result, check)
-
-
-def _what_was_compiled(compiler: Compiler, config: Configuration) -> Result:
-    counters = compiler.counters()
-    if not counters["unique_graphs"]:
-        reason = "torch.compile captured no graph, so the compiler was not tested"
-        return Result(Status.NOT_COMPILED, reason, counters=counters)
-    symbolic = compiler.symbolic() if config.shape == "dynamic" else None
-    notes = []
-    if symbolic is False:
-        notes.append("no size stayed symbolic, so this cell ran static code")
-    if config.cudagraphs and counters["cudagraph_skips"]:
-        notes.append("Inductor ran some graphs without cudagraphs")
-    return Result(Status.PASS, notes=notes, counters=counters, symbolic=symbolic)
 
 
 def _with_comparison(result: Result, comparison: Comparison) -> Result:
@@ -162,6 +202,11 @@ def _with_comparison(result: Result, comparison: Comparison) -> Result:
 
 def _noise_or_bug(comparison: Comparison) -> list[str]:
     mismatches, kernels = comparison.mismatches, comparison.kernels
+    if mismatches and comparison.kept_casts and not kernels.finding:
+        return [
+            "the model casts to a dtype below float32, and Inductor may leave out such a rounding; "
+            "try its setting emulate_precision_casts"
+        ]
     if not mismatches or kernels.finding or kernels.coverage is None:
         return []
     if kernels.coverage < 1 or not kernels.rewrites_checked:
@@ -175,6 +220,7 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     subject = check.subject
+    compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,
         notes=[*subject.notes, *check.notes, *result.notes],
@@ -182,6 +228,7 @@ def _with_preparation(result: Result, check: PreparedCheck) -> Result:
         reused=list(check.shared.reused),
         source=subject.loaded.source,
         batch_size=batch_size(subject.calls[0]),
+        compute_dtype=compute if subject.config.dtype == AS_GIVEN else None,
     )
 
 

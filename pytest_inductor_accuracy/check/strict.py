@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from pytest_inductor_accuracy.check.compare.assessment import (
     assess,
     measure,
@@ -20,7 +22,9 @@ from pytest_inductor_accuracy.check.compare.pairing import (
     without_state,
 )
 from pytest_inductor_accuracy.check.compare.preconditions import (
+    weakness,
     why_eager_is_unsteady,
+    why_nothing_is_trained,
     why_nothing_to_compare,
 )
 from pytest_inductor_accuracy.check.kernels.audit import Audit
@@ -34,14 +38,15 @@ from pytest_inductor_accuracy.check.phases import (
     phase,
 )
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
-from pytest_inductor_accuracy.check.runs.eager import run_eager_twice, run_jittered, uncompiled
-from pytest_inductor_accuracy.check.runs.observation import Kind, Observation
+from pytest_inductor_accuracy.check.runs.eager import run_eager_twice, run_jittered
+from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.runs.reference import run_reference
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.tensors import dynamo
 
 
 @dataclass(frozen=True)
@@ -76,27 +81,31 @@ class StrictCheck:
         return Compiler(options, dimensions, audit=audit if options.kernel_check else None)
 
     def run_compiled(self, compiler: Compiler) -> CompiledRun:
-        instance = self.subject.instance()
-        compiled, started = compiler.compile(instance.model, instance.calls), 0
-        if audit := compiler.audit:
-            audit.start_run()
+        subject, audit = self.subject, compiler.audit
+        instance, started = subject.instance(), 0
 
-        def counted(*args: Any, **kwargs: Any) -> Any:
+        def start_step() -> None:
             nonlocal started
             started += 1
             if audit:
-                audit.start_call()
-            return compiled(*args, **kwargs)
+                audit.start_step(f"{subject.step_name} {started}")
 
+        own = _as_it_is if subject.arrives_compiled else subject.workload.compile
+        compiled = compiler.compile(instance.model, instance.calls, own)
+        if audit:
+            audit.start_run()
+        start_step()
         try:
-            with blaming(Status.FAIL_TO_RUN):
-                observation = observe(self.subject, instance, counted)
+            with blaming(Status.FAIL_TO_RUN), dynamo.compiling_backward(compiler.backend):
+                observation = observe(subject, instance, compiled, after_step=start_step)
         except CheckEnded as ended:
-            notes = [f"the first call ran; it was call {started} that raised"] * (started > 1)
-            result = dataclasses.replace(ended.result, notes=notes)
+            note = f"the first call ran; it was call {started} that raised"
+            if subject.workload.program:
+                note = f"it raised after yield {started - 1}"
+            result = dataclasses.replace(ended.result, notes=[note] * (started > 1))
             if audit and audit.finding:
                 result = with_finding(result, audit.finding)
-            raise CheckEnded(result) from None
+            raise CheckEnded(result, ended.error) from None
         if audit is None:
             return CompiledRun(observation, self._twins_report(compiler, observation))
         self.announce("checking the rewrites")
@@ -123,9 +132,20 @@ class StrictCheck:
             eager, run = without_state(eager), without_state(run)
         measurements = measure(pair_with_targets(self.targets, run))
         assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
+        comparison = word_comparison(eager, run, assessments, self.subject.step_name)
+        values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
         return dataclasses.replace(
-            word_comparison(eager, run, assessments), kernels=compiled.kernels
+            comparison,
+            kernels=compiled.kernels,
+            values=values,
+            kept_casts=self.noise.has_nudged_runs,
         )
+
+    def _values(self, run: Observation, key: Key) -> tuple[Any, ...]:
+        compiled, eager = (leaves_of(each).get(key) for each in (run, self.eager))
+        target = self.targets.get(key)
+        reference = target and dataclasses.replace(target.leaf, numbers=target.reference)
+        return tuple(leaf and leaf.value for leaf in (compiled, eager, reference))
 
     def _growing_samples(self, target: Target) -> Iterator[list[Sample]]:
         """The samples at hand, and then on each request one more run with jittered weights."""
@@ -143,11 +163,11 @@ def prepare_strict(
     runs = shared.eager(given, lambda: run_eager_twice(given, announce))
     subject, eager = given.with_calls(runs.calls), runs.first
 
-    with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
+    with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
             subject,
             eager,
-            runs.random_dtypes,
+            [runs.random_dtypes, subject.precision.compute == torch.float32],
             lambda: run_reference(subject, runs.random_dtypes),
             worth_keeping=lambda made: made.note is None,
         )
@@ -157,17 +177,20 @@ def prepare_strict(
     )
     if reason := why_nothing_to_compare(eager):
         raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
-    if reason := why_eager_is_unsteady(eager, runs.second, targets, subject.precision.compute):
+    has_program = subject.workload.program is not None
+    if subject.config.training and (reason := why_nothing_is_trained(eager, has_program)):
+        raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+    compute = subject.precision.compute
+    if reason := why_eager_is_unsteady(eager, runs.second, targets, compute, subject.step_name):
         raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
 
     notes = list(runs.notes)
     if reference.note:
         notes.append(f"the reference is {reference.name}: {reference.note}")
-    if subject.config.training and not _has_gradients(eager):
-        notes.append("no gradient was compared: nothing requires one")
-    noise = Noise(targets, runs.second)
+    notes += filter(None, [weakness(eager)])
+    noise = Noise(targets, runs.second, reference.nudged)
     return StrictCheck(subject, shared, reference.name, notes, eager, targets, noise, announce)
 
 
-def _has_gradients(observation: Observation) -> bool:
-    return any(leaf.kind is Kind.GRADIENT for leaf in observation[0].leaves.values())
+def _as_it_is(model: object) -> None:
+    """The `compile` of a model that has compiled parts already."""

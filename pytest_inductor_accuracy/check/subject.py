@@ -2,22 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
-from pytest_inductor_accuracy.check.phases import CheckEnded
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.workload import Inputs, Loaded
-from pytest_inductor_accuracy.tensors.calls import as_module, invoke
-from pytest_inductor_accuracy.tensors.copying import Copier, share_state
+from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
+from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
+from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
+from pytest_inductor_accuracy.tensors import dynamo, internals
+from pytest_inductor_accuracy.tensors.calls import as_module, invoke, reachable_from
+from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state, tensors_of
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
-from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS, PRECISIONS, Precision
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from pytest_inductor_accuracy.tensors.precision import (
+    ORDINARY_FLOATS,
+    PRECISIONS,
+    Precision,
+    given_precision,
+)
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
 Calls = list[Inputs]
 # Builds the workload. The check owns what it returns, and may call it again for another model.
@@ -28,18 +35,19 @@ _IMAGE_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Instance:
-    """One run's own model and inputs."""
+    """One run's own model and inputs, and the loss, which may refer to that model's weights."""
 
     model: torch.nn.Module
     calls: Calls
+    loss: Callable[[Any], Any] | None
 
 
 @dataclass(frozen=True)
 class Subject:
     """The model and inputs under test, in the dtype, layout and mode of the configuration.
 
-    `build_subject` makes it. Its own model is never run: each run calls `instance` for a copy, so
-    that no run sees the state that another left.
+    `build_subject` makes it. Each run calls `instance` for a copy, so that no run sees the state
+    that another left. Only if no copy can be had do the runs take turns with this model itself.
     """
 
     options: CheckOptions
@@ -49,10 +57,32 @@ class Subject:
     model: torch.nn.Module
     calls: Calls
     load: Load
+    # Once the runs take turns, this holds the state that each must start from.
+    _saved: list[SavedState] = field(default_factory=list)
 
     @property
     def config(self) -> Configuration:
         return self.options.config
+
+    @property
+    def workload(self) -> Workload:
+        return self.loaded.workload
+
+    @property
+    def step_name(self) -> str:
+        """What a run takes a snapshot after."""
+        return "yield" if self.workload.program else "call"
+
+    @property
+    def arrives_compiled(self) -> bool:
+        """Whether it is to run as it is. Export and the upstream protocol take a model whole."""
+        whole = self.config.wrapper == "aoti" or self.config.protocol == "upstream"
+        keeps = self.options.keeps_compiled_parts and not whole and self.workload.compile is None
+        return keeps and dynamo.has_compiled_parts(self.model)
+
+    @property
+    def is_borrowed(self) -> bool:
+        return bool(self._saved)
 
     @property
     def notes(self) -> list[str]:
@@ -75,71 +105,134 @@ class Subject:
         """A copy with its own mutable state, by default with the same dtype and device."""
         if share_weights is None:
             share_weights = self.loaded.read_only_weights and dtype is None and device is None
-        copier = Copier(dtype, device)
+        if not self.is_borrowed:
+            for make in (self._copied, self._built_again, self._copied_in_part):
+                if instance := make(Copier(dtype, device), share_weights):
+                    return instance
+            self._saved.append(SavedState(self.model))
+        self._saved[0].restore()
+        if (dtype or device) and any(map(is_wrapper, tensors_of(self.model))):
+            raise TypeError(
+                "the model cannot be copied, and its tensor subclasses stay as they are"
+            )
+        _convert_in_place(self.model, dtype, device)
+        return Instance(self.model, Copier(dtype, device).copy(self.calls), self.workload.loss)
+
+    def _copied(self, copier: Copier, share_weights: bool) -> Instance | None:
+        if (model := try_to_copy(self.model, copier, share_weights)) is None:
+            return None
+        return Instance(model, copier.copy(self.calls), copier.rebound(self.workload.loss))
+
+    def _built_again(self, copier: Copier, share_weights: bool) -> Instance | None:
         try:
-            return Instance(copier.copy_model(self.model, share_weights), copier.copy(self.calls))
-        except (TypeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-        # The model holds something that deepcopy refuses, such as a lock, so it is built again.
-        copier = Copier(dtype, device)
-        model = build_subject(self.load, self.options).model
-        if share_state(model, self.model):  # Its function hands out one object, such as a global.
-            model = copy_what_can_be(self.model, copier, share_weights)
-        else:
-            _convert_in_place(model, dtype or self.precision.storage, device or self.device.target)
-        return Instance(model, copier.copy(self.calls))
+            other = build_subject(self.load, self.options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # It may do what can be done only once, such as join a process group.
+            return None
+        if share_state(other.model, self.model):  # It hands out one object, such as a global.
+            return None
+        _convert_in_place(other.model, copier.dtype, copier.device)
+        return Instance(other.model, copier.copy(self.calls), other.workload.loss)
+
+    def _copied_in_part(self, copier: Copier, share_weights: bool) -> Instance | None:
+        """The copy shares with the model the parts that deepcopy refuses, such as a lock."""
+        copier.keep_uncopyable(self.model)
+        return self._copied(copier, share_weights)
 
 
 def build_subject(load: Load, options: CheckOptions) -> Subject:
     """The model that `load` returns is converted in place, so a large one is never held twice."""
     config = options.config
     device = open_device(config.device, options.card)
-    precision = PRECISIONS[options.forced_dtype or config.dtype]
     seed_everything(options.seed)
-    loaded = load()
+    loaded: Loaded = invoke(load, ())
     workload = loaded.workload
+    _check_fit(workload, config)
     model = as_module(workload.model)
     if not (config.training and loaded.trains_in_train_mode):
         model.eval()
     elif not any(module.training for module in model.modules()):
         model.train()  # A mixture of modes is left alone: it is how BatchNorm layers are frozen.
     if any(torch.nn.parameter.is_lazy(weight) for weight in model.parameters()):
-        with torch.no_grad():
+        with torch.no_grad(), dynamo.uncompiled():
             invoke(model, Copier().copy(workload.inputs))
-    _convert_in_place(model, precision.storage, device.target)
-    calls = Copier(precision.storage, device.target).copy([workload.inputs, *workload.more_inputs])
+    precision = _precision(model, workload, options)
+    target = device.target if options.moves_tensors else None
+    _convert_in_place(model, precision.cast_to, target)
+    calls = Copier(precision.cast_to, target).copy([workload.inputs, *workload.more_inputs])
     if config.channels_last:
         for image in _images_in([model, calls]):
             image.data = image.data.contiguous(memory_format=_IMAGE_LAYOUTS[image.ndim])
     return Subject(options, device, precision, loaded, model, calls, load)
 
 
-def copy_what_can_be(
+def try_to_copy(
     model: torch.nn.Module, copier: Copier, share_weights: bool = False
-) -> torch.nn.Module:
-    """A copy that shares with the model only the parts that deepcopy refuses, such as a lock."""
-    copier.keep_uncopyable(model)
+) -> torch.nn.Module | None:
     try:
         return copier.copy_model(model, share_weights)
-    except (TypeError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        reason = (
-            "each run needs its own model, but this one cannot be copied, and its function "
-            f"does not build a new one ({describe_error(error)})"
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception:  # Each library refuses in its own way. FSDP raises an AssertionError.
+        return None
+
+
+def why_it_does_not_fit(workload: Workload, config: Configuration) -> str | None:
+    for name in ("compile", "program"):
+        if getattr(workload, name) is not None and config.wrapper == "aoti":
+            return f"the aoti wrapper exports single calls, and cannot take {name}="
+        if getattr(workload, name) is not None and config.protocol == "upstream":
+            return f"the upstream protocol makes its own steps, and cannot take {name}="
+    return None
+
+
+def _check_fit(workload: Workload, config: Configuration) -> None:
+    if reason := why_it_does_not_fit(workload, config):
+        raise CannotRunHere(reason)
+    if any(isinstance(held, torch.optim.Optimizer) for _, held in reachable_from(workload.program)):
+        raise BadWorkload(
+            "the program holds an optimizer that was made outside it. Each run has its own "
+            "weights, so make it inside, from the model that the program is given"
         )
-        raise CheckEnded(Result(Status.MODEL_FAIL_TO_LOAD, reason)) from None
+
+
+def _precision(model: torch.nn.Module, workload: Workload, options: CheckOptions) -> Precision:
+    name = options.forced_dtype or options.config.dtype
+    if name == AS_GIVEN:
+        inputs = [tensor for _, tensor in tensors_in(workload.inputs)]
+        precision = given_precision(model.parameters(), inputs, model.buffers())
+    else:
+        precision = PRECISIONS[name]
+    return dataclasses.replace(precision, autocast=precision.autocast or options.outer_autocast)
 
 
 def _images_in(value: object) -> list[torch.Tensor]:
     return [tensor for _, tensor in tensors_in(value) if tensor.ndim in _IMAGE_LAYOUTS]
 
 
-def _convert_in_place(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    model.to(device)
-    attributes = [value for _, value in attribute_state(model) if isinstance(value, torch.Tensor)]
-    for tensor in (*model.parameters(), *model.buffers(), *attributes):
-        wanted = dtype if tensor.dtype in ORDINARY_FLOATS else tensor.dtype
-        if (tensor.dtype, tensor.device) != (wanted, device):
-            tensor.data = tensor.data.to(device, wanted)
+def _convert_in_place(
+    model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None
+) -> None:
+    def converted(tensor: torch.Tensor) -> torch.Tensor:
+        wanted = dtype if dtype and tensor.dtype in ORDINARY_FLOATS else tensor.dtype
+        unchanged = (tensor.dtype, tensor.device) == (wanted, device or tensor.device)
+        return tensor if unchanged else tensor.to(device or tensor.device, wanted)
+
+    try:
+        if device is not None and any(tensor.device != device for tensor in tensors_of(model)):
+            model.to(device)
+        wrappers = list(filter(is_wrapper, tensors_of(model)))
+        if any(converted(wrapper) is not wrapper for wrapper in wrappers):
+            internals.replace_tensors(model, lambda t: converted(t) if is_wrapper(t) else t)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        where = " on ".join(str(part) for part in (dtype, device) if part)
+        raise BadWorkload(
+            f"the model cannot be converted to {where} ({describe_error(error)}). Build it so, "
+            f"and check it with the dtype {AS_GIVEN}"
+        ) from error
+    for tensor in tensors_of(model):
+        if not is_wrapper(tensor) and (new := converted(tensor)) is not tensor:
+            tensor.data = new.data

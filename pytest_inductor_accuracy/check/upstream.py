@@ -12,7 +12,6 @@ from pytest_inductor_accuracy.check.compare.preconditions import NOTHING_TO_COMP
 from pytest_inductor_accuracy.check.compare.same import disagreement, largest_relative_errors
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
-from pytest_inductor_accuracy.check.runs.eager import uncompiled
 from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
 from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
@@ -24,6 +23,7 @@ from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.dynamo import uncompiled
 from pytest_inductor_accuracy.tensors.leaves import holds_numbers, tensors_in
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 

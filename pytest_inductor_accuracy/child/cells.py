@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.check.options import CheckOptions
@@ -16,29 +17,43 @@ from pytest_inductor_accuracy.child.disk_runs import DiskRuns
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.core.workload import Loaded
+from pytest_inductor_accuracy.suites import own_models
 from pytest_inductor_accuracy.suites.loaders import load
+from pytest_inductor_accuracy.tensors.seeding import seed_everything
+
+Loader = Callable[[Job], Loaded]
+T = TypeVar("T")
 
 
-def check_cell(
-    job: Job, announce: Announce = announce_nothing, loader: Callable[[Job], Loaded] = load
-) -> Result:
+def with_loader(job: Job, folder: Path, work: Callable[[Loader], T]) -> T:
+    """Do the work while the model's fixtures, if it has any, are set up."""
+    if job.pytest_setup is None:
+        return work(load)
+    from pytest_inductor_accuracy.child.fixtures import run_with_fixtures
+
+    seed_everything(job.seed)  # A fixture may build the model.
+    done: T = run_with_fixtures(
+        job, folder, lambda builder: work(lambda job: own_models.build(job, builder()))
+    )
+    return done
+
+
+def check_cell(job: Job, announce: Announce = announce_nothing, loader: Loader = load) -> Result:
     return check_loaded(lambda: loader(job), options_for(job), shared_runs_for(job), announce)
 
 
-def open_cell(
-    job: Job, loader: Callable[[Job], Loaded] = load
-) -> contextlib.AbstractContextManager[Subject]:
+def open_cell(job: Job, loader: Loader = load) -> contextlib.AbstractContextManager[Subject]:
     """For callers that drive the steps of `check/pipeline.py` themselves."""
     return open_subject(lambda: loader(job), options_for(job))
 
 
 @contextlib.contextmanager
-def open_for_diagnosis(job: Job) -> Iterator[StrictCheck]:
+def open_for_diagnosis(job: Job, loader: Loader = load) -> Iterator[StrictCheck]:
     """A diagnosis uses the strict check under either protocol, as only that sees every value."""
     if job.cell.config.protocol != "strict":  # Its shared runs are those of the other protocol.
         job = dataclasses.replace(job, shared_runs=None)
     try:
-        with open_cell(job) as subject:
+        with open_cell(job, loader) as subject:
             yield prepare_strict(subject, shared_runs_for(job))
     except CheckEnded as ended:
         raise RuntimeError(f"{ended.result.status}: {ended.result.reason}") from None
@@ -57,6 +72,8 @@ def options_for(job: Job) -> CheckOptions:
         upstream_rules=catalog.upstream_rules(cell) if config.protocol == "upstream" else None,
         graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
         kernel_check=job.kernel_check,
+        torch_config=job.torch_config,
+        keeps_compiled_parts=not cell.built_in,
     )
 
 

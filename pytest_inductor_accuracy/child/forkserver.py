@@ -16,14 +16,17 @@ import psutil
 
 from pytest_inductor_accuracy.child.keeper import keep
 
+_LONGEST_MESSAGE = 1 << 16
+
 
 def serve(listener: socket.socket) -> None:
     warm = _import_torch()
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         connection, _ = listener.accept()
         with connection:
-            if line := connection.makefile().readline():
-                request = json.loads(line)
+            message, terminal, *_ = socket.recv_fds(connection, _LONGEST_MESSAGE, maxfds=2)
+            if message:
+                request = json.loads(message)
                 if warm and not request["early"]:
                     warm = _warm_up()
                 for module in request["preload"]:
@@ -35,7 +38,9 @@ def serve(listener: socket.socket) -> None:
                 gc.freeze()
                 # Fork the child only if there is no other thread, whose locks would stay locked.
                 fork = warm and psutil.Process().num_threads() == 1
-                _start_keeper(Path(request["folder"]), listener, connection, fork)
+                _start_keeper(Path(request["folder"]), listener, connection, fork, terminal)
+            for descriptor in terminal:
+                os.close(descriptor)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
@@ -67,13 +72,17 @@ def _warm_up() -> bool:
 
 
 def _start_keeper(
-    folder: Path, listener: socket.socket, connection: socket.socket, fork: bool
+    folder: Path,
+    listener: socket.socket,
+    connection: socket.socket,
+    fork: bool,
+    terminal: list[int],
 ) -> None:
     if os.fork():
         return
     try:
         listener.close()
-        keep(folder, connection.fileno(), fork)
+        keep(folder, connection.fileno(), fork, *terminal)
     finally:
         os._exit(1)
 

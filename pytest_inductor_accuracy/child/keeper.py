@@ -36,16 +36,21 @@ _SECONDS_FOR_ORPHANS_TO_DIE = 5
 _SECONDS_FOR_LAST_OUTPUT = 2
 
 
-def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
-    """Start the child, and write its `pid` and then its `exit` code into the folder."""
+def keep(
+    folder: Path, lifeline: int, fork: bool, stdin: int | None = None, echo: int | None = None
+) -> NoReturn:
+    """Start the child, and write its `pid` and then its `exit` code into the folder.
+
+    Under `pytest -s`, the child reads from `stdin`, and its output is also copied to `echo`.
+    """
     _set_process_option(_ADOPT_ORPHANS, 1)
     output, output_of_child = os.pipe()
     if fork:
-        pid = _fork_child(folder, output_of_child, unused=(lifeline, output))
+        pid = _fork_child(folder, stdin, output_of_child, unused=(lifeline, output))
     else:
         spawned = subprocess.Popen(
             python_command("child.main", folder),
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if stdin is None else stdin,
             stdout=output_of_child,
             stderr=output_of_child,
             start_new_session=True,
@@ -71,7 +76,7 @@ def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
 
     threading.Thread(target=kill_once_abandoned, daemon=True).start()
     logger = threading.Thread(
-        target=_keep_end_of_log, args=(output, folder / handoff.LOG), daemon=True
+        target=_keep_end_of_log, args=(output, folder / handoff.LOG, echo), daemon=True
     )
     logger.start()
     with contextlib.suppress(OSError):
@@ -85,9 +90,12 @@ def keep(folder: Path, lifeline: int, fork: bool) -> NoReturn:
     os._exit(0)
 
 
-def _keep_end_of_log(output: int, log: Path) -> None:
+def _keep_end_of_log(output: int, log: Path, echo: int | None) -> None:
     """Log only the end of the child's output, so that endless printing cannot fill the disk."""
     while chunk := os.read(output, LOG_LIMIT):
+        if echo is not None:
+            with contextlib.suppress(OSError), open(echo, "wb", closefd=False) as terminal:
+                terminal.write(chunk)
         # On a full disk the output is dropped, since the child would otherwise block.
         with contextlib.suppress(OSError):
             with log.open("ab") as file:
@@ -118,7 +126,7 @@ def _set_process_option(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _fork_child(folder: Path, log: int, unused: tuple[int, ...]) -> int:
+def _fork_child(folder: Path, stdin: int | None, log: int, unused: tuple[int, ...]) -> int:
     if pid := os.fork():
         return pid
     try:
@@ -126,7 +134,7 @@ def _fork_child(folder: Path, log: int, unused: tuple[int, ...]) -> int:
         _die_with_keeper()
         for descriptor in unused:
             os.close(descriptor)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY) if stdin is None else stdin, 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
         run_child(folder)
@@ -136,4 +144,4 @@ def _fork_child(folder: Path, log: int, unused: tuple[int, ...]) -> int:
 
 
 if __name__ == "__main__":
-    keep(Path(sys.argv[1]), sys.stdin.fileno(), fork=False)
+    keep(Path(sys.argv[1]), sys.stdin.fileno(), False, *map(int, sys.argv[2:]))

@@ -57,9 +57,8 @@ def main(folder: Path) -> NoReturn:
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    from pytest_inductor_accuracy.child.cells import check_cell
+    from pytest_inductor_accuracy.child.cells import Loader, check_cell, with_loader
     from pytest_inductor_accuracy.core.workload import Loaded
-    from pytest_inductor_accuracy.suites.loaders import load
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
     from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
@@ -70,33 +69,46 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(PermissionError):
             write_json(folder / handoff.PHASE, phase)
 
-    def load_and_list_sources(job: Job) -> Loaded:
+    def load_and_list_sources(load: Loader, job: Job) -> Loaded:
         with sources.noting_reads(files_read):
             loaded = load(job)
         # Write the sources now as well as at the end, because --resume needs them after a crash.
-        write_json(folder / handoff.SOURCES, sources.list_sources(job, files_read))
+        write_json(folder / handoff.SOURCES, sources.list_sources(job, files_read, folder))
         return loaded
+
+    def check(load: Loader) -> Result:
+        fixture_setup.close()
+        return check_cell(checked, announce, functools.partial(load_and_list_sources, load))
 
     build_atomically()
     share_header_lookups(folder.parent)
     notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
-    result = check_cell(checked, announce, load_and_list_sources)
+    if checked.pytest_setup:
+        announce("setting up fixtures")
+    with contextlib.ExitStack() as fixture_setup:
+        fixture_setup.enter_context(sources.noting_reads(files_read))
+        result = with_loader(checked, folder, check)
     result.notes += notes
-    write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read))
+    write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read, folder))
     return result.clipped().to_dict()
 
 
 def _diagnose(
     folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
 ) -> None:
-    from pytest_inductor_accuracy.child.cells import open_for_diagnosis
+    from pytest_inductor_accuracy.child.cells import Loader, open_for_diagnosis, with_loader
     from pytest_inductor_accuracy.diagnosis.steps import Steps
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
 
     build_atomically()
     write_json(folder / handoff.PHASE, "diagnosing")
-    steps = Steps(Job.from_dict(job), Result.from_dict(failure), Path(work), open_for_diagnosis)
-    getattr(steps, step)()
+    failed = Job.from_dict(job)
+
+    def take_step(load: Loader) -> None:
+        open_check = functools.partial(open_for_diagnosis, loader=load)
+        getattr(Steps(failed, Result.from_dict(failure), Path(work), open_check), step)()
+
+    with_loader(failed, folder, take_step)
 
 
 def _precompile(folder: Path, wrappers: list[str]) -> None:
@@ -113,10 +125,10 @@ def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
     return describe_device(kind)
 
 
-def _find_option_problem(folder: Path, config_keys: list[str], backends: list[str]) -> str | None:
+def _find_option_problem(folder: Path, **options: list[str]) -> str | None:
     from pytest_inductor_accuracy.child.probe import find_option_problem
 
-    return find_option_problem(config_keys, backends)
+    return find_option_problem(**options)
 
 
 def _known_names(folder: Path, suite: str) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.compiler import resolve_backend
-from pytest_inductor_accuracy.core.errors import describe_error, suggest
+from pytest_inductor_accuracy.check.runs.compiler import why_no_backend
+from pytest_inductor_accuracy.core.errors import InputError, describe_error, suggest
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.devices import open_device
 
@@ -43,23 +43,21 @@ def describe_device(kind: str) -> dict[str, Any]:
     return {"platform": described, "cards": device.count(), "compiler_problem": problem}
 
 
-def find_option_problem(config_keys: list[str], backends: list[str]) -> str | None:
+def find_option_problem(
+    config_keys: list[str], torch_paths: list[str], backends: list[str]
+) -> str | None:
     known = internals.inductor_config_keys()
     for key in config_keys:
         if key not in known:
             return f"--inductor-config: Inductor has no setting {key!r}.{suggest(key, known)}"
+    for path in torch_paths:
+        try:
+            internals.find_setting(path)
+        except InputError as error:
+            return f"--torch-config: {error}"
     for backend in backends:
-        if ":" in backend:
-            try:
-                if not callable(resolve_backend(backend)):
-                    return f"--backend: {backend} is not a function"
-            except Exception as error:
-                return f"--backend: cannot import {backend}: {describe_error(error)}"
-        elif backend not in (registered := internals.registered_backends()):
-            return (
-                f"--backend: no backend is registered as {backend!r}."
-                f"{suggest(backend, registered)} Give your own as module:function."
-            )
+        if problem := why_no_backend(backend):
+            return f"--backend: {problem}"
     return None
 
 

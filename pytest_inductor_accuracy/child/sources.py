@@ -46,11 +46,14 @@ def noting_reads(paths: set[str]) -> Iterator[None]:
         yield
 
 
-def list_sources(job: Job, read: Iterable[str]) -> list[str]:
-    """Return the cell's sources, as absolute paths and the names of installed libraries."""
+def list_sources(job: Job, read: Iterable[str], scratch: Path) -> list[str]:
+    """Return the cell's sources, as absolute paths and the names of installed libraries.
+
+    `scratch` is the child's temporary folder, which holds the `tmp_path` of fixtures.
+    """
     installed = _installed_folders()
     # Leave out generated kernels: they are imported as modules, but derive from the other sources.
-    generated = _prefixes(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+    generated = _prefixes(filter(None, [*map(os.environ.get, _CACHE_VARIABLES), str(scratch)]))
     by_package: dict[str, set[str]] = defaultdict(set)
     libraries = set()
     for name, module in list(sys.modules.items()):
@@ -61,13 +64,18 @@ def list_sources(job: Job, read: Iterable[str]) -> list[str]:
             root = next((folder for folder in Path(file).parents if folder.name == package), file)
             by_package[str(root)].add(file)
     unwatched = (*installed, *generated, *_NOT_DATA)
-    found = {*_named_by(job), *(path for path in read if not path.startswith(unwatched))}
+    found = {*_named_by(job), *(path for path in read if _is_data(path, unwatched))}
     for root, files in by_package.items():
         found.update([root] if len(files) > _MOST_FILES_OF_A_PACKAGE else files)
     # For a built-in model, the record's platform already has the versions of its libraries.
     if not job.cell.built_in:
         found.update(libraries - sys.stdlib_module_names)
     return sorted(found)
+
+
+def _is_data(path: str, unwatched: tuple[str, ...]) -> bool:
+    """pytest, if it sets up fixtures, reads bytecode that it has written itself."""
+    return not path.startswith(unwatched) and not path.endswith(".pyc")
 
 
 def _named_by(job: Job) -> Iterator[str]:

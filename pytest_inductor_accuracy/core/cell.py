@@ -13,6 +13,7 @@ class Cell(PlainData):
     """One model in one configuration, which pytest runs as one test.
 
     `suite` is the name of a built-in suite, or the test file that declares a user's own model.
+    The name of such a model is that of a test: `TestClass::function[parameters]` at its longest.
     """
 
     suite: str
@@ -30,10 +31,11 @@ class Cell(PlainData):
     @classmethod
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
         """The cell that a pytest node id names; None for any other kind of test."""
-        parts = node_id.split("::")
-        if len(parts) != 3 or not parts[2].startswith(("inference-", "training-")):
+        suite, _, rest = node_id.partition("::")
+        model, _, config = rest.rpartition("::")
+        if not model or not config.startswith(("inference-", "training-")):
             return None
         try:
-            return cls(parts[0], parts[1], Configuration.parse(parts[2], backend))
+            return cls(suite, model, Configuration.parse(config, backend))
         except InputError:
             return None

@@ -19,6 +19,9 @@ AXES: dict[str, tuple[str, ...]] = {
     "wrapper": ("default", "cpp", "aoti"),
     "device": tuple(DEVICE_TYPES),
 }
+# The dtype that casts nothing. It is for users' own models, so `all` does not include it.
+AS_GIVEN = "as_given"
+AXIS_CHOICES = AXES | {"dtype": (*AXES["dtype"], AS_GIVEN)}
 AXIS_DEFAULTS: dict[str, tuple[str, ...]] = {
     "mode": ("inference",),
     "dtype": ("float32",),
@@ -29,6 +32,8 @@ AXIS_DEFAULTS: dict[str, tuple[str, ...]] = {
 SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # The variants that are either on or off, in the order of their tokens in an id.
 SWITCHES = ("freezing", "max_autotune", "cudagraphs", "channels_last", "pretrained")
+# These are switches too, but their tokens stand at the very end of an id.
+LAST_SWITCHES = ("fullgraph",)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Configuration:
     backend: str = "inductor"
     scale: str = "full"
     protocol: str = "strict"
+    fullgraph: bool = False
 
     @property
     def training(self) -> bool:
@@ -74,6 +80,7 @@ class Configuration:
             tokens.append(self.scale)
         if self.protocol != "strict":
             tokens.append(self.protocol)
+        tokens += [switch for switch in LAST_SWITCHES if getattr(self, switch)]
         return "-".join(tokens)
 
     @property
@@ -87,6 +94,8 @@ class Configuration:
             return "cudagraphs need the cuda device"
         if self.cudagraphs and self.wrapper == "aoti":
             return "the aoti wrapper does not use cudagraphs"
+        if self.fullgraph and self.training and self.protocol == "upstream":
+            return "the upstream protocol compiles backward(), which always breaks the graph"
         tunes_inductor = self.freezing or self.max_autotune or self.cudagraphs
         if self.backend != "inductor" and (self.wrapper != "default" or tunes_inductor):
             return "wrappers, freezing, max-autotune and cudagraphs are for the inductor backend"
@@ -103,7 +112,7 @@ class Configuration:
         if len(tokens) < len(AXES):
             raise InputError(f"{name!r} is not of the form <{'>-<'.join(AXES)}>")
         fields: dict[str, Any] = {
-            axis: parse_choice(axis, token, AXES[axis])
+            axis: parse_choice(axis, token, AXIS_CHOICES[axis])
             for axis, token in zip(AXES, tokens, strict=False)
         }
         for token in tokens[len(AXES) :]:
@@ -129,6 +138,13 @@ def parse_choices(what: str, given: str | Iterable[str], choices: Sequence[str])
     return tuple(choices) if "all" in values else tuple(dict.fromkeys(values))
 
 
+def parse_axis(axis: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    words = split_list(given)
+    named = parse_choices(axis, words, AXIS_CHOICES[axis])
+    asked_as_given = AS_GIVEN in map(str.lower, words)
+    return tuple(value for value in named if value != AS_GIVEN or asked_as_given)
+
+
 def split_list(given: str | Iterable[str]) -> list[str]:
     texts = [given] if isinstance(given, str) else given
     return [word.strip() for text in texts for word in text.split(",") if word.strip()]
@@ -151,7 +167,7 @@ def _backend_token(backend: str) -> str:
 
 
 def _parse_variant(token: str, backend: str) -> dict[str, Any]:
-    if token in SWITCHES:
+    if token in (*SWITCHES, *LAST_SWITCHES):
         return {token: True}
     if counted := re.fullmatch(r"(threads|batch)([1-9][0-9]*)", token):
         return {"threads" if counted[1] == "threads" else "batch_size": int(counted[2])}
@@ -165,6 +181,5 @@ def _parse_variant(token: str, backend: str) -> dict[str, Any]:
         return {"scale": token}
     if token == "upstream":
         return {"protocol": token}
-    raise InputError(
-        f"unknown variant {token!r}.{suggest(token, (*SWITCHES, 'small', 'upstream'))}"
-    )
+    hint = suggest(token, (*SWITCHES, "small", "upstream", *LAST_SWITCHES))
+    raise InputError(f"unknown variant {token!r}.{hint}")

@@ -15,6 +15,10 @@ class CannotRunHere(Exception):
     """The cell is known not to run on this installation, and is skipped."""
 
 
+class BadWorkload(TypeError):
+    """A workload does not keep to its interface. That is no fault of the compiler."""
+
+
 class BrokenEnvironment(Exception):
     """Something that the cell needs is missing or broken; no model or compiler is at fault."""
 

@@ -10,6 +10,17 @@ from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 
 
 @dataclass(frozen=True)
+class PytestSetup(PlainData):
+    """What a child needs to collect a model as this run did, and to set up its fixtures."""
+
+    arguments: list[str]
+    # The values of the run's options by their names, each pickled and in base64.
+    options: dict[str, str]
+    # If the function takes nothing but literal parameters, Python for a dict of them.
+    parameters: str | None = None
+
+
+@dataclass(frozen=True)
 class Job(PlainData):
     """A cell and the conditions of its run.
 
@@ -25,11 +36,15 @@ class Job(PlainData):
     # Where a user's own model is defined, and the name that pytest imported that file by.
     file: str | None = None
     module: str | None = None
+    # Given if the model has parameters, fixtures or a class.
+    pytest_setup: PytestSetup | None = None
     # Whether it may reuse runs and graphs that another process made.
     reuse: bool = False
     # Whether Inductor builds each kernel by itself, as it does without this plugin.
     stock_build: bool = False
     kernel_check: bool = True
+    # By dotted paths below `torch`, such as "_dynamo.config.compiled_autograd".
+    torch_config: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 1
     card: int = 0
     # The folder in which cells keep eager and fp64 runs for each other.

@@ -11,11 +11,13 @@ import msgspec
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.result import Result
+from pytest_inductor_accuracy.core.result import GraphBreak, Result
 
 FORMAT_VERSION = 1
 # The key under which version 1 of the format stores `Record.checkout`.
 _CHECKOUT_KEY = "torchbench_dir"
+# These words in a surprise say that a count has changed.
+COUNT_CHANGED = " went from "
 
 Outcome = Literal["passed", "failed", "xfailed", "skipped"]
 
@@ -37,6 +39,7 @@ class Record(PlainData):
     expected_reason: str = ""
     seed: int = DEFAULT_SEED
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    torch_config: Mapping[str, Any] = field(default_factory=dict)
     checkout: str | None = None
     stock_build: bool = False
     kernel_check: bool = False
@@ -45,6 +48,11 @@ class Record(PlainData):
     repro: str = ""
     # Whether --resume took the result from an earlier run.
     resumed: bool = field(default=False, compare=False)
+
+    @property
+    def breaks_to_show(self) -> list[GraphBreak]:
+        """The graph breaks, if they may explain why a count is not as expected."""
+        return self.result.graph_break_reasons if COUNT_CHANGED in self.surprise else []
 
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()

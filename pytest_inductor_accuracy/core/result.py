@@ -14,6 +14,8 @@ CLOSE_MARGIN = 0.8
 GOOD_COVERAGE = 0.95
 # A reason starts with one of these if only the kernel check failed.
 KERNEL, REWRITE = "kernel", "a rewrite"
+# A note starts with one of these if a pass says less than it seems to. The reports list those.
+WEAK, MOSTLY_EAGER, RECOMPILED = CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ")
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
@@ -68,6 +70,19 @@ class Diagnosis(PlainData):
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class GraphBreak(PlainData):
+    """One reason for which Dynamo ended a graph at one source line."""
+
+    reason: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        place = f" at {self.file}:{self.line}" if self.file else ""
+        return f"graph break{place}: {self.reason}"
+
+
 @dataclass
 class Result(PlainData):
     """What one run of a cell found. docs/running.md describes each field.
@@ -91,6 +106,9 @@ class Result(PlainData):
     kernel_source: str = ""
     kernel_file: str | None = None
     counters: dict[str, int] = field(default_factory=dict)
+    graph_break_reasons: list[GraphBreak] = field(default_factory=list)
+    compiled_share: float | None = None
+    compute_dtype: str | None = None
     symbolic: bool | None = None
     reference: str | None = None
     reused: list[str] = field(default_factory=list)
@@ -107,6 +125,10 @@ class Result(PlainData):
     def passes_end_to_end(self) -> bool:
         """For a `fail_accuracy`, whether only a kernel or a rewrite is wrong."""
         return self.status is Status.FAIL_ACCURACY and self.reason.startswith((KERNEL, REWRITE))
+
+    @property
+    def cautions(self) -> list[str]:
+        return [note for note in self.notes if note.startswith(CAUTIONS)]
 
     @property
     def statuses_seen(self) -> list[Status]:
@@ -129,7 +151,10 @@ class Result(PlainData):
         if len(self.notes) > _MOST_NOTES:
             notes.append(f"and {len(self.notes) - _MOST_NOTES} more notes")
         reason, detail = clip(self.reason, LINE_LIMIT), clip(self.detail, DETAIL_LIMIT)
-        return dataclasses.replace(self, reason=reason, detail=detail, notes=notes)
+        breaks = self.graph_break_reasons[:_MOST_NOTES]
+        return dataclasses.replace(
+            self, reason=reason, detail=detail, notes=notes, graph_break_reasons=breaks
+        )
 
 
 def is_poor_resolution(resolution: float, dtype: str) -> bool:

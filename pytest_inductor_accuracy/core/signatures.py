@@ -31,7 +31,7 @@ _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 def error_signature(result: Result) -> str:
     text = result.reason
     if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
-        text = _TENSOR.sub(_tensor_kind, re.sub(r",? on call \d+", "", text))
+        text = _TENSOR.sub(_tensor_kind, re.sub(r",? on (call|yield) \d+", "", text))
     text = without_particulars(text)
     if _BARE_ERROR.fullmatch(text) and (frames := _FRAME.findall(result.detail)):
         text += " (raised in {1} of {0})".format(*frames[-1])

@@ -1,17 +1,16 @@
 """What a user writes to test a model. Importing this does not import torch."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
 
 from pytest_inductor_accuracy.core.configuration import (
-    AXES,
     AXIS_DEFAULTS,
     Configuration,
     multiply,
-    parse_choices,
+    parse_axis,
 )
 from pytest_inductor_accuracy.core.errors import InputError
 
@@ -27,20 +26,31 @@ class Workload:
     """A model and the calls to make to it.
 
     Attributes:
-        model: A `torch.nn.Module`, or a function without state.
+        model: A `torch.nn.Module`, or a function.
         inputs: A tuple of arguments, or a dict of keyword arguments.
         more_inputs: The inputs of later calls to the same compiled model.
         loss: Maps the outputs to the scalar that training differentiates.
+        compile: Gets the compiled run's own copy of the model. Returns what to call, or None if it
+            has compiled the model in place.
+        program: A generator `program(model, *inputs)` that stands in for each call. All that it
+            yields is compared, and with each yield the model's state and gradients.
     """
 
     model: Callable[..., Any]
     inputs: Inputs
     more_inputs: Sequence[Inputs] = ()
     loss: Callable[[Any], Any] | None = None
+    compile: Callable[[Any], Any] | None = None
+    program: Callable[..., Iterator[Any]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"model must be a module or a function, not {_kind(self.model)}")
+        for name in ("loss", "compile", "program"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {_kind(function)}")
+        if self.loss is not None and self.program is not None:
+            raise TypeError("loss does not go with program, which calls backward() itself")
         object.__setattr__(self, "more_inputs", tuple(self.more_inputs or ()))
         named = [("inputs", self.inputs), *(("each of more_inputs", i) for i in self.more_inputs)]
         for name, inputs in named:
@@ -105,37 +115,46 @@ def accuracy_model(
 ) -> Any:
     """Collect a function that returns a `Workload` as one test for each cell.
 
+    Like a test function, it may be parametrized, take fixtures, and stand in a test class.
+
     The axis keywords apply where the command line leaves that axis open. `multiplier` is how
     many times eager's error the compiled model may have, and `reason` says why it needs that.
     """
     __tracebackhide__ = True
     given = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper, "device": device}
-    axes = {
-        axis: parse_choices(axis, values, AXES[axis])
-        for axis, values in given.items()
-        if values is not None
-    }
+    axes = {axis: parse_axis(axis, values) for axis, values in given.items() if values is not None}
     multiply(AXIS_DEFAULTS | axes, Configuration())  # Raises if no cell is possible.
+    check_multiplier(multiplier)
+
+    def declare(function: Builder) -> Builder:
+        __tracebackhide__ = True
+        if type(plain := _function_in(function)) is not FunctionType:
+            raise TypeError(f"accuracy_model decorates a function, not {_kind(function)}")
+        setattr(plain, DECLARATION_ATTRIBUTE, Declaration(axes, multiplier, reason))
+        return function
+
+    return declare if builder is None else declare(builder)
+
+
+def declaration_of(value: object) -> Declaration | None:
+    """What `accuracy_model` noted on a function, a static method or a class method."""
+    function = _function_in(value)
+    return (
+        getattr(function, DECLARATION_ATTRIBUTE, None) if type(function) is FunctionType else None
+    )
+
+
+def check_multiplier(multiplier: float | None) -> None:
     if multiplier is not None and not (
         isinstance(multiplier, int | float) and 0 < multiplier < math.inf
     ):
         raise InputError(f"multiplier must be a positive number, not {multiplier!r}")
 
-    def declare(function: Builder) -> Builder:
-        __tracebackhide__ = True
-        if not inspect.isfunction(function):
-            raise TypeError(f"accuracy_model decorates a function, not {_kind(function)}")
-        try:
-            inspect.signature(function).bind()
-        except TypeError:
-            raise TypeError(
-                f"{function.__name__} must take no arguments: it runs in a process of its own, "
-                "without fixtures or a test class"
-            ) from None
-        setattr(function, DECLARATION_ATTRIBUTE, Declaration(axes, multiplier, reason))
-        return function
 
-    return declare if builder is None else declare(builder)
+def _function_in(value: object) -> object:
+    # isinstance() would ask a lazy proxy among a test file's globals for its class, and wake it.
+    is_method = type(value) in (staticmethod, classmethod, MethodType)
+    return value.__func__ if is_method else value  # type: ignore[attr-defined]
 
 
 def _kind(value: object) -> str:

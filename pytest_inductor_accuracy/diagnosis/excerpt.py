@@ -10,8 +10,8 @@ _LEFT_BEHIND = ("pytest", "pytest_inductor_accuracy")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _PRELUDE = """\
-def Workload(model, inputs, more_inputs=(), loss=None):
-    return model, loss"""
+def Workload(model, inputs, more_inputs=(), loss=None, compile=None, program=None):
+    return model, loss, compile, program"""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check.phases import CheckEnded
-from pytest_inductor_accuracy.check.runs.eager import uncompiled
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.diagnosis.trials import Trial, check_of, check_of_part, try_compiled
 from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.dynamo import uncompiled
+from pytest_inductor_accuracy.tensors.leaves import COMPILED_STEP
 
 _TAP = "tapped_output"
 
@@ -43,7 +44,9 @@ def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Trial) -> s
         return None
     if any(name.startswith("output") for name in whole.wrong):
         return _first_wrong_output(subject, order)
-    owners = [path for path in order if any(_owner(name) == path for name in whole.wrong)]
+    owners = [
+        path for path in order if any(_owner(name) == _state_name(path) for name in whole.wrong)
+    ]
     # The backward pass runs from the last layer to the first.
     backward = all(name.endswith(".grad") for name in whole.wrong)
     return owners[-1 if backward else 0] if owners else None
@@ -82,15 +85,16 @@ def _first_wrong_output(subject: Subject, order: Sequence[str]) -> str | None:
 
     A hook stores each module's output in an attribute, which the check compares as model state.
     """
-    model = subject.instance().model
+    instance = subject.instance()
+    model = instance.model
     for path in order:
         model.get_submodule(path).register_forward_hook(_keep_output)
     with contextlib.suppress(CheckEnded):
-        tapped = check_of(subject, model, subject.calls, subject.loaded.workload.loss)
+        tapped = check_of(subject, model, subject.calls, instance.loss, subject.workload.compile)
         wrong = set(try_compiled(tapped).wrong)
         # Keeping the outputs changes what is fused, so the fault may be gone.
         if any(name.startswith("output") for name in wrong):
-            return next((path for path in order if f"model.{path}.{_TAP}" in wrong), None)
+            return next((path for path in order if _state_name(path, _TAP) in wrong), None)
     return None
 
 
@@ -104,4 +108,8 @@ def _keep_output(module: torch.nn.Module, args: Any, output: Any) -> None:
 
 
 def _owner(name: str) -> str:
-    return name.removesuffix(".grad").removeprefix("model.").rpartition(".")[0]
+    return name.removesuffix(".grad").rpartition(".")[0]
+
+
+def _state_name(*path: str) -> str:
+    return ".".join(["model", *path]).replace(COMPILED_STEP, "")

@@ -29,7 +29,9 @@ from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
 from pytest_inductor_accuracy.tensors import calls, internals, leaves
+from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
 _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
@@ -44,9 +46,10 @@ class CannotWrite(Exception):
 def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | None) -> None:
     """`check` is of the submodule at `path`, and `wrong` the name of the value to compare."""
     part = check.subject
-    source = Excerpt("", [], set())
+    source, builder = Excerpt("", [], set()), "None"
     if job.file and job.module:
-        source = excerpt(Path(job.file), job.module, job.cell.model)
+        builder = _builder(job)
+        source = excerpt(Path(job.file), job.module, job.cell.model.partition("[")[0])
     data = _data(check, with_code=job.cell.built_in)
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
@@ -62,7 +65,6 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     head += [f"os.environ.update({variables!r})"] * bool(variables)
     head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages)]
     embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
-    builder = "None" if job.cell.built_in else job.cell.model
     text = [
         *head,
         source.text,
@@ -92,6 +94,15 @@ def shows(status: Status, exit_code: int, output: str) -> bool:
     return "REPRODUCED, a wrong value" in output or (died and exit_code != 1)
 
 
+def _builder(job: Job) -> str:
+    """Python for the function that builds a user's model."""
+    if job.pytest_setup is None:
+        return job.cell.model
+    if job.pytest_setup.parameters is None:
+        raise CannotWrite("only pytest can build it, since it has fixtures, a class or such values")
+    return f"lambda: {job.cell.model.partition('[')[0]}(**{job.pytest_setup.parameters})"
+
+
 def _copied_modules() -> str:
     """They go inside one function, so that their names cannot clash with those of the model."""
     code = "".join(_standalone_source(module) for module in _COPIED.values())
@@ -117,14 +128,14 @@ def _standalone_source(module: ModuleType) -> str:
     return "\n".join(lines).strip() + "\n\n"
 
 
-def _bounds(check: StrictCheck) -> dict[Key, list[tuple[float, float, float, float]]]:
-    """For each float and each of its bands: (from, below, limit of the RMSE, of one element).
+def _bounds(check: StrictCheck) -> dict[Key, list[tuple[float, ...]]]:
+    """For each float and band: (from, below, and the limits of RMSE, an element and infinities).
 
     They allow for all the noise that has been sampled so far.
     """
     return {
         key: [
-            (*stick.band, limit.rmse, limit.worst)
+            (*stick.band, limit.rmse, limit.worst, limit.crossings)
             for band, stick in enumerate(target.yardsticks)
             for limit in [limit_of(target, band, check.noise.samples(target))]
         ]
@@ -138,6 +149,8 @@ def _data(check: StrictCheck, with_code: bool) -> bytes:
     part = check.subject
     if sum(tensor.nbytes for _, tensor in tensors_in(part.model)) > _DATA_LIMIT:
         raise CannotWrite(f"its weights pass {_DATA_LIMIT >> 30} GiB; try --scale small")
+    if part.is_borrowed or any(map(is_wrapper, tensors_of(part.model))):
+        raise CannotWrite("the model cannot be copied, or holds tensor subclasses")
     data: dict[str, Any] = {"calls": part.calls, "bounds": _bounds(check)}
     if with_code:
         data["model"] = part.model
@@ -160,9 +173,13 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "compare": wrong,
         "training": config.training,
         "device": config.device,
-        "dtype": str(precision.storage).removeprefix("torch."),
+        "dtype": precision.cast_to and str(precision.cast_to).removeprefix("torch."),
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
         "backend": "aoti" if config.wrapper == "aoti" else config.backend,
+        "fullgraph": config.fullgraph,
+        "arrives_compiled": part.arrives_compiled,
+        "has_program": part.workload.program is not None,
+        "torch_config": dict(part.options.torch_config),
         "dynamo_config": internals.recompile_options(),
         "inductor_config": compiler.inductor_settings(),
         "dynamic": {f"inputs{name}": dims for name, dims in compiler.dynamic.items()},

@@ -5,6 +5,7 @@ this package are copied into the script too.
 """
 
 import base64 as _base64
+import contextlib as _contextlib
 import io as _io
 import numbers as _numbers
 import pathlib as _pathlib
@@ -28,8 +29,8 @@ def _beside_this_script(name: str) -> _pathlib.Path:
     return _pathlib.Path(__file__).with_name(name)
 
 
-def _leaves_by_path(value: _Any, path: str) -> dict[str, _Any]:
-    return dict(_checks_leaves.walk(value, path))
+def _leaves_by_path(value: _Any, path: str, model: torch.nn.Module) -> dict[str, _Any]:
+    return dict(_checks_leaves.walk(value, path, names=_checks_leaves.weight_names(model)))
 
 
 def _state(model: torch.nn.Module) -> dict[str, _Any]:
@@ -41,6 +42,8 @@ def _state(model: torch.nn.Module) -> dict[str, _Any]:
 def _snapshot(value: _Any) -> _Any:
     if isinstance(value, _checks_leaves.Container | _checks_leaves.Opaque):
         return f"a {value.type_name}"
+    if isinstance(value, BaseException):
+        return "an exception"
     if isinstance(value, _numpy.ndarray | _numbers.Number):
         value = torch.from_numpy(_numpy.array(value))
     if not isinstance(value, torch.Tensor):
@@ -72,11 +75,15 @@ class _Reproduction:
     def run(self) -> int:
         torch.set_num_threads(self.settings["threads"])
         torch.backends.cudnn.allow_tf32 = False
-        eager, random = self.observe("eager")
-        try:  # One seed draws other numbers in fp64.
-            reference = eager if random else self.observe("fp64")[0]
-        except Exception:
-            reference = eager
+        for path, value in self.settings["torch_config"].items():
+            owner, _, key = f"torch.{path}".rpartition(".")
+            setattr(_pkgutil.resolve_name(owner), key, value)
+        with torch.compiler.set_stance("force_eager" if self.compiles_itself() else "default"):
+            eager, random = self.observe("eager")
+            try:  # One seed draws other numbers in fp64.
+                reference = eager if random else self.observe("fp64")[0]
+            except Exception:
+                reference = eager
         print("compiling", flush=True)
         try:
             with (
@@ -93,38 +100,48 @@ class _Reproduction:
         if not keys:
             print(f"this script cannot see {name}, so it cannot tell whether the fault is there")
             return 2
+        step = "yield" if self.settings["has_program"] else "call"
         for key in keys:
             runs = (run.get(key, ("absent", [])) for run in (compiled, eager, reference))
             if problem := self.compare(self.bounds.get(key, []), *runs):
-                print(f"REPRODUCED, a wrong value: {key[1]} on call {key[0] + 1} {problem}")
+                print(f"REPRODUCED, a wrong value: {key[1]} on {step} {key[0] + 1} {problem}")
                 return 1
         print("compiled agrees with eager")
         return 0
 
-    def build(self, how: str) -> tuple[_Any, list[_Any], _Any]:
-        settings, loss = self.settings, None
+    def compiles_itself(self) -> bool:
+        return bool(self.settings["arrives_compiled"] or self.settings["has_program"])
+
+    def build(self, how: str) -> tuple[_Any, list[_Any], list[_Any]]:
+        """The model, its calls, and the workload's loss, compile and program."""
+        settings, functions = self.settings, [None] * 3
         data = torch.load(_io.BytesIO(self.data), settings["device"], weights_only=False)
         model, self.bounds = data.get("model"), data["bounds"]
         if model is None:
             self.seed()
-            model, loss = self.builder()
+            model, *functions = self.builder()
             model = _checks_calls.as_module(model).get_submodule(settings["submodule"])
-            model.to(settings["device"], getattr(torch, settings["dtype"]))
-            model.load_state_dict(data["weights"], assign=True)
+            model.to(settings["device"], settings["dtype"] and getattr(torch, settings["dtype"]))
+            model.load_state_dict(data["weights"], assign=not self.holds_optimizer(model))
             for module, training in zip(model.modules(), data["training"], strict=True):
                 module.training = training
         if how == "fp64":
             model.double()
             for _, tensor in _checks_leaves.tensors_in(data["calls"]):
                 tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
-        return model, data["calls"], None if settings["submodule"] else loss
+        return model, data["calls"], [None] * 3 if settings["submodule"] else functions
+
+    def holds_optimizer(self, model: torch.nn.Module) -> bool:
+        """If so, its weights must stay the same objects."""
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        return any(isinstance(value, torch.optim.Optimizer) for value in attributes)
 
     def seed(self) -> None:
         _random.seed(self.settings["seed"])
         _numpy.random.seed(self.settings["seed"])
         torch.manual_seed(self.settings["seed"])
 
-    def compile(self, model: _Any, calls: list[_Any]) -> _Any:
+    def compile(self, model: _Any, calls: list[_Any], own: _Any) -> _Any:
         backend, shapes = self.settings["backend"], torch.export.ShapesCollection()
         for inputs in calls:
             for name, tensor in _checks_leaves.tensors_in(inputs, "inputs"):
@@ -134,8 +151,10 @@ class _Reproduction:
                 else:
                     torch._dynamo.maybe_mark_dynamic(tensor, dims)
         if backend != "aoti":
-            own = ":" in backend
-            return torch.compile(model, backend=_pkgutil.resolve_name(backend) if own else backend)
+            if own or self.settings["arrives_compiled"]:
+                return _checks_program.compiled_by(own, model) if own else model
+            backend = _pkgutil.resolve_name(backend) if ":" in backend else backend
+            return torch.compile(model, backend=backend, fullgraph=self.settings["fullgraph"])
         packages: dict[str, _Any] = {}
 
         def exported(*args: _Any, **kwargs: _Any) -> _Any:
@@ -152,23 +171,29 @@ class _Reproduction:
     def observe(self, how: str) -> tuple[dict[tuple[int, str], _Any], bool]:
         """All that each call returns or changes, and whether the model drew random numbers."""
         settings = self.settings
-        model, calls, loss_of = self.build(how)
-        forward = self.compile(model, calls) if how == "compiled" else model
+        model, calls, (loss_of, own_compile, program) = self.build(how)
+        forward = self.compile(model, calls, own_compile) if how == "compiled" else model
         amp = getattr(torch, settings["autocast"]) if settings["autocast"] else None
         self.seed()
         before, seen = torch.get_rng_state(), {}
         earlier: dict[str, _Any] = {}
-        program = _checks_program.call_in_turn(
-            forward,
-            calls,
-            lambda: torch.autocast(settings["device"], amp, amp is not None and how != "fp64"),
-            loss_of,
-            _checks_program.backpropagate if settings["training"] else None,
-        )
+        started: list[_Any] = []
+        each_call = (started.append(inputs) or inputs for inputs in calls)  # type: ignore[func-returns-value]
+
+        def autocast() -> _Any:
+            wanted = amp is not None and how != "fp64"
+            return torch.autocast(settings["device"], amp) if wanted else _contextlib.nullcontext()
+
+        if program:
+            given = _checks_program.stand_in(model, forward, autocast if amp else None)
+            steps = _checks_program.run_program(program, given, each_call)
+        else:
+            backward = _checks_program.backpropagate if settings["training"] else None
+            steps = _checks_program.call_in_turn(forward, each_call, autocast, loss_of, backward)
         with torch.set_grad_enabled(settings["training"]):
-            for index, returned in enumerate(program):
-                outputs = _leaves_by_path(returned, "output")
-                others = _leaves_by_path(calls[index], "inputs") | _state(model)
+            for index, returned in enumerate(steps):
+                outputs = _leaves_by_path(returned, "output", model)
+                others = _leaves_by_path(started[-1], "inputs", model) | _state(model)
                 grads = {
                     f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
                     for name, t in _tensors(others).items()
@@ -182,12 +207,12 @@ class _Reproduction:
                         _snapshot(value),
                         [other for other in shared if other != name],
                     )
-                for tensor in _tensors(others).values():
+                for tensor in () if program else _tensors(others).values():
                     tensor.grad = None
                 # CUDA graphs are left out, because they reuse their outputs by design.
                 if not settings["inductor_config"]["triton.cudagraphs"]:
                     earlier = {
-                        f"the previous call's {name}": value for name, value in outputs.items()
+                        f"the previous step's {name}": value for name, value in outputs.items()
                     }
         return seen, not before.equal(torch.get_rng_state())
 
@@ -220,10 +245,11 @@ class _Reproduction:
             return f"differs in {int(wrong.sum())} elements" if wrong.any() else None
         largest = torch.finfo(plain.dtype).max
         got, plain, aim = got.double(), plain.double(), aim.double()
-        if ((_classes(got) != _classes(plain)) & (_classes(got) != _classes(aim))).any():
+        strays = (_classes(got) != _classes(plain)) & (_classes(got) != _classes(aim))
+        if (strays & (got.isnan() | aim.isnan())).any() or strays.sum() > (bounds or [[0]])[0][-1]:
             return "disagrees with eager on where NaN and infinity are"
         aim = torch.where(aim.isfinite(), aim.clamp(-largest, largest), plain)
-        for lowest, below, rmse_limit, worst_limit in bounds:
+        for lowest, below, rmse_limit, worst_limit, _ in bounds:
             counted = got.isfinite() & (aim.abs() >= lowest) & (aim.abs() < below)
             error, size = (got - aim)[counted].abs(), aim[counted].abs()
             rmse, rms = error.square().mean().sqrt(), size.square().mean().sqrt()

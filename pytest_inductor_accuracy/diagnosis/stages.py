@@ -53,7 +53,8 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
     def is_good(backend: str) -> bool:
         name = _STAGES.get(backend, backend)
         suspect(name)
-        trial = try_compiled(check, wrapper="default")
+        # The bisector changes only later calls of torch.compile, not a model's compiled parts.
+        trial = try_compiled(check, wrapper="default", backend=backend)
         if trial.repeats(failure):
             found(name)
             return False

@@ -74,6 +74,11 @@ class Steps:
             self._note(f"it did not fail {'again' if strict else 'under the strict protocol'}")
             return
         self._write_script(whole, "", next(iter(trial.wrong), None))
+        if whole.subject.workload.program or whole.subject.is_borrowed:
+            self._note(
+                "no submodule was looked for: that needs plain calls, and copies of the model"
+            )
+            return
         order = localise.modules_that_run(whole.subject)
         self._save(submodule="")
         self._save(layer=localise.first_wrong_layer(whole.subject, order, trial))

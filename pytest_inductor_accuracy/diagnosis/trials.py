@@ -10,7 +10,6 @@ import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import CheckEnded, blaming
-from pytest_inductor_accuracy.check.runs.eager import uncompiled
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
@@ -18,7 +17,8 @@ from pytest_inductor_accuracy.check.subject import Calls, Subject, build_subject
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import error_signature
 from pytest_inductor_accuracy.core.workload import Inputs, Workload
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.dynamo import uncompiled
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,13 @@ def reconfigured(options: CheckOptions, **changes: Any) -> CheckOptions:
     return dataclasses.replace(options, config=config, graph_cache_key=None)
 
 
-def check_of(whole: Subject, model: torch.nn.Module, calls: Calls, loss: Any = None) -> StrictCheck:
+def check_of(
+    whole: Subject, model: torch.nn.Module, calls: Calls, loss: Any = None, compile: Any = None
+) -> StrictCheck:
     """A check of another model with the options of `whole`. Raises CheckEnded if eager fails."""
     loaded = dataclasses.replace(
         whole.loaded,
-        workload=Workload(model, calls[0], calls[1:], loss),
+        workload=Workload(model, calls[0], calls[1:], loss, compile),
         trains_in_train_mode=any(module.training for module in model.modules()),
     )
     # The captured inputs already have the layouts that they had within the whole model.
@@ -72,6 +74,8 @@ def check_of(whole: Subject, model: torch.nn.Module, calls: Calls, loss: Any = N
 
 def check_of_part(whole: Subject, path: str) -> StrictCheck | None:
     """A check of one submodule on the inputs that it gets in eager, if it can run alone."""
+    if whole.is_borrowed:
+        return None
     instance = whole.instance()
     calls: Calls = []
     started: list[int] = []

@@ -146,17 +146,21 @@ class Launcher:
         fork: bool,
         preload: Sequence[str] = (),
         early: bool = False,
+        terminal: Sequence[int] = (),
     ) -> Iterator[Child]:
-        """An `early` child does not wait for the fork server to probe the C++ compiler."""
+        """An `early` child does not wait for the fork server to probe the C++ compiler.
+
+        `terminal`, if given, has descriptors for the child's stdin and for a copy of its output.
+        """
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
         write_json(folder / handoff.REQUEST, {**request, "sys_path": list(map(str, sys.path))})
         connection = self._connect(environment) if fork and CAN_FORK else None
         if connection is None:
-            child = Child(folder, self._popen(python_command("child.keeper", folder), environment))
+            child = Child(folder, self._start_keeper(folder, environment, terminal))
         else:
             message = {"folder": str(folder), "preload": list(preload), "early": early}
-            connection.sendall(json.dumps(message).encode() + b"\n")
+            socket.send_fds(connection, [json.dumps(message).encode()], terminal)
             child = Child(folder, connection)
         try:
             yield child
@@ -174,6 +178,19 @@ class Launcher:
             server.stdin.close()
             server.kill()  # Its keepers, which may serve other workers, live on.
             server.wait()
+
+    def _start_keeper(
+        self, folder: Path, environment: Mapping[str, str], terminal: Sequence[int]
+    ) -> subprocess.Popen[bytes]:
+        # The keeper has its own stdin and stdout, so these go under other numbers. Windows cannot
+        # pass such descriptors on.
+        passed = list(map(os.dup, terminal)) if os.name == "posix" else []
+        try:
+            command = python_command("child.keeper", folder, *passed)
+            return self._popen(command, environment, pass_fds=passed)
+        finally:
+            for descriptor in passed:
+                os.close(descriptor)
 
     def _connect(self, environment: Mapping[str, str]) -> socket.socket | None:
         """Connect to a fork server, starting it if need be. Return None if that fails.

@@ -70,10 +70,15 @@ class Machine:
     `close` ends the fork servers and tidies the caches and the scratch folder.
     """
 
-    def __init__(self, run_id: str, workers: int, cold: bool, in_worker: bool) -> None:
+    def __init__(
+        self, run_id: str, workers: int, cold: bool, in_worker: bool, streams: bool = False
+    ) -> None:
+        """With `streams`, a cell's output appears as it is written, and it may read stdin."""
         self._scratch = janitor.scratch_folder(run_id)
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         self._parent = os.getppid() if in_worker else None
+        # xdist passes on only the stderr of a worker.
+        self._terminal = (0, 2 if in_worker else 1) if streams else ()
         self._cores = resources.usable_cores()
         self._total_memory = resources.total_memory()
         self._compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // max(2, workers)))
@@ -280,7 +285,11 @@ class Machine:
     ) -> Iterator[Child]:
         environment = child_environment(device, self._caches.for_this_torch, self._compile_threads)
         forked = not device_type(device).is_accelerator
-        with self._launcher.start(task, arguments, environment, forked, preload, early) as child:
+        terminal = self._terminal if task == "check" else ()
+        started = self._launcher.start(
+            task, arguments, environment, forked, preload, early, terminal
+        )
+        with started as child:
             try:
                 yield child
             finally:

@@ -43,7 +43,8 @@ class Sheet:
         if place.path.exists():
             self.table = Table.read(place.path, _is_header)
         else:
-            columns = ("accuracy", "graph_breaks") if place.column == "accuracy" else AXES["dtype"]
+            counts = COUNTER_COLUMNS if place.own_layout else ("graph_breaks",)
+            columns = ("accuracy", *counts) if place.column == "accuracy" else AXES["dtype"]
             self.table = Table(place.path, f"name,{','.join(columns)}\n".encode(), _is_header)
         self._rows: dict[str, list[Line]] = defaultdict(list)
         self._names_by_lower_case: dict[str, str] = {}

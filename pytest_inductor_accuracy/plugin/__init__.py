@@ -3,7 +3,6 @@
 import os
 from collections.abc import Generator, Sequence
 from pathlib import PurePath
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES
 from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.core.workload import DECLARATION_ATTRIBUTE
+from pytest_inductor_accuracy.core.workload import declaration_of
 from pytest_inductor_accuracy.plugin import options
 
 if TYPE_CHECKING:
@@ -61,12 +60,23 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> Any:
-    if type(obj) is FunctionType and hasattr(obj, DECLARATION_ATTRIBUTE):
-        if not isinstance(collector, pytest.Module):
-            raise collector.CollectError(f"{name}: accuracy_model cannot be used inside a class")
-        return _session(collector.config).collect_own_model(collector, name, obj)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> Any:
+    if declared := declaration_of(obj):
+        return _session(collector.config).collect_own_models(collector, name, obj, declared.axes)
     return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """pytest asks no plugin about the methods of a TestCase, so one could pass unchecked."""
+    if isinstance(item, pytest.Function) and declaration_of(item.obj):
+        pytest.fail(
+            f"{item.name} was collected as an ordinary test, which checks no model. "
+            "In a unittest.TestCase, call assert_compiles_accurately instead of accuracy_model",
+            pytrace=False,
+        )
 
 
 @pytest.hookimpl(optionalhook=True)

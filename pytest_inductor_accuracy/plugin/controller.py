@@ -1,6 +1,7 @@
 """The run as a whole, in the one pytest process that sees every result."""
 
 import contextlib
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import pytest
@@ -82,7 +83,9 @@ class Controller:
             self._warn_if_long(to_run, min(local_workers, usable_cores()))
         self._results = open_results()
         tickets = runner.machine.queue.tickets if local_workers else list
-        self._progress = Progress(tickets, cells, to_run)
+        # Its lines would disturb a debugger's prompt.
+        quiet = self._settings.streams_output and local_workers == 1 and os.isatty(0)
+        self._progress = Progress(tickets, cells, to_run, quiet)
 
     @property
     def _records(self) -> list[Record]:
@@ -102,10 +105,10 @@ class Controller:
             }
             runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]
             backends = sorted({cell.config.backend for cell in runnable} - {"inductor"})
-            keys = list(self._settings.inductor_config)
-            if (keys or backends) and (
+            keys, paths = list(self._settings.inductor_config), list(self._settings.torch_config)
+            if (keys or paths or backends) and (
                 problem := runner.machine.ask(
-                    "find_option_problem", config_keys=keys, backends=backends
+                    "find_option_problem", config_keys=keys, torch_paths=paths, backends=backends
                 )
             ):
                 raise InputError(problem)

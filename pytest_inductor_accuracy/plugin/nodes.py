@@ -13,6 +13,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.execution.machine import RunStopped
+from pytest_inductor_accuracy.plugin.own_models import OwnModel
 from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
 from pytest_inductor_accuracy.reports.terminal import failure_text, status_line
 from pytest_inductor_accuracy.results.folder import log_path
@@ -35,28 +36,36 @@ class CellItem(pytest.Item):
     """
 
     def __init__(
-        self, *, cell: Cell, runner: Runner, builder: Any = None, **arguments: Any
+        self, *, cell: Cell, runner: Runner, own: OwnModel | None = None, **arguments: Any
     ) -> None:
         super().__init__(**arguments)
         self.cell = cell
         self.record: Record | None = None
         self.attachments: Attachments = {}
         self._runner = runner
-        self._builder = builder
+        self._source = own.source if own else None
         facts = {"suite": cell.suite, "model": cell.model, **dataclasses.asdict(cell.config)}
         self.add_marker(getattr(pytest.mark, MARKER)(**facts))
 
+    @property
+    def ihook(self) -> Any:
+        """A built-in cell's path is in this package, where no conftest of the project applies."""
+        if not self.cell.built_in:
+            return super().ihook
+        # With no paths to collect, only the conftests for the whole project have been loaded.
+        config = self.config
+        return self.session.gethookproxy(config.rootpath) if config.args else config.hook
+
     def runtest(self) -> None:
         self.record, self.attachments = None, {}
-        module = self.getparent(pytest.Module)
-        source = (module.path, module.obj.__name__) if module else None
         try:
-            self.record, self.attachments = self._runner.run(self.cell, source)
+            self.record, self.attachments = self._runner.run(self.cell, self._source)
         except RunStopped:
             pytest.skip("the run was stopped before this cell's turn")
         record = self.record
         self._add_properties(record)
-        if log := self.attachments.get(log_path(self.cell)):
+        log = self.attachments.get(log_path(self.cell))
+        if log and not self._runner.settings.streams_output:
             self.add_report_section(
                 "call", "log of the cell", for_terminal(log.decode()[-_LOG_CHARACTERS_SHOWN:])
             )
@@ -74,9 +83,9 @@ class CellItem(pytest.Item):
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        line = self._builder.__code__.co_firstlineno - 1 if self._builder else 0
+        line = self._source.line if self._source else 0
         # This name must not be the end of the node id, or `pytest -v` prints its dots as "::".
-        return self.path, line, f"{self.cell.model} [{self.name}]"
+        return self.path, line, f"{self.cell.model} [{self.cell.config.name}]"
 
     def _add_properties(self, record: Record) -> None:
         properties = {
@@ -97,24 +106,28 @@ class CellItem(pytest.Item):
 class Model(pytest.Collector):
     """The collector of one model, which yields a `CellItem` for each of its configurations.
 
-    `Suite.collect` makes it for a built-in model. `own_model` makes it for a user's model, and
-    passes the `accuracy_model` function as `builder`, whose marks then apply to every cell.
+    `Suite.collect` makes it for a built-in model. `own_nodes` makes it for a user's model, whose
+    marks then apply to every cell.
     """
 
     def __init__(
-        self, *, cells: Sequence[Cell], runner: Runner, builder: Any = None, **arguments: Any
+        self,
+        *,
+        cells: Sequence[Cell],
+        runner: Runner,
+        own: OwnModel | None = None,
+        **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
         self._cells = cells
         self._runner = runner
-        self._builder = builder
-        for mark in getattr(builder, "pytestmark", ()):
-            self.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
+        self._own = own
+        _add_marks(self, own)
 
     def collect(self) -> Iterator[CellItem]:
         for cell in self._cells:
             yield CellItem.from_parent(
-                self, name=cell.config.name, cell=cell, runner=self._runner, builder=self._builder
+                self, name=cell.config.name, cell=cell, runner=self._runner, own=self._own
             )
 
 
@@ -149,30 +162,47 @@ def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runn
     ]
 
 
-def own_suite(module: pytest.Module) -> str:
-    return module.nodeid or module.path.name
+def own_suite(collector: pytest.Collector) -> str:
+    return collector.nodeid.partition("::")[0] or collector.path.name
 
 
-def own_model(
-    module: pytest.Module, name: str, builder: Any, configs: Sequence[Configuration], runner: Runner
-) -> Model:
-    suite = own_suite(module)
-    cells = [Cell(suite, name, config) for config in dict.fromkeys(configs)]
-    return Model.from_parent(
-        module, name=name, nodeid=f"{suite}::{name}", cells=cells, runner=runner, builder=builder
+def own_nodes(
+    collector: pytest.Collector,
+    own: OwnModel,
+    selected: Sequence[Configuration],
+    pasted: Sequence[Configuration],
+    runner: Runner,
+) -> list[Model | CellItem]:
+    """`pasted` are the configurations that ids on the command line ask for."""
+    suite = own_suite(collector)
+    cells = [Cell(suite, own.name, config) for config in dict.fromkeys([*selected, *pasted])]
+    nodes: list[Model | CellItem] = []
+    # pytest reads all that follows a "[" in an argument as part of one name. So the pasted cell of
+    # a parametrized model stands beside its collector, under such a name.
+    for config in dict.fromkeys(pasted) if "[" in own.name else ():
+        cell = Cell(suite, own.name, config)
+        cells.remove(cell)
+        name = f"{own.node_name}::{config.name}"
+        nodes.append(
+            CellItem.from_parent(
+                collector, name=name, nodeid=cell.id, cell=cell, runner=runner, own=own
+            )
+        )
+        _add_marks(nodes[-1], own)
+    model = Model.from_parent(
+        collector,
+        name=own.node_name,
+        nodeid=f"{suite}::{own.name}",
+        cells=cells,
+        runner=runner,
+        own=own,
     )
+    return [*nodes, model]
 
 
-def pasted_names(module: pytest.Collector, model: str) -> Iterator[str]:
-    """Yield the configuration names in this model's ids on the command line.
-
-    Such an id runs its cell even if the options do not select that configuration.
-    """
-    for argument in module.config.args:
-        file, *names = argument.split("::")
-        path = module.config.invocation_params.dir / file
-        if len(names) == 2 and names[0] == model and path.resolve() == module.path.resolve():
-            yield names[1]
+def _add_marks(node: Model | CellItem, own: OwnModel | None) -> None:
+    for mark in own.marks if own else ():
+        node.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
 
 
 def _group(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:

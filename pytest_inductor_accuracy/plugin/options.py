@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS
+from pytest_inductor_accuracy.core.configuration import AXIS_CHOICES, AXIS_DEFAULTS
 from pytest_inductor_accuracy.core.suites import SUITES
 
 
@@ -41,7 +41,7 @@ OPTIONS = (
         Option(
             axis, "LIST", f"{', '.join(values)} or all (default: {','.join(AXIS_DEFAULTS[axis])})"
         )
-        for axis, values in AXES.items()
+        for axis, values in AXIS_CHOICES.items()
     ),
     Option("freezing", None, "let Inductor treat the weights as constants"),
     Option("max-autotune", None, "let Inductor try kernel templates and keep the fastest"),
@@ -53,7 +53,9 @@ OPTIONS = (
     Option("backend", "NAME", "a registered backend, or module:function (default: inductor)"),
     Option("scale", "SCALE", "full, or small for few blocks and small inputs (default: full)"),
     Option("protocol", "NAME", "strict, or upstream for benchmarks/dynamo's (default: strict)"),
+    Option("fullgraph", None, "let a graph break fail the cell"),
     Option("inductor-config", "KEY=VALUE", "a setting of torch._inductor.config; may be repeated"),
+    Option("torch-config", "PATH.KEY=VALUE", "a setting of any config module of torch; likewise"),
     Option("seed", "N", "the seed of weights and inputs (default: 1337)"),
     Option("expected-dir", "DIR", "expected statuses; may be repeated, and later folders win"),
     Option("update-expected", None, "record what this run observes in the last such folder"),

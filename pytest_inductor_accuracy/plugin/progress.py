@@ -40,10 +40,15 @@ class Progress:
     """
 
     def __init__(
-        self, tickets: Callable[[], list[Ticket]], cells: Sequence[Cell], to_run: Sequence[Cell]
+        self,
+        tickets: Callable[[], list[Ticket]],
+        cells: Sequence[Cell],
+        to_run: Sequence[Cell],
+        quiet: bool = False,
     ) -> None:
         """The cells that are not in `to_run` are expected to be skipped or resumed."""
         self._tickets = tickets
+        self._quiet = quiet
         self._total = len(cells)
         # Weigh cells by their estimated time. Under xdist the longest run first, so a plain count
         # would overstate the time left.
@@ -75,7 +80,7 @@ class Progress:
         tickets = self._tickets()
         running = [ticket for ticket in tickets if ticket.admitted]
         costs = list(self._costs_left.values())
-        if not costs:
+        if self._quiet or not costs:
             return []
         elapsed, done = time.monotonic() - self._started, self._total - len(costs)
         summary = f"[{_duration(elapsed)}] {done} of {self._total} cells done, {len(costs)} left"

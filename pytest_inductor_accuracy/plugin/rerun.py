@@ -31,6 +31,8 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
         words.append(f"--inductor-seed={settings.seed}")
     for key, value in settings.inductor_config.items():
         words.append(f"--inductor-config={key}={_literal(value)}")
+    for path, value in settings.torch_config.items():
+        words.append(f"--inductor-torch-config={path}={_literal(value)}")
     if settings.stock_build:
         words.append("--inductor-stock-build")
     if not settings.kernel_check:
@@ -62,7 +64,7 @@ def _shortest(path: Path, working_dir: Path) -> str:
 
 
 def _literal(value: object) -> str:
-    """Write a value for --inductor-config. Quote a string only if it would parse as a literal."""
+    """Write the value of a setting. Quote a string only if it would parse as a literal."""
     if isinstance(value, str) and value.lower() not in ("true", "false"):
         try:
             ast.literal_eval(value.capitalize())

@@ -21,6 +21,7 @@ from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
+from pytest_inductor_accuracy.plugin.own_models import Source
 from pytest_inductor_accuracy.plugin.rerun import rerun_command
 from pytest_inductor_accuracy.plugin.settings import Settings
 from pytest_inductor_accuracy.results.folder import diagnosis_path, kernel_path, log_path
@@ -84,8 +85,8 @@ class Runner:
             folders = folders[-1:]
         return find_expectation(folders, cell, platform)
 
-    def run(self, cell: Cell, source: tuple[Path, str] | None) -> tuple[Record, Attachments]:
-        """`source` is the file and module of a user's model."""
+    def run(self, cell: Cell, source: Source | None) -> tuple[Record, Attachments]:
+        """`source` is None for a built-in model."""
         settings, platform = self.settings, {}
         attachments: Attachments = {}
         job, resumed = self._job(cell, source), False
@@ -113,7 +114,7 @@ class Runner:
             expected.origin if expected else None,
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
-            repro=rerun_command(cell, source[0] if source else None, settings, self._working_dir),
+            repro=rerun_command(cell, source.file if source else None, settings, self._working_dir),
             resumed=resumed,
             **_conditions(job, platform),
         )
@@ -153,18 +154,19 @@ class Runner:
         more_time = timeout and self.settings.cell_timeout > earlier.result.seconds
         return None if more_time else earlier.result
 
-    def _job(self, cell: Cell, source: tuple[Path, str] | None) -> Job:
+    def _job(self, cell: Cell, source: Source | None) -> Job:
         settings = self.settings
         checkout = str(settings.checkouts[cell.suite]) if cell.suite in settings.checkouts else None
-        file, module = (str(source[0]), source[1]) if source else (None, None)
         return Job(
             cell,
             settings.seed,
             settings.inductor_config,
             checkout,
-            file,
-            module,
+            file=str(source.file) if source else None,
+            module=source.module if source else None,
+            pytest_setup=source.pytest_setup if source else None,
             reuse=True,
+            torch_config=settings.torch_config,
             stock_build=settings.stock_build,
             kernel_check=settings.kernel_check and cell.config.protocol == "strict",
         )
@@ -174,6 +176,7 @@ def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
     return {
         "seed": job.seed,
         "inductor_config": job.inductor_config,
+        "torch_config": job.torch_config,
         "checkout": job.checkout,
         "stock_build": job.stock_build,
         "kernel_check": job.kernel_check,

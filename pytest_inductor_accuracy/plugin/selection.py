@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import Configuration, multiply
+from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration, multiply
 from pytest_inductor_accuracy.core.errors import InputError, suggest
 from pytest_inductor_accuracy.core.suites import SUITES, suite_called
 from pytest_inductor_accuracy.plugin.settings import Settings
@@ -63,6 +63,8 @@ def built_in_cells(
             configs = multiply(settings.axes, settings.variants)
         else:
             configs = [pasted_configuration(selector.config, settings)]
+        if not (configs := [config for config in configs if config.dtype != AS_GIVEN]):
+            raise InputError(f"the dtype {AS_GIVEN} is for your own models: name their path")
         cells += [Cell(selector.suite, m, c) for m in models[selector.suite] for c in configs]
     return list(dict.fromkeys(cells))
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -14,7 +14,6 @@ from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError, 
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.workload import DECLARATION_ATTRIBUTE
 from pytest_inductor_accuracy.execution import schedule
 from pytest_inductor_accuracy.execution.machine import Machine
 from pytest_inductor_accuracy.expectations import mirror
@@ -23,11 +22,11 @@ from pytest_inductor_accuracy.plugin.nodes import (
     MARKER,
     CellItem,
     built_in_suites,
-    own_model,
+    own_nodes,
     own_suite,
-    pasted_names,
 )
 from pytest_inductor_accuracy.plugin.own_files import left_out_notice
+from pytest_inductor_accuracy.plugin.own_models import expand, pasted_names
 from pytest_inductor_accuracy.plugin.runner import Runner
 from pytest_inductor_accuracy.plugin.selection import (
     Selector,
@@ -72,6 +71,8 @@ class AccuracySession:
         self._cells: list[Cell] = []
         # Every model of each collected file, whether or not it is selected.
         self._own_models: dict[str, list[str]] = {}
+        # The names given to --model that one of those goes by.
+        self._matched_models: set[str] = set()
         self._notice: str | None = None
         self._left_out: list[str] = []
         self._rerun: Sequence[str] = ()
@@ -94,7 +95,9 @@ class AccuracySession:
         self._workers = workers = (
             self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
         )
-        machine = functools.partial(Machine, run_id, workers, settings.cold, bool(self._worker))
+        machine = functools.partial(
+            Machine, run_id, workers, settings.cold, bool(self._worker), settings.streams_output
+        )
         self._runner = Runner(
             settings, machine, config.invocation_params.dir, earlier, shared.get("mirrored")
         )
@@ -135,23 +138,35 @@ class AccuracySession:
             "earlier": [record.to_json() for record in self._runner.earlier.values()],
         }
 
-    def collect_own_model(self, module: pytest.Module, name: str, builder: Any) -> list[Any]:
-        settings = self._settings
-        self._own_models.setdefault(own_suite(module), []).append(name)
-        if "model" in settings.typed and settings.models and name not in settings.models:
-            return []
-        try:
-            start = f"{module.nodeid}::{name}::"
+    def collect_own_models(
+        self,
+        collector: pytest.Module | pytest.Class,
+        name: str,
+        function: Any,
+        axes: Mapping[str, tuple[str, ...]],
+    ) -> list[Any]:
+        settings, suite = self._settings, own_suite(collector)
+        wanted = settings.models if "model" in settings.typed else ()
+        nodes: list[Any] = []
+        for own in expand(collector, name, function):
+            self._own_models.setdefault(suite, []).append(own.name)
+            self._matched_models.update(filter(own.is_called, wanted))
+            if wanted and not any(map(own.is_called, wanted)):
+                continue
+            start = f"{suite}::{own.name}::"
             failed = [old.removeprefix(start) for old in self._rerun if old.startswith(start)]
-            names = (*pasted_names(module, name), *failed)
-            configs = [pasted_configuration(text, settings) for text in names]
-        except InputError as error:
-            raise module.CollectError(str(error)) from None
-        try:
-            configs[:0] = own_configurations(settings, getattr(builder, DECLARATION_ATTRIBUTE).axes)
-        except InputError as error:  # The options leave this model no cell; others may have some.
-            self._left_out.append(f"{name}: {error}")
-        return [own_model(module, name, builder, configs, self._runner)]
+            try:
+                texts = (*pasted_names(collector, own.name), *failed)
+                pasted = [pasted_configuration(text, settings) for text in texts]
+            except InputError as error:
+                raise collector.CollectError(str(error)) from None
+            try:
+                selected = own_configurations(settings, axes)
+            except InputError as error:  # The options leave it no cell; others may have some.
+                self._left_out.append(f"{own.name}: {error}")
+                selected = []
+            nodes += own_nodes(collector, own, selected, pasted, self._runner)
+        return nodes
 
     def start(self, node_ids: Sequence[str]) -> None:
         """Called in the controlling process, with everything that pytest is about to run."""
@@ -236,7 +251,7 @@ class AccuracySession:
             return
         own_names = [name for names in self._own_models.values() for name in names]
         for name in self._settings.models if "model" in self._settings.typed else ():
-            if name not in own_names:
+            if name not in self._matched_models:
                 hint = suggest(name, own_names)
                 raise pytest.UsageError(f"unknown model {name!r} in the given paths.{hint}")
         if self._left_out and not any(isinstance(item, CellItem) for item in items):

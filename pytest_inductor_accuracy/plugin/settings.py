@@ -14,8 +14,10 @@ from pytest_inductor_accuracy.core.configuration import (
     AXES,
     AXIS_DEFAULTS,
     DEFAULT_SEED,
+    LAST_SWITCHES,
     SWITCHES,
     Configuration,
+    parse_axis,
     parse_choice,
     parse_choices,
     split_list,
@@ -65,6 +67,7 @@ class Settings:
     axes: Mapping[str, tuple[str, ...]]
     variants: Configuration
     inductor_config: Mapping[str, Any]
+    torch_config: Mapping[str, Any]
     seed: int
     # Read in this order, so that the last wins. By default: the shipped rows, then expected/.
     expected_dirs: tuple[Path, ...]
@@ -85,6 +88,8 @@ class Settings:
     confirm: int
     # None without --diagnose.
     diagnose_timeout: float | None
+    # Whether pytest captures no output, as with -s.
+    streams_output: bool
 
     @property
     def own_expected_dirs(self) -> tuple[Path, ...]:
@@ -101,8 +106,9 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
     given = _Given(config)
     updating = given.is_set("update-expected")
     expected = expected or _find_expected(config, given, updating)
+    switches = (*SWITCHES, *LAST_SWITCHES)
     variants = Configuration(
-        **{switch: given.is_set(switch.replace("_", "-")) for switch in SWITCHES},  # type: ignore[arg-type]
+        **{switch: given.is_set(switch.replace("_", "-")) for switch in switches},  # type: ignore[arg-type]
         threads=given.last("threads", _threads, None),
         batch_size=given.last("batch-size", lambda text: _whole(text, 1, _LARGEST_BATCH), None),
         backend=given.last("backend", str.strip, "inductor"),
@@ -116,9 +122,10 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         chosen_ini=config.inipath if config.getoption("inifilename") else None,
         suites=given.parse("suite", _suites, tuple(SUITES)),
         models=tuple(given.parse("model", _names, [])),
-        axes={axis: given.choices(axis, AXES[axis], AXIS_DEFAULTS[axis]) for axis in AXES},
+        axes={axis: given.axis(axis) for axis in AXES},
         variants=variants,
         inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
+        torch_config=given.parse("torch-config", lambda ts: dict(map(_torch_setting, ts)), {}),
         seed=given.last("seed", lambda text: _whole(text, 0, _LARGEST_SEED), DEFAULT_SEED),
         expected_dirs=tuple(map(Path, expected["folders"])),
         default_expected_dirs=expected["default"],
@@ -135,6 +142,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         baseline=next(reversed(given.paths("baseline", files_too=True)), None),
         confirm=given.last("confirm", lambda text: _whole(text, 0, _MOST_RERUNS), 0),
         diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
+        streams_output=config.getoption("capture", None) in ("no", "tee-sys"),
     )
 
 
@@ -192,10 +200,8 @@ class _Given:
     def choice(self, name: str, choices: tuple[str, ...], default: str) -> str:
         return self.last(name, lambda text: parse_choice("value", text, choices), default)
 
-    def choices(
-        self, name: str, choices: tuple[str, ...], default: tuple[str, ...]
-    ) -> tuple[str, ...]:
-        return self.parse(name, lambda texts: parse_choices(name, texts, choices), default)
+    def axis(self, name: str) -> tuple[str, ...]:
+        return self.parse(name, lambda texts: parse_axis(name, texts), AXIS_DEFAULTS[name])
 
     def paths(self, name: str, files_too: bool = False) -> list[Path]:
         config = self._config
@@ -264,14 +270,21 @@ def _setting(text: str) -> tuple[str, Any]:
     key, equals, written = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise InputError(f"{text!r} is not of the form KEY=VALUE")
-    if key in _SETTINGS_IN_THE_ID:
-        raise InputError(f"{key} is part of a cell's id: use {_SETTINGS_IN_THE_ID[key]}")
+    if option := _SETTINGS_IN_THE_ID.get(key.removeprefix("_inductor.config.")):
+        raise InputError(f"{key} is part of a cell's id: use {option}")
     if written.lower() in ("true", "false", "none"):
         written = written.capitalize()
     try:
         return key, json.loads(json.dumps(ast.literal_eval(written), allow_nan=False))
     except (ValueError, SyntaxError, TypeError):
         return key, written
+
+
+def _torch_setting(text: str) -> tuple[str, Any]:
+    path, value = _setting(text.strip().removeprefix("torch."))
+    if "." not in path or not all(step.isidentifier() for step in path.split(".")):
+        raise InputError(f"{path!r} is not a path such as _dynamo.config.compiled_autograd")
+    return path, value
 
 
 def _checkouts(given: _Given) -> dict[str, Path]:

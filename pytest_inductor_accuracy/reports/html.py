@@ -89,6 +89,8 @@ def _cell(record: Record) -> dict[str, Any]:
         ("kernel coverage", result.kernel_coverage is not None and f"{result.kernel_coverage:.3f}"),
         ("reference", result.reference),
         ("graph breaks", result.counters and str(result.counters.get("graph_breaks", 0))),
+        *(("because of a", str(each)) for each in result.graph_break_reasons[:_MOST_NOTES]),
+        ("operators compiled", (share := result.compiled_share) is not None and f"{share:.0%}"),
         ("took", result.seconds and f"{result.seconds:.0f} s, {result.peak_memory >> 20} MiB"),
         *(("note", note) for note in result.notes[:_MOST_NOTES]),
     ]

@@ -215,6 +215,7 @@ def _excerpt(record: Record) -> str:
     """The first lines of a failure's detail, or the last few frames if it is a traceback."""
     result = record.result
     lines = (result.detail or result.reason or record.surprise).splitlines()
+    lines += map(str, record.breaks_to_show)
     frames = [n for n, line in enumerate(lines) if line.lstrip().startswith('File "')]
     start = frames[-_EXCERPT_FRAMES:][0] if frames and result.status is not Status.CRASH else 0
     shown = [line[:_TEXT_LIMIT] for line in lines[start : start + _EXCERPT_LINES]]

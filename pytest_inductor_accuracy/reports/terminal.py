@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.result import CAUTIONS, Status
 from pytest_inductor_accuracy.expectations.lookup import shipped_folder
 from pytest_inductor_accuracy.results.causes import Cause, without_model_name
 from pytest_inductor_accuracy.results.findings import (
@@ -31,6 +31,7 @@ def status_line(record: Record) -> str:
 def failure_text(record: Record) -> str:
     result = record.result
     paragraphs = [status_line(record), result.detail]
+    paragraphs.append("\n".join(map(str, record.breaks_to_show)))
     paragraphs.append("\n".join(f"note: {note}" for note in result.notes))
     paragraphs.append(result.steadiness)
     if record.resumed:
@@ -69,7 +70,10 @@ def summary(findings: Findings) -> Iterator[str]:
     yield from _grouped("skipped", skips)
     warnings = ((r.surprise, r) for r in records if r.surprise and r.outcome != "failed")
     yield from _grouped("warnings", warnings)
-    yield from _grouped("notes", ((note, r) for r in findings.passes for note in r.result.notes))
+    breaks = ((str(each), r) for r in records if r.outcome != "failed" for each in r.breaks_to_show)
+    yield from _grouped("graph breaks, where a count has changed", breaks)
+    notes = ((note, r) for r in findings.passes for note in r.result.notes)
+    yield from _grouped("notes", (entry for entry in notes if not entry[0].startswith(CAUTIONS)))
     for title, cells in (
         ("passed close to the limit", findings.close),
         ("poor resolution", findings.poor),

@@ -93,6 +93,7 @@ def conditions(records: Sequence[Record]) -> dict[str, str]:
     for record in records:
         if record.platform:
             settings = {f"config {key}": repr(v) for key, v in record.inductor_config.items()}
+            settings |= {path: repr(value) for path, value in record.torch_config.items()}
             named = {**record.platform, "seed": record.seed, **settings, **record.environment}
             for name, value in named.items():
                 seen[name].add(str(value))

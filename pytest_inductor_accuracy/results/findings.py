@@ -7,6 +7,9 @@ from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import (
     CLOSE_MARGIN,
     GOOD_COVERAGE,
+    MOSTLY_EAGER,
+    RECOMPILED,
+    WEAK,
     Diagnosis,
     Result,
     Status,
@@ -64,7 +67,7 @@ class Findings:
             (record, f"an error of {resolution:.1%} could pass")
             for record in self.passes
             if (resolution := record.result.resolution)
-            and is_poor_resolution(resolution, record.cell.config.dtype)
+            and _is_poor(resolution, record)
             and not _kernels_resolve_well(record)
         ]
         self.thinly_covered = [
@@ -110,7 +113,18 @@ class Findings:
             "conflicting results, of which the worst counts": list(self.conflicts),
             "failures excused by a row that makes no claim": excused,
             "rows that match no model": list(self.unmatched_rows),
+            "weak passes": self._cautioned(WEAK),
+            "passes that ran mostly in eager": self._cautioned(MOSTLY_EAGER),
+            "passes that recompiled more often than Dynamo allows": self._cautioned(RECOMPILED),
         }
+
+    def _cautioned(self, caution: str) -> list[str]:
+        return [
+            f"{record.cell.id}: {note.removeprefix(caution)}"
+            for record in self.passes
+            for note in record.result.notes
+            if note.startswith(caution)
+        ]
 
     def environments(self) -> list[tuple[str, str, str | None]]:
         """Rows of (name, this run's value, the baseline's value).
@@ -164,7 +178,11 @@ def _kernels_resolve_well(record: Record) -> bool:
     resolution, coverage = record.result.kernel_resolution, record.result.kernel_coverage
     if resolution is None or coverage is None or coverage < GOOD_COVERAGE:
         return False
-    return not is_poor_resolution(resolution, record.cell.config.dtype)
+    return not _is_poor(resolution, record)
+
+
+def _is_poor(resolution: float, record: Record) -> bool:
+    return is_poor_resolution(resolution, record.result.compute_dtype or record.cell.config.dtype)
 
 
 def _share(coverage: float) -> str:

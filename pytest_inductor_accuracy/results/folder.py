@@ -1,6 +1,7 @@
 """The results folder of a run."""
 
 import contextlib
+import hashlib
 import os
 import re
 import tempfile
@@ -32,6 +33,7 @@ _OUR_ENTRIES = (
     "upstream-csv",
 )
 _MOVED_ASIDE = "before-"
+_HASH_LENGTH = 6
 
 
 class ResultsFolder:
@@ -149,7 +151,11 @@ def _timestamp() -> str:
 
 
 def _cell_path(cell: Cell) -> str:
-    return "/".join(map(_file_name, (cell.suite, cell.model, cell.config.name)))
+    model = cell.model
+    # Two parameter sets may differ only in signs that a file name cannot hold.
+    if "[" in model:
+        model += hashlib.sha256(os.fsencode(model)).hexdigest()[:_HASH_LENGTH]
+    return "/".join(map(_file_name, (cell.suite, model, cell.config.name)))
 
 
 def _file_name(text: str) -> str:

@@ -1,10 +1,12 @@
 """Loads a function that a user decorated with `accuracy_model`."""
 
+import functools
 import importlib
 import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import (
@@ -17,11 +19,16 @@ from pytest_inductor_accuracy.core.workload import (
 
 def load(job: Job) -> Loaded:
     assert job.file and job.module
-    builder = getattr(_import(job.module, Path(job.file)), job.cell.model)
+    function = getattr(_import(job.module, Path(job.file)), job.cell.model)
+    return build(job, functools.partial(function))
+
+
+def build(job: Job, builder: "functools.partial[Any]") -> Loaded:
+    """`builder` is the declared function, with its parameters and fixtures."""
     workload = builder()
     if not isinstance(workload, Workload):
         raise TypeError(f"{job.cell.model} must return a Workload, not {type(workload).__name__}")
-    declared: Declaration = getattr(builder, DECLARATION_ATTRIBUTE)
+    declared: Declaration = getattr(builder.func, DECLARATION_ATTRIBUTE)
     notes = []
     if declared.multiplier is not None and job.cell.config.protocol == "strict":
         notes.append(f"multiplier {declared.multiplier:g}: {declared.reason or 'no reason given'}")

@@ -21,7 +21,7 @@ from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.suites import huggingface
 from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
 from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 
 log = logging.getLogger(__name__)
 

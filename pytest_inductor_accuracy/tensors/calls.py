@@ -1,6 +1,8 @@
 """Calls a model. A diagnosis copies this file into its script, so it imports only torch."""
 
+import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,12 +24,61 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
+def as_given(model: torch.nn.Module) -> Callable[..., Any]:
+    """Undoes `as_module`."""
+    return model.function if isinstance(model, _Function) else model
+
+
+def captured_by(function: Any) -> dict[str, Any]:
+    """By name, what a callable holds, such as its closure and its default arguments."""
+    if inspect.ismethod(function):
+        return {"owner": function.__self__, "method": function.__func__}
+    if isinstance(function, functools.partial):
+        arguments = {f"argument{index}": value for index, value in enumerate(function.args)}
+        return {"partial": function.func, **arguments, **function.keywords}
+    if not inspect.isfunction(function):
+        return {} if inspect.isclass(function) else dict(getattr(function, "__dict__", {}))
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return {
+        **{name: cell.cell_contents for name, cell in cells if cell != types.CellType()},
+        **dict(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)),
+        **(function.__kwdefaults__ or {}),
+    }
+
+
+def reachable_from(function: Any) -> list[tuple[str, Any]]:
+    """What it holds, and what the functions, lists and dicts among that hold in turn."""
+    found = {id(value): (name, value) for name, value in captured_by(function).items()}
+    pending = list(found.values())
+    for name, value in pending:
+        parts: dict[str, Any] = {}
+        if inspect.isroutine(value) or isinstance(value, functools.partial):
+            parts = captured_by(value)
+        elif type(value) in (list, tuple, dict):
+            members = value.values() if type(value) is dict else value
+            parts = {f"{name}_{index}": member for index, member in enumerate(members)}
+        for entry in parts.items():
+            if id(entry[1]) not in found:
+                found[id(entry[1])] = entry
+                pending.append(entry)
+    return pending
+
+
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
-        # A bound method brings its module, whose weights and buffers must be found.
-        self.owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
+        # The modules and weights that it holds must be cast, copied and compared.
+        for name, held in reachable_from(function):
+            is_weight = isinstance(held, torch.Tensor) and held.requires_grad and held.is_leaf
+            if is_weight or isinstance(held, torch.nn.Module | torch.nn.Parameter):
+                while hasattr(self, name):
+                    name += "_"
+                if isinstance(held, torch.nn.Module | torch.nn.Parameter):
+                    setattr(self, name, held)
+                else:
+                    self.register_buffer(name, held)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

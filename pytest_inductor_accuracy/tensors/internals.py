@@ -1,4 +1,4 @@
-"""Wraps torch's private API, which may change in any release. `cpp_builds` holds the rest."""
+"""Wraps torch's private API, which any release may change. `dynamo` and `cpp_builds` hold more."""
 
 import contextlib
 import importlib
@@ -16,10 +16,13 @@ import torch._dynamo.testing
 import torch._dynamo.utils
 import torch._inductor
 import torch._inductor.config
+from torch.utils._config_module import ConfigModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pytest_inductor_accuracy.core.errors import InputError, suggest
 from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
+from pytest_inductor_accuracy.tensors.dynamo import DEFAULT_RECOMPILE_LIMIT
 
 __all__ = ["TorchDispatchMode", "tree_map_only"]
 
@@ -30,7 +33,6 @@ reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_sc
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 same: Callable[..., bool] = torch._dynamo.utils.same
 
-_DEFAULT_RECOMPILE_LIMIT = 8
 _IMPORTED_ON_FIRST_USE = (
     *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),
     *("torch._inductor.codegen.cpp", "torch._inductor.codegen.cpp_wrapper_cpu"),
@@ -91,6 +93,46 @@ def inductor_config_keys() -> list[str]:
     return list(torch._inductor.config.get_config_copy())
 
 
+def find_setting(path: str) -> tuple[Any, str]:
+    """The config module and the key of a path such as `_dynamo.config.compiled_autograd`."""
+    steps = path.split(".")
+    for length in range(1, len(steps)):
+        name, key = ".".join(["torch", *steps[:length]]), ".".join(steps[length:])
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            break
+        if isinstance(module, ConfigModule):
+            if key not in (known := module.get_config_copy()):
+                raise InputError(f"{name} has no setting {key!r}.{suggest(key, known)}")
+            return module, key
+    raise InputError(f"{path!r} is in no config module of torch, such as _dynamo.config")
+
+
+@contextlib.contextmanager
+def patched_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    """The keys are paths for `find_setting`."""
+    with contextlib.ExitStack() as patches:
+        for path, value in settings.items():
+            module, key = find_setting(path)
+            patches.enter_context(module.patch({key: value}))
+        yield
+
+
+def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `model.to` does it, which can exchange a tensor subclass and which FSDP takes note of."""
+    model._apply(new)
+
+
+def operator_overrides() -> contextlib.AbstractContextManager[Any]:
+    """A library of kernels for ATen's operators, which are withdrawn on exit."""
+    return torch.library._scoped_library("aten", "IMPL")  # type: ignore[no-any-return]
+
+
+def dispatch_key(device: str) -> str:
+    return str(torch._C._dispatch_key_for_device(device))
+
+
 def registered_backends() -> list[str]:
     return list(torch._dynamo.list_backends(exclude_tags=()))
 
@@ -106,7 +148,7 @@ def recompile_options() -> dict[str, Any]:
     default limit. A limit that the user has changed is kept.
     """
     config = torch._dynamo.config
-    untouched = config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT
+    untouched = config.recompile_limit == DEFAULT_RECOMPILE_LIMIT
     limit = config.accumulated_recompile_limit if untouched else config.recompile_limit
     return {"recompile_limit": limit, "fail_on_recompile_limit_hit": True}
 
@@ -216,6 +258,13 @@ def counters() -> dict[str, int]:
         "cudagraph_skips": counted["inductor"]["cudagraph_skips"],
         "compile_milliseconds": sum(entry.duration_us or 0 for entry in metrics) // 1000,
     }
+
+
+def has_cuda_graphs() -> bool:
+    """Whether Inductor has recorded any since Dynamo was reset, as "reduce-overhead" makes it."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = trees.get_obj(trees.local, "tree_manager_containers") if trees else {}
+    return any(container.tree_manager for container in containers.values())
 
 
 def folded_convolutions() -> int:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 _PLAIN = (
-    *(type(None), str, bytes, range, slice, set, frozenset, enum.Enum, type),
+    *(type(None), str, bytes, range, slice, set, frozenset, enum.Enum, type, BaseException),
     *(torch.dtype, torch.device, torch.layout),
 )
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, numbers.Number)
@@ -25,6 +25,8 @@ _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.
 # How deep to look for tensors in a module's attribute. This reaches into a key-value cache, but
 # stops before it has followed a logger through the whole program.
 _ATTRIBUTE_DEPTH = 3
+# torch.compile(module) adds this to paths. It is left out, so that every run has the same ones.
+COMPILED_STEP = "_orig_mod."
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
@@ -43,20 +45,28 @@ class Opaque:
 
 
 def walk(
-    value: Any, path: str, depth: float = math.inf, _parents: tuple[int, ...] = ()
+    value: Any,
+    path: str,
+    depth: float = math.inf,
+    names: Mapping[int, str] | None = None,
+    _parents: tuple[int, ...] = (),
 ) -> Iterator[tuple[str, Any]]:
-    """Yield (path, leaf), where the path is the Python expression that reaches the leaf."""
+    """Yield (path, leaf), where the path is the Python expression that reaches the leaf.
+
+    `names` says, by their ids, what to call objects that are the keys of a mapping.
+    """
     if isinstance(value, _NUMERIC + _PLAIN):
         yield path, value
         return
-    children = children_of(value)
+    children = children_of(value, names)
     if children is None:
         yield path, Opaque(type(value).__name__)
         return
     yield path, Container(type(value).__name__)
     if depth and id(value) not in _parents:
         for step, child in children:
-            yield from walk(child, path + step, depth - 1, (*_parents, id(value)))
+            inner = path + step.replace(COMPILED_STEP, "")
+            yield from walk(child, inner, depth - 1, names, (*_parents, id(value)))
 
 
 def tensors_in(
@@ -75,34 +85,59 @@ def holds_numbers(value: Any) -> bool:
     )
 
 
+def weight_names(model: torch.nn.Module) -> dict[int, str]:
+    """The `names` for `walk`. An optimizer keeps its state by weight."""
+    return {id(tensor): name for name, tensor in tensors_in(model, "model")}
+
+
 def attribute_state(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers that modules keep in plain attributes rather than in buffers."""
+    names = weight_names(model)
     for prefix, module in model.named_modules():
+        if "dynamo_ctx" in vars(module):  # The wrapper that torch.compile puts around a module.
+            continue
         for name, value in vars(module).items():
             if name in MODULE_INTERNALS:
                 continue
-            path = f"{prefix}.{name}" if prefix else name
+            path = (f"{prefix}.{name}" if prefix else name).replace(COMPILED_STEP, "")
             if isinstance(value, torch.Tensor) or type(value) in (int, float):
                 yield path, value
             else:
-                yield from tensors_in(value, path, _ATTRIBUTE_DEPTH)
+                parts = walk(value, path, _ATTRIBUTE_DEPTH, names)
+                yield from (part for part in parts if isinstance(part[1], torch.Tensor))
 
 
-def children_of(value: Any) -> list[tuple[str, Any]] | None:
+def children_of(value: Any, names: Mapping[int, str] | None = None) -> list[tuple[str, Any]] | None:
     if isinstance(value, _CODE):
         return None
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
+        entries = enumerate(value.items())
+        return [
+            (f"[{_key_text(key, index, names or {})}]", child) for index, (key, child) in entries
+        ]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", child) for index, child in enumerate(value)]
     if isinstance(value, torch.nn.Module):
         return [(f".{name}", t) for name, t in (*value.named_parameters(), *value.named_buffers())]
     if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+        fields = [field.name for field in dataclasses.fields(value)]
     else:
-        names = list(getattr(value, "__dict__", ()))
+        fields = list(getattr(value, "__dict__", ()))
         for cls in type(value).__mro__:
             slots = vars(cls).get("__slots__", ())
-            names += [slots] if isinstance(slots, str) else slots
-    names = [name for name in names if not name.startswith("__") and hasattr(value, name)]
-    return [(f".{name}", getattr(value, name)) for name in names] or None
+            fields += [slots] if isinstance(slots, str) else slots
+    fields = [name for name in fields if not name.startswith("__") and hasattr(value, name)]
+    return [(f".{name}", getattr(value, name)) for name in fields] or None
+
+
+def _key_text(key: Any, position: int, names: Mapping[int, str]) -> str:
+    """The repr of a tensor or another object holds values or an address, which differ by run."""
+    if id(key) in names:
+        return names[id(key)]
+    return repr(key) if _is_literal(key) else f"<key {position}>"
+
+
+def _is_literal(key: Any) -> bool:
+    if isinstance(key, tuple | frozenset):
+        return all(map(_is_literal, key))
+    return isinstance(key, (*_PLAIN, np.generic, numbers.Number))

@@ -1,5 +1,7 @@
 """What each value of the dtype axis means to torch."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +13,17 @@ ORDINARY_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 class Precision:
     storage: torch.dtype
     autocast: torch.dtype | None = None
+    # If so, nothing is cast, and `storage` is the dtype that most of the weights have.
+    as_given: bool = False
+
+    @property
+    def cast_to(self) -> torch.dtype | None:
+        return None if self.as_given else self.storage
 
     @property
     def compute(self) -> torch.dtype:
-        return self.autocast or self.storage
+        """The dtype whose limits apply. float64 has no finer reference, and gets float32's."""
+        return self.autocast or (torch.float32 if self.storage == torch.float64 else self.storage)
 
 
 PRECISIONS = {
@@ -24,3 +33,15 @@ PRECISIONS = {
     "amp_bf16": Precision(torch.float32, torch.bfloat16),
     "amp_fp16": Precision(torch.float32, torch.float16),
 }
+
+
+def given_precision(*groups: Iterable[torch.Tensor]) -> Precision:
+    """By the dtype that holds the most elements, in the first group that has floats."""
+    for tensors in groups:
+        elements: Counter[torch.dtype] = Counter()
+        for tensor in tensors:
+            if tensor.dtype in ORDINARY_FLOATS:
+                elements[tensor.dtype] += tensor.numel()
+        if elements:
+            return Precision(elements.most_common(1)[0][0], as_given=True)
+    return Precision(torch.float32, as_given=True)

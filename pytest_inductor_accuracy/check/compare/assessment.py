@@ -52,7 +52,8 @@ class FloatAssessment:
     @property
     def is_settled(self) -> bool:
         """Whether more samples are pointless: it passes well, or has a NaN that none can excuse."""
-        return bool(self.deviation.misplaced) or self.margin <= CLOSE_MARGIN
+        deviation = self.deviation
+        return deviation.misplaced > deviation.misplaced_crossings or self.margin <= CLOSE_MARGIN
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _assess_against(measurement: Measurement, samples: Sequence[Sample]) -> Asse
     target, numbers, band = measurement.target, measurement.numbers, measurement.band
     if measurement.deviation is not None:
         limit = limit_of(target, band, samples)
-        return FloatAssessment(target, numbers, band, measurement.deviation, limit)
+        return FloatAssessment(target, numbers, band, limit.excusing(measurement.deviation), limit)
     seen = [target.eager, *(s.integers[target.key] for s in samples if target.key in s.integers)]
     unexplained, allowed = unexplained_integers(numbers, target.reference, seen, target.multiplier)
     return IntegerAssessment(target, numbers, unexplained, allowed)

@@ -1,5 +1,6 @@
 """The strict rule for one tensor. docs/check.md gives it in words."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
 # Where the true value is zero, a result is pure rounding, and varies more with the order of a sum.
 VANISHING_FACTOR = 10.0
 
+# A weight may be off by this many rounding steps, however small its update is.
+_WEIGHT_ROUNDING_STEPS = 2
+# Rounding takes no more than this share of the elements across a cut to infinity.
+_MOST_CROSSINGS = 0.05
 # The true value counts as zero if its RMS is this far below eager's error.
 _ZERO_BESIDE_NOISE = 1e-3
 # It also does if it is this far below the RMS of its peers, and no more than twice eager's error.
@@ -47,6 +52,10 @@ class Deviation:
     # NaNs and infinities that neither eager nor the reference has there, and the reverse.
     misplaced: int = 0
     misplaced_index: int = 0
+    # The elements that are infinite in just one of this run and the reference, and how many of the
+    # misplaced ones are of that sort. Rounding does that at a cut, as when top-p fills with -inf.
+    crossings: int = 0
+    misplaced_crossings: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,14 +66,21 @@ class Limit:
     multiplier: float
     tolerance: float
     worst: float
+    crossings: float = 0.0
 
     @property
     def rmse(self) -> float:
         return self.multiplier * self.noise + self.tolerance
 
+    def excusing(self, deviation: Deviation) -> Deviation:
+        """Without its misplaced infinities, if eager too has about as many across the cut."""
+        only_crossings = deviation.misplaced == deviation.misplaced_crossings
+        excused = only_crossings and deviation.misplaced <= self.crossings
+        return dataclasses.replace(deviation, misplaced=0) if excused else deviation
+
     def margin(self, deviation: Deviation) -> float:
         """The share of the limit that an error uses. Above 1 it fails."""
-        if deviation.misplaced or math.isnan(deviation.rmse):
+        if self.excusing(deviation).misplaced or math.isnan(deviation.rmse):
             return math.inf
         return max(ratio(deviation.rmse, self.rmse), ratio(deviation.worst, self.worst))
 
@@ -80,6 +96,7 @@ class Yardstick:
         self.reference = reference
         self.eager = eager
         self.band = band
+        self._has_infinities = not math.isfinite(float(reference.sum()))
         self.count, squares = 0, 0.0
         for _, aim, _ in self._chunks():
             aim = aim[counted] if (counted := self._counted(aim)) is not None else aim
@@ -102,13 +119,18 @@ class Yardstick:
 
     def measure(self, run: torch.Tensor) -> Deviation:
         squares, worst, worst_index, misplaced, misplaced_index = 0.0, 0.0, 0, 0, 0
+        crossings = misplaced_crossings = 0
         for start, aim, where in self._chunks():
             values = run[where].double()
             distance = (values - aim).abs_()
-            if not math.isfinite(float(distance.sum())):
-                classes = _classes(values)
-                strays = classes.ne(_classes(self.eager[where]))
-                strays &= classes.ne(_classes(self.reference[where]))
+            if self._has_infinities or not math.isfinite(float(distance.sum())):
+                classes, true = _classes(values), self.reference[where]
+                strays = classes.ne(_classes(self.eager[where])) & classes.ne(_classes(true))
+                crossed = (values.isinf() & true.isfinite()) | (values.isfinite() & true.isinf())
+                # Where the true value is too large for the dtype, an infinity is no accident.
+                crossed &= ~(true.isfinite() & true.to(self.eager.dtype).isinf())
+                crossings += int(crossed.sum())
+                misplaced_crossings += int((crossed & strays).sum())
                 if not misplaced and strays.any():
                     misplaced_index = start + int(strays.nonzero()[0])
                 misplaced += int(strays.sum())
@@ -121,7 +143,9 @@ class Yardstick:
                 if float(size) > worst:
                     worst, worst_index = float(size), start + int(index)
         rmse = math.sqrt(squares / max(self.count, 1))
-        return Deviation(rmse, worst, worst_index, misplaced, misplaced_index)
+        return Deviation(
+            rmse, worst, worst_index, misplaced, misplaced_index, crossings, misplaced_crossings
+        )
 
     def relative(self, deviation: Deviation) -> float:
         return math.inf if deviation.misplaced else ratio(deviation.rmse, self.rms)
@@ -139,19 +163,30 @@ class Yardstick:
         multiplier: float,
         compute: torch.dtype,
         peers_rms: float,
+        update: float | None = None,
     ) -> Limit:
-        """The limit that follows from eager's deviation and any further `samples` of it."""
+        """The limit that follows from eager's deviation and any further `samples` of it.
+
+        For a weight, `update` is the RMS of its change since the run began.
+        """
         floor = max(FLOORS[compute], FLOORS.get(self.eager.dtype, 0.0))
         if len(self.eager) < LARGE_TENSOR:
             # With few values, eager may be exact in every sample by luck. One rounding step away
             # from it is just as right.
             floor = max(floor, torch.finfo(compute).eps, torch.finfo(self.eager.dtype).eps)
+        if update is not None and self.rms:
+            # An optimizer hardly moves a weight, so the floor is a share of the update.
+            rounding = _WEIGHT_ROUNDING_STEPS * torch.finfo(self.eager.dtype).eps
+            floor = min(floor, floor * update / self.rms + rounding)
         noise = max(sample.rmse for sample in (self.eager_deviation, *samples))
+        crossings = multiplier * max(each.crossings for each in (self.eager_deviation, *samples))
+        crossings = min(crossings, _MOST_CROSSINGS * len(self.eager))
         if self.vanishes(peers_rms):
-            return Limit(noise, multiplier * VANISHING_FACTOR, floor * peers_rms, math.inf)
+            tolerance = floor * peers_rms
+            return Limit(noise, multiplier * VANISHING_FACTOR, tolerance, math.inf, crossings)
         worst = max(sample.worst for sample in (self.eager_deviation, *samples))
         worst_limit = WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
-        return Limit(noise, multiplier, floor * self.rms, worst_limit)
+        return Limit(noise, multiplier, floor * self.rms, worst_limit, crossings)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor, slice]]:
         """Yields (start, aim, slice). The aim is the reference, clamped to eager's dtype."""

@@ -19,10 +19,12 @@ class Mismatch:
     evidence: str = ""
     # Whether its numbers are merely too far off, as amplified rounding could make them.
     inexact: bool = False
+    # What the first part of the key counts.
+    step_name: str = "call"
 
     @property
     def sentence(self) -> str:
-        return f"{self.key[1]} {self.summary} on call {self.key[0] + 1}"
+        return f"{self.key[1]} {self.summary} on {self.step_name} {self.key[0] + 1}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Finding:
     source: str
     # A `Replay`, from an audit that was asked to keep it.
     replay: Any = None
+    # For a wrong result: the kernel's, eager's and the reference's.
+    values: tuple[torch.Tensor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ class Comparison:
     error: float | None = None
     noise: float | None = None
     kernels: KernelReport = field(default_factory=KernelReport)
+    # The first mismatch's value in the compiled run, in eager and in the reference.
+    values: tuple[Any, ...] = ()
+    # Whether the reference made roundings that the model asks for.
+    kept_casts: bool = False
 
     @property
     def fails(self) -> bool:

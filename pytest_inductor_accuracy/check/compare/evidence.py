@@ -1,5 +1,6 @@
 """Turns the assessments of the strict protocol into sentences and figures."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +12,11 @@ from pytest_inductor_accuracy.check.compare.bounds import ratio
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, rmse_line
 from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
 
+_WEIGHTS_NAMED = 6
+
 
 def word_comparison(
-    eager: Observation, run: Observation, assessments: Sequence[Assessment]
+    eager: Observation, run: Observation, assessments: Sequence[Assessment], step_name: str
 ) -> Comparison:
     floats = [each for each in assessments if isinstance(each, FloatAssessment)]
     # The second band, where there is one, is a mask's fill and says nothing of the signal.
@@ -22,7 +25,8 @@ def word_comparison(
 
     mismatches = list(structural_mismatches(eager, run, "the compiled run"))
     mismatches += [_describe(each) for each in assessments if each.fails]
-    notes = list(_notes_on_forms(eager, run))
+    mismatches = [dataclasses.replace(each, step_name=step_name) for each in mismatches]
+    notes = [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
     notes += [note for each in main_bands if each.target.vanishes for note in _blind_spots(each)]
     error, noise = _error_and_noise([each for each in floats if each.fails], with_signal)
     return Comparison(
@@ -37,15 +41,20 @@ def word_comparison(
 
 def structural_mismatches(eager: Observation, run: Observation, who: str) -> Iterator[Mismatch]:
     """Differences in type, dtype, shape or aliasing. `who` is what to call `run`."""
-    for index, (plain, other) in enumerate(zip(eager, run, strict=True)):
+    for index, (plain, other) in enumerate(zip(eager, run, strict=False)):
         for name in {**plain.leaves, **other.leaves}:
             forms = [s.leaves[name].form if name in s.leaves else "absent" for s in (plain, other)]
             if forms[0] != forms[1]:
-                yield Mismatch((index, name), f"is {forms[1]} in {who}, but {forms[0]} in eager,")
+                errors = [s.leaves[name].error for s in (plain, other) if name in s.leaves]
+                summary = f"is {forms[1]} in {who}, but {forms[0]} in eager,"
+                yield Mismatch((index, name), summary, "\n".join(filter(None, errors)))
         for name, shared in sorted(plain.aliases ^ other.aliases):
             sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
             summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
             yield Mismatch((index, name), summary)
+    if len(eager) != len(run):
+        summary = f"is yielded {len(run)} times in {who}, but {len(eager)} in eager, which shows"
+        yield Mismatch((min(len(eager), len(run)), "output"), summary)
 
 
 def _error_and_noise(
@@ -76,8 +85,30 @@ def _notes_on_forms(eager: Observation, run: Observation) -> Iterator[str]:
             yield f"{name} was not compared: it is {leaf.form}"
         elif leaf.kind is Kind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
             yield f"{name} has no element, so only its shape was compared"
+        elif leaf.error and other and other.error and _type_of(other.error) != _type_of(leaf.error):
+            yield f"{name} is {other.error}, where eager's is {leaf.error}"
         elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
             yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
+
+
+def _type_of(error: str) -> str:
+    return error.partition(":")[0]
+
+
+def _notes_on_missing_gradients(eager: Observation, run: Observation) -> Iterator[str]:
+    """Zeros and None count as equal, but an optimizer passes over only a weight that has None."""
+    plain, compiled = leaves_of(eager), leaves_of(run)
+    for lacks, has, words in (
+        (plain, compiled, "is None in eager, but not when compiled"),
+        (compiled, plain, "is None when compiled, but not in eager"),
+    ):
+        keys = [key for key in lacks if lacks[key].missing and key in has and not has[key].missing]
+        if names := list(dict.fromkeys(name.removesuffix(".grad") for _, name in keys)):
+            more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
+            yield (
+                f"the gradient of {', '.join(names[:_WEIGHTS_NAMED])}{more} {words}, "
+                "so an optimizer with weight decay or momentum would treat it differently"
+            )
 
 
 def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
@@ -117,8 +148,10 @@ def _describe_floats(assessment: FloatAssessment) -> tuple[str, str]:
     evidence = f"{line}\nworst: {_describe_element(assessment, deviation.worst_index)}"
     if rmse <= limit.rmse:
         return f"has an element at {assessment.margin:.3g} times its limit", evidence
-    rms = assessment.yardstick.rms
+    rms, update = assessment.yardstick.rms, assessment.target.update
     size = f"{rmse / rms:.3g} of its RMS" if rms else f"{rmse:.3g}"
+    if update:
+        size = f"{rmse / update:.3g} of its update"
     return f"is off by {size}, {ratio(rmse, limit.rmse):.3g} times its limit,", evidence
 
 

@@ -1,5 +1,6 @@
 """Samples of how far eager itself is from the reference. The limits follow from them."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,10 @@ MOST_JITTERED_RUNS = 8
 # maximum, and a gradient then jumps. In float32 that is rare, and moving the weights by one
 # rounding step seldom makes it happen again. So for those gradients they move by this many steps.
 _GRADIENT_JITTER_STEPS = 32
+# Where a float32 model rounds on purpose, the nudged runs take every value that is near a tie the
+# other way. That is a bound and no mere sample. So they, and the jittered runs, count for only this
+# much, or a cast that was left out could pass.
+_WEIGHT_BESIDE_CASTS = 0.5
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Noise:
     `next_jitter` which run to make, and gives that run to `add_jittered`.
     """
 
-    def __init__(self, targets: Targets, second_run: Observation) -> None:
+    def __init__(
+        self, targets: Targets, second_run: Observation, nudged: Sequence[Observation] = ()
+    ) -> None:
         self._targets = targets
         differing = {
             key: leaf
@@ -47,21 +54,27 @@ class Noise:
             if key in targets and not same_leaf(leaf, targets[key].leaf)
         }
         self._second_run = self._sample(differing)
+        self._weight = _WEIGHT_BESIDE_CASTS if nudged else 1.0
+        self._nudged = [self._sample(leaves_of(run), self._weight) for run in nudged]
         # By the number of rounding steps that the weights were moved.
         self._jittered: dict[int, list[Sample]] = defaultdict(list)
 
+    @property
+    def has_nudged_runs(self) -> bool:
+        return bool(self._nudged)
+
     def samples(self, target: Target) -> list[Sample]:
-        return [self._second_run, *self._jittered[_jitter_steps(target)]]
+        return [self._second_run, *self._jittered[_jitter_steps(target)], *self._nudged]
 
     def growing_samples(self, target: Target) -> Iterator[list[Sample]]:
         """The second run alone, and then with one more jittered run at a time.
 
         A target uses only as many as it needs, so its limit does not depend on other targets.
         """
-        samples = self.samples(target)
+        jittered = self._jittered[_jitter_steps(target)]
         # A gradient that may jump always gets one jittered run, or `resolution` would be too good.
-        fewest = 2 if _jitter_steps(target) > 1 else 1
-        return (samples[:count] for count in range(fewest, len(samples) + 1))
+        counts = range(1 if _jitter_steps(target) > 1 else 0, len(jittered) + 1)
+        return ([self._second_run, *jittered[:count], *self._nudged] for count in counts)
 
     def is_complete(self, target: Target) -> bool:
         return len(self._jittered[_jitter_steps(target)]) >= MOST_JITTERED_RUNS
@@ -72,20 +85,23 @@ class Noise:
         return len(self._jittered[steps]) + 1, steps
 
     def add_jittered(self, steps: int, run: Observation) -> None:
-        self._jittered[steps].append(self._sample(leaves_of(run)))
+        self._jittered[steps].append(self._sample(leaves_of(run), self._weight))
 
-    def _sample(self, leaves: Mapping[Key, Leaf]) -> Sample:
+    def _sample(self, leaves: Mapping[Key, Leaf], weight: float = 1.0) -> Sample:
         sample = Sample()
         for key, leaf in leaves.items():
             target = self._targets.get(key)
             if target is None or (numbers := numbers_like(target.leaf, leaf)) is None:
                 continue
-            # Jitter moves the weights themselves. That is no noise of a weight that the model
-            # never changes.
-            if leaf.kind is Kind.STATE and target.eager.equal(target.reference):
+            # Jitter moves the weights themselves, which is no noise. That of their updates is.
+            if target.leaf.is_updated_weight and target.is_float and leaf.start is not None:
+                numbers = numbers.double() - leaf.start + target.leaf.start
+            elif leaf.kind is Kind.STATE and target.eager.equal(target.reference):
                 continue
             if target.is_float:
-                sample.deviations[key] = [stick.measure(numbers) for stick in target.yardsticks]
+                sample.deviations[key] = [
+                    _scaled(stick.measure(numbers), weight) for stick in target.yardsticks
+                ]
             else:
                 sample.integers[key] = numbers
         return sample
@@ -94,9 +110,16 @@ class Noise:
 def limit_of(target: Target, band: int, samples: Sequence[Sample]) -> Limit:
     """For one band of a floating-point target."""
     seen = [s.deviations[target.key][band] for s in samples if target.key in s.deviations]
-    return target.yardsticks[band].limit(seen, target.multiplier, target.compute, target.peers_rms)
+    stick = target.yardsticks[band]
+    return stick.limit(seen, target.multiplier, target.compute, target.peers_rms, target.update)
+
+
+def _scaled(deviation: Deviation, weight: float) -> Deviation:
+    return dataclasses.replace(
+        deviation, rmse=weight * deviation.rmse, worst=weight * deviation.worst
+    )
 
 
 def _jitter_steps(target: Target) -> int:
-    may_jump = target.leaf.kind is Kind.GRADIENT and target.compute == torch.float32
+    may_jump = target.follows_gradients and target.compute == torch.float32
     return _GRADIENT_JITTER_STEPS if may_jump else 1

@@ -48,6 +48,8 @@ class Target:
     given_multiplier: float | None
     # The typical size of tensors like it. It is the scale if this one's true value is zero.
     peers_rms: float = 0.0
+    # Whether it is a gradient, or follows from one through an update of the weights.
+    follows_gradients: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -57,6 +59,14 @@ class Target:
     def yardsticks(self) -> list[Yardstick]:
         """Made on first use, since most weights never change and so are never measured."""
         return Yardstick.for_tensor(self.reference, self.eager)
+
+    @functools.cached_property
+    def update(self) -> float | None:
+        """For a weight, the RMS of its true change since the run began."""
+        if self.leaf.start is None or self.leaf.start.shape != self.reference.shape:
+            return None
+        change = (self.reference.double() - self.leaf.start.double()).nan_to_num(0.0, 0.0, 0.0)
+        return float(change.norm()) / math.sqrt(max(len(change), 1))
 
     @property
     def vanishes(self) -> bool:
@@ -86,7 +96,10 @@ def pair_with_reference(
             targets[key] = Target(key, leaf, leaf.numbers, aim, compute, multiplier)
     gradient_size = _median_size(targets.values(), Kind.GRADIENT)
     input_size = min(1.0, _median_size(targets.values(), Kind.INPUT))
-    for target in targets.values():
+    updates = (key[0] for key, target in targets.items() if target.leaf.is_updated_weight)
+    first_update = min(updates, default=len(eager))
+    for (step, _), target in targets.items():
+        target.follows_gradients = target.leaf.kind is Kind.GRADIENT or step >= first_update
         if target.leaf.kind is Kind.GRADIENT:
             target.peers_rms = gradient_size
         elif target.leaf.kind is Kind.OUTPUT and math.prod(target.leaf.shape) <= _FEW_ELEMENTS:

@@ -1,5 +1,7 @@
 """Decides whether eager's runs are good enough for a compiled run to be held to them."""
 
+import dataclasses
+
 import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import summarise
@@ -13,6 +15,7 @@ from pytest_inductor_accuracy.check.runs.observation import (
     leaves_of,
     same_leaf,
 )
+from pytest_inductor_accuracy.core.result import WEAK
 
 NOTHING_TO_COMPARE = "the outputs hold no element or number that can be compared"
 
@@ -25,7 +28,11 @@ _INTEGER_LENIENCE = 10
 
 
 def why_nothing_to_compare(eager: Observation) -> str | None:
+    if not eager:
+        return "the program yields nothing, so there is nothing to compare"
     outputs = [leaf for leaf in leaves_of(eager).values() if leaf.kind is Kind.OUTPUT]
+    if any(leaf.error for leaf in outputs):
+        return None
     filled = [n for leaf in outputs if (n := leaf.numbers) is not None and n.numel()]
     if filled and all(numbers.isnan().all() for numbers in filled):
         return "every output is NaN in eager, so there is nothing to compare"
@@ -34,11 +41,37 @@ def why_nothing_to_compare(eager: Observation) -> str | None:
     return None
 
 
+def why_nothing_is_trained(eager: Observation, has_program: bool) -> str | None:
+    for leaf in leaves_of(eager).values():
+        if (leaf.kind is Kind.GRADIENT and not leaf.missing) or leaf.is_updated_weight:
+            return None
+    hint = (
+        "the program must call backward(), and then yield before it clears the gradients"
+        if has_program
+        else "no output depends on a weight of the model, or on an input, that requires one"
+    )
+    return f"training gave no gradient and no updated weight to compare: {hint}"
+
+
+def weakness(eager: Observation) -> str | None:
+    """A note, if no floating-point result is there to be compared."""
+    for snapshot in eager:
+        for name, leaf in snapshot.leaves.items():
+            is_result = leaf.kind in (Kind.OUTPUT, Kind.GRADIENT) or name in snapshot.mutated
+            numbers = leaf.numbers if is_result and not leaf.missing else None
+            if numbers is not None and numbers.numel() and numbers.is_floating_point():
+                return None
+    return (
+        f"{WEAK}only integers and the like were compared, such as tokens, which a small error "
+        "does not change. Compare the floats behind them too"
+    )
+
+
 def why_eager_is_unsteady(
-    first: Observation, second: Observation, targets: Targets, compute: torch.dtype
+    first: Observation, second: Observation, targets: Targets, compute: torch.dtype, step_name: str
 ) -> str | None:
     for mismatch in structural_mismatches(first, second, "the second run"):
-        return mismatch.sentence
+        return dataclasses.replace(mismatch, step_name=step_name).sentence
     again = leaves_of(second)
     spreads = [
         (target, spread)
@@ -49,7 +82,7 @@ def why_eager_is_unsteady(
     allowed = _MOST_SPREAD_IN_FLOAT32 if compute == torch.float32 else _MOST_SPREAD_IN_HALF
     if (summarise(spreads) or 0.0) > allowed:
         index, name = max(spreads, key=lambda entry: entry[1])[0].key
-        return f"{name} differs between two eager runs on call {index + 1}, beyond rounding"
+        return f"{name} differs between two eager runs on {step_name} {index + 1}, beyond rounding"
     return None
 
 

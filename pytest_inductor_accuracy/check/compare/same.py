@@ -8,7 +8,7 @@ from pytest_inductor_accuracy.check.compare.comparison import Mismatch, rmse_lin
 from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.copying import has_plain_storage
+from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 

@@ -23,7 +23,8 @@ from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import REWRITE
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate_graph
 from pytest_inductor_accuracy.tensors.graphs.plan import Plan, Step
 from pytest_inductor_accuracy.tensors.graphs.wrapper import observed, source_of
@@ -52,7 +53,7 @@ class Audit:
     """`StrictCheck` makes one for each compiler that runs a Python wrapper.
 
     Inside `installed`, each graph that is compiled or loaded gets a plan. Each run of the model
-    then goes: `start_run`, `start_call` before each call, and `finish_run`.
+    then goes: `start_run`, `start_step` before each call or yield, and `finish_run`.
     """
 
     def __init__(self, judge: Judge, share_weights: bool, replayed: str | None = None) -> None:
@@ -90,8 +91,8 @@ class Audit:
     def start_run(self) -> None:
         self._tally = Tally(self._judge, self._replayed)
 
-    def start_call(self) -> None:
-        self._tally.call += 1
+    def start_step(self, moment: str) -> None:
+        self._tally.moment = moment
 
     def finish_run(self, references: Sequence[torch.Tensor]) -> KernelReport:
         """`references` are the flat outputs of the model's fp64 run."""
@@ -124,8 +125,11 @@ class Audit:
             list(dict.fromkeys(notes)),
         )
 
-    def _load(self, module: ModuleType, plan: Plan | None) -> None:
+    def _load(self, module: ModuleType | None, plan: Plan | None) -> None:
         self._loaded += 1
+        if module is None:
+            self._notes.append("kernels that are called from C++ or a CUDA graph were not checked")
+            return
         try:
             if plan is None:
                 self._notes.append("the kernels of a graph were not checked; see the cell's log")
@@ -166,7 +170,7 @@ class Audit:
                 with internals.plain_eager():
                     kept = _kept(args)
                 self._captures[key] = Capture(graph, compiled, kept, torch.is_grad_enabled())
-            return compiled(*args)
+            return invoke(compiled, args)
 
         return noting_calls
 

@@ -56,14 +56,20 @@ class Verdict:
     @property
     def bands(self) -> list[tuple[Yardstick, Deviation, Limit]]:
         """For floats. `Yardstick` says why there may be two."""
-        return [
-            (
-                stick,
-                own,
-                stick.limit([s[band] for s in self._samples], self.multiplier, self.compute, 0.0),
+        bands = []
+        for band, (stick, own) in enumerate(self._measured):
+            limit = stick.limit(
+                [s[band] for s in self._samples], self.multiplier, self.compute, 0.0
             )
-            for band, (stick, own) in enumerate(self._measured)
-        ]
+            bands.append((stick, limit.excusing(own), limit))
+        return bands
+
+    @property
+    def values(self) -> tuple[torch.Tensor, ...]:
+        """The kernel's result, eager's and the reference's, in their shape."""
+        runs = (self.numbers.clone(), self.eager, self.reference)
+        fits = len(self.numbers) == self.observed.numel()
+        return tuple(run.view(self.observed.shape) if fits else run for run in runs)
 
     @property
     def worst_band(self) -> tuple[Yardstick, Deviation, Limit]:

@@ -18,12 +18,13 @@ from pytest_inductor_accuracy.check.kernels import arithmetic
 from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
 from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
 from pytest_inductor_accuracy.check.runs.program import direction
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic
 from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Role
 from pytest_inductor_accuracy.tensors.internals import without_autocast
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
+from pytest_inductor_accuracy.tensors.subclasses import plain_parts
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
 # of float32, in which Inductor folds some constants.
@@ -132,9 +133,10 @@ class Rewrites:
         values |= {
             f"input {index}": arg
             for index, (arg, before) in enumerate(zip(args, given, strict=True))
-            if f"input {index}" in inputs and not bool((arg == before).all())
+            if f"input {index}" in inputs and _differ(arg, before)
         }
-        return {name: comparable_numbers(v.detach().reshape(-1)) for name, v in values.items()}
+        parts = (part for name, value in values.items() for part in plain_parts(value, name))
+        return {name: comparable_numbers(part.detach().reshape(-1)) for name, part in parts}
 
     def _is_shared(self, arg: Any) -> bool:
         return self._share_weights and isinstance(arg, torch.nn.Parameter)
@@ -194,6 +196,11 @@ def _doubts(final: Values, captured: Values) -> dict[str, _Doubt]:
 def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:
     alike = (each.to(numbers.device) for each in references if each.shape == numbers.shape)
     return any(not _Doubt(numbers.double(), each.double()).remains for each in alike)
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pairs = zip(plain_parts(first), plain_parts(second), strict=True)
+    return not all(bool((one == other).all()) for (_, one), (_, other) in pairs)
 
 
 def _copy(arg: Any, copier: Copier) -> Any:

@@ -60,8 +60,8 @@ class Tally:
     judge: Judge
     # The name of the kernel whose inputs are to be kept if it is wrong.
     replayed: str | None
-    # The call of the model that is under way, counted from 1.
-    call: int = 0
+    # The step of the run that is under way, such as "call 2".
+    moment: str = ""
     kernel_calls: int = 0
     checked_calls: int = 0
     resolutions: list[float] = field(default_factory=list)

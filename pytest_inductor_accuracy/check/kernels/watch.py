@@ -21,7 +21,7 @@ from pytest_inductor_accuracy.check.kernels.judging import Verdict
 from pytest_inductor_accuracy.check.kernels.tally import KernelCall, Tally
 from pytest_inductor_accuracy.core.result import KERNEL
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.copying import Copier, has_plain_storage
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
 from pytest_inductor_accuracy.tensors.graphs.evaluation import needed_for
 from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Step
 from pytest_inductor_accuracy.tensors.graphs.wrapper import Scope, source_of
@@ -198,7 +198,7 @@ class Watch:
         replay: Replay | None = None,
     ) -> None:
         tally = self._tally
-        when = f"{'in the backward pass of' if self._plan.backward else 'on'} call {tally.call}"
+        when = f"{'in the backward pass of' if self._plan.backward else 'on'} {tally.moment}"
         place = describe_place(self._plan, step, list(operations))
         tally.finding = Finding(
             step.kernel,
@@ -206,6 +206,7 @@ class Watch:
             f"{evidence}\n{place}".strip(),
             source_of(self._graph.module),
             replay if self._saved else None,
+            replay.verdict.values if replay and replay.verdict else (),
         )
 
     def _value(self, holder: Holder, scope: Scope) -> torch.Tensor:

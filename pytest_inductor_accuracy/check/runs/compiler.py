@@ -14,23 +14,40 @@ import torch
 from pytest_inductor_accuracy.check.kernels.audit import Audit
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.runs.plan import Dimensions
+from pytest_inductor_accuracy.check.runs.program import compiled_by
 from pytest_inductor_accuracy.check.subject import Calls
+from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import dynamo, internals
 from pytest_inductor_accuracy.tensors.calls import split_inputs
 from pytest_inductor_accuracy.tensors.graphs import plan_format
 from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
+
+_INDUCTOR_CONFIG = "_inductor.config."
 
 
 def resolve_backend(name: str) -> Any:
     return pkgutil.resolve_name(name) if ":" in name else name
 
 
+def why_no_backend(name: str) -> str | None:
+    if ":" in name:
+        try:
+            return None if callable(resolve_backend(name)) else f"{name} is not a function"
+        except Exception as error:
+            return f"cannot import {name}: {describe_error(error)}"
+    if name in (registered := internals.registered_backends()):
+        return None
+    hint = suggest(name, registered)
+    return f"no backend is registered as {name!r}.{hint} Give your own as module:function."
+
+
 class Compiler:
     """torch.compile, or AOTInductor, set up for one compiled run.
 
     A protocol's `compiler()` makes it. Inside `active()`, call `compile` and then what it returns:
-    kernels are built on the first call, not before. Afterwards, read `counters` and `symbolic`.
+    kernels are built on the first call, not before. Afterwards, read `counters`, `symbolic`
+    and `census`.
     """
 
     def __init__(
@@ -46,6 +63,7 @@ class Compiler:
         self.dynamic = dynamic
         self._protocol_settings = protocol_settings or {}
         self._packages: list[_Package] = []
+        self.census = dynamo.Census()
         self.audit = audit if self.calls_kernels_from_python else None
 
     @property
@@ -54,8 +72,12 @@ class Compiler:
         elsewhere = ("cpp_wrapper", "fx_wrapper", "triton.cudagraphs")
         return self._config.wrapper != "aoti" and not any(map(settings.get, elsewhere))
 
+    @property
+    def backend(self) -> Any:
+        return self._options.backend_function or resolve_backend(self._config.backend)
+
     def inductor_settings(self) -> dict[str, Any]:
-        config = self._config
+        config, by_path = self._config, self._options.torch_config.items()
         return {
             "fallback_random": True,  # Draws the random numbers that eager draws.
             "cpp_wrapper": config.wrapper == "cpp",
@@ -64,17 +86,31 @@ class Compiler:
             **(internals.max_autotune_options() if config.max_autotune else {}),
             **self._protocol_settings,
             **self._options.inductor_config,
+            **{
+                path.removeprefix(_INDUCTOR_CONFIG): value
+                for path, value in by_path
+                if path.startswith(_INDUCTOR_CONFIG)
+            },
         }
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with (
-            internals.fresh_compiler(self.inductor_settings(), self._cache_tag()),
-            self.audit.installed(self._reuses_graphs()) if self.audit else contextlib.nullcontext(),
-        ):
+        with contextlib.ExitStack() as patches:
+            enter = patches.enter_context
+            enter(internals.fresh_compiler(self.inductor_settings(), self._cache_tag()))
+            enter(internals.patched_settings(self._options.torch_config))
+            if self.audit:
+                enter(self.audit.installed(self._reuses_graphs()))
+            if self._config.wrapper != "aoti":
+                enter(self.census.taken())
+            if self._config.backend != "inductor":
+                enter(dynamo.standing_in_for_inductor(self.backend))
             yield
 
-    def compile(self, function: Callable[..., Any], calls: Calls) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], calls: Calls, own: Callable[[Any], Any] | None = None
+    ) -> Callable[..., Any]:
+        """`own` is a workload's way to compile a module. It takes the place of ours."""
         if self._config.wrapper == "aoti":
             assert isinstance(function, torch.nn.Module)
             return lambda *args, **kwargs: self._run_package(function, kwargs or args)
@@ -82,7 +118,16 @@ class Compiler:
             for path, tensor in tensors_in(inputs):
                 for dim in self.dynamic.get(path, ()):
                     internals.mark_dynamic(tensor, dim)
-        compiled = torch.compile(function, backend=resolve_backend(self._config.backend))
+        compiled: Callable[..., Any]
+        if own is None:
+            fullgraph = self._config.fullgraph
+            compiled = torch.compile(function, backend=self.backend, fullgraph=fullgraph)
+        else:
+            assert isinstance(function, torch.nn.Module)
+            compiled = compiled_by(own, function)
+        if not callable(compiled):
+            kind = type(compiled).__name__
+            raise BadWorkload(f"compile must return what to call, or None, and not a {kind}")
         if not self._config.cudagraphs:
             return compiled
 
@@ -118,7 +163,9 @@ class Compiler:
             config = dataclasses.replace(config, shape="static")
         # A graph that was stored without a plan, or with another release's, cannot be checked.
         plans = f" {plan_format()}" if self.audit else ""
-        return f"{options.graph_cache_key} {config.name} {options.threads}{plans}"
+        # Inductor's own key leaves out most config modules.
+        settings = f" {sorted(options.torch_config.items())}" if options.torch_config else ""
+        return f"{options.graph_cache_key} {config.name} {options.threads}{plans}{settings}"
 
     def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
         package = next((known for known in self._packages if known.accepts(inputs)), None)

@@ -1,9 +1,10 @@
 """The eager runs of the strict protocol: the first, the second, and those with jittered weights."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,9 +19,10 @@ from pytest_inductor_accuracy.check.runs.observation import (
 )
 from pytest_inductor_accuracy.check.runs.plan import at_least_two, further_calls
 from pytest_inductor_accuracy.check.runs.recorder import observe
-from pytest_inductor_accuracy.check.subject import Calls, Instance, Subject
+from pytest_inductor_accuracy.check.subject import Calls, Subject
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.tensors.dynamo import EagerOperators, uncompiled
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 log = logging.getLogger(__name__)
@@ -35,13 +37,6 @@ class EagerRuns:
     # The dtype of each random draw, for the reference to draw the same numbers.
     random_dtypes: list[torch.dtype]
     notes: list[str]
-
-
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Keeps a run eager even if the model calls torch.compile itself."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
@@ -73,6 +68,23 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
         return []
 
 
+def count_operators(subject: Subject) -> int:
+    """How many the calls to the model run in eager, without their backward passes."""
+    instance, operators = subject.instance(), EagerOperators()
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        with operators:
+            return instance.model(*args, **kwargs)
+
+    try:
+        with uncompiled():
+            observe(subject, instance, counted)
+    except Exception:
+        log.warning("the operators could not be counted", exc_info=True)
+        return 0
+    return operators.count
+
+
 def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
     """Planning needs a run, since only eager can tell whether the model takes another size."""
     notes = []
@@ -86,6 +98,9 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
         except Exception as error:
             why = describe_error(error)
             notes.append(f"only one size was tried; give another in more_inputs ({why})")
+    # A program that yields several times has made its own later calls.
+    if given.workload.program and len(first := observe(given, given.instance())) != 1:
+        return given, first, notes
     subject = given.with_calls(at_least_two(given.calls))
     return subject, observe(subject, subject.instance()), notes
 
@@ -99,7 +114,7 @@ def _drew_random_numbers(subject: Subject) -> bool:
 
 def _repeats_exactly(subject: Subject, first: Snapshot) -> bool:
     instance = subject.instance()
-    (again,) = observe(subject, Instance(instance.model, instance.calls[:1]))
+    (again,) = observe(subject, dataclasses.replace(instance, calls=instance.calls[:1]))
     return first.leaves.keys() == again.leaves.keys() and all(
         same_leaf(leaf, again.leaves[name]) for name, leaf in first.leaves.items()
     )

@@ -9,9 +9,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, schema, tree_map_only
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
 aten = torch.ops.aten
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
+# How far float32 arithmetic may be off ahead of a cast, as a share of the value and of the RMS.
+_NUDGE = 8 * torch.finfo(torch.float32).eps
 _NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
 _CONVOLUTIONS = (
     *(torch.conv1d, torch.conv2d, torch.conv3d),
@@ -36,6 +39,11 @@ class RandomDtypes(TorchDispatchMode):
         super().__init__()
         self.dtypes: list[torch.dtype] = []
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would not trace the body of a scan, which it does in plain eager too."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "overloadpacket", None) in _RANDOM:
@@ -47,12 +55,23 @@ class Float64(TorchDispatchMode):
     """Runs every operator in float64, whatever dtype the weights have or the model asks for.
 
     With float32 as `dtype`, it runs them all in that instead.
+
+    With `keeps_casts`, a cast to a dtype below float32 still rounds. `nudge`, 1 or -1, then moves
+    the value a little before that, to where a correct float32 run might have had it.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(
-        self, random_dtypes: Iterable[torch.dtype], dtype: torch.dtype = torch.float64
+        self,
+        random_dtypes: Iterable[torch.dtype],
+        dtype: torch.dtype = torch.float64,
+        keeps_casts: bool = False,
+        nudge: int = 0,
     ) -> None:
         super().__init__()
+        self._keeps_casts, self._nudge = keeps_casts, nudge
+        self.kept_a_cast = False
         self.dtype = dtype
         self._wider = {**dict.fromkeys(_NARROW, dtype), torch.complex64: dtype.to_complex()}
         self._random_dtypes = iter(random_dtypes)
@@ -63,11 +82,18 @@ class Float64(TorchDispatchMode):
         return tensor.to(self._wider[tensor.dtype]) if narrow else tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "overloadpacket"):
+            raise NotImplementedError(f"the body of {func.__name__} cannot be forced to float64")
         kwargs = dict(kwargs or {})
+        if any(isinstance(arg, torch.Tensor) and _is_quantized_wrapper(arg) for arg in args):
+            return NotImplemented  # It turns the call into plain operators, which come back here.
         if func is aten.view.dtype and args[0].dtype in self._wider.values():
             raise NotImplementedError("the model reinterprets the bits of a float")
         if func.is_view:
             return func(*args, **kwargs)
+        if self._keeps_casts and _is_narrowing_cast(func, args, kwargs):
+            self.kept_a_cast = True
+            return self.widen(func(self._nudged(args[0]), **kwargs))
         if func.overloadpacket in _RANDOM:
             dtype = next(self._random_dtypes, None)
             if dtype in _NARROW:
@@ -88,6 +114,13 @@ class Float64(TorchDispatchMode):
         if args and result is wide_args[0] and result is not args[0]:
             return args[0].copy_(result)  # An in-place operator, on a tensor that stayed narrow.
         return result
+
+    def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._nudge:
+            return tensor
+        size = tensor.abs().nan_to_num(0.0, 0.0)
+        moved = tensor + self._nudge * _NUDGE * (size + size.square().mean().sqrt())
+        return torch.where(tensor.float() == tensor, tensor, moved)  # Exact values are inputs.
 
     def _draw_as_eager_did(
         self, func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
@@ -128,6 +161,18 @@ def in_float64(mode: Float64) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(default)
+
+
+def _is_narrowing_cast(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    dtype = kwargs.get("dtype")
+    if func is not aten._to_copy.default or dtype is None or not dtype.is_floating_point:
+        return False
+    return bool(dtype.itemsize < torch.float32.itemsize and args[0].dtype == torch.float64)
+
+
+def _is_quantized_wrapper(tensor: torch.Tensor) -> bool:
+    """One that could not be widened as a whole."""
+    return tensor.dtype in _NARROW and is_wrapper(tensor)
 
 
 def _to_float32(tensor: torch.Tensor) -> torch.Tensor:

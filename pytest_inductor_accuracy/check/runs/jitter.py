@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from pytest_inductor_accuracy.tensors.copying import has_plain_storage
+from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
+from pytest_inductor_accuracy.tensors.subclasses import plain_parts
 
 # The share of the weights that is moved. It is enough to change the roundings in every later layer.
 # In half precision, a larger share would add so much noise that real faults would pass.
@@ -17,7 +18,8 @@ def jitterable_weights(model: torch.nn.Module) -> list[torch.Tensor]:
     # Inputs are left alone: users put them on ties and edges on purpose.
     return [
         weight.data
-        for weight in model.parameters()
+        for parameter in model.parameters()
+        for _, weight in plain_parts(parameter)
         if weight.dtype in _BITS and has_plain_storage(weight) and 0 not in weight.stride()
     ]
 

@@ -1,18 +1,20 @@
 """The values that a run leaves behind for the comparison."""
 
+import dataclasses
 import enum
+import math
 import numbers
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.tensors.aliasing import Aliases
-from pytest_inductor_accuracy.tensors.leaves import (
-    Container,
-    Opaque,
-)
+from pytest_inductor_accuracy.tensors.leaves import Container, Opaque
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts
 
 
 class Kind(enum.Enum):
@@ -36,6 +38,26 @@ class Leaf:
     shape: tuple[int, ...] = ()
     stride: tuple[int, ...] | None = None
     opaque: bool = False
+    # For an exception, its type and message. A compiled kernel words those in its own way.
+    error: str | None = None
+    # Set for a gradient that is None. Its numbers are then zeros.
+    missing: bool = False
+    # For a weight, its numbers when the run began.
+    start: torch.Tensor | None = None
+
+    @property
+    def is_updated_weight(self) -> bool:
+        if self.start is None or self.numbers is None or self.start is self.numbers:
+            return False
+        return not self.start.equal(self.numbers)
+
+    @property
+    def value(self) -> Any:
+        """For a debugger: the numbers in their shape, or else the words for it."""
+        if self.numbers is None:
+            return self.error or self.form
+        is_complex = self.numbers.numel() != math.prod(self.shape)
+        return self.numbers.view((*self.shape, 2) if is_complex else self.shape)
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,7 @@ def leaves_of(observation: Observation) -> dict[Key, Leaf]:
 
 def share_equal_leaves(first: Observation, second: Observation) -> Observation:
     """Saves memory: where the two runs agree, `second` is made to point at the leaf of `first`."""
-    for known, snapshot in zip(first, second, strict=True):
+    for known, snapshot in zip(first, second, strict=False):
         for name, leaf in snapshot.leaves.items():
             if name in known.leaves and same_leaf(leaf, known.leaves[name]):
                 snapshot.leaves[name] = known.leaves[name]
@@ -81,7 +103,21 @@ def same_leaf(first: Leaf, second: Leaf) -> bool:
     return torch.allclose(first.numbers, second.numbers, rtol=0, atol=0, equal_nan=True)
 
 
+def make_leaves(kind: Kind, value: Any, path: str) -> Iterator[tuple[str, Leaf]]:
+    """One leaf, or for a tensor subclass one for each plain tensor inside."""
+    if not isinstance(value, torch.Tensor) or not is_wrapper(value):
+        yield path, make_leaf(kind, value)
+        return
+    # Eager waits for the result of a collective when it is used, and a compiled graph at its end.
+    wrapper = "" if hasattr(value, "trigger_wait") else f" in a {type(value).__name__}"
+    for name, part in plain_parts(value, path):
+        leaf = make_tensor_leaf(kind, part.detach())
+        yield name, dataclasses.replace(leaf, form=leaf.form + wrapper)
+
+
 def make_leaf(kind: Kind, value: Any) -> Leaf:
+    if isinstance(value, BaseException):
+        return Leaf(kind, "an exception", error=describe_error(value))
     if isinstance(value, Container | Opaque):
         return Leaf(kind, f"a {value.type_name}", opaque=isinstance(value, Opaque))
     if isinstance(value, torch.Tensor):
@@ -103,6 +139,8 @@ def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Lea
         return Leaf(kind, "a meta tensor", opaque=True)
     form = f"a {tensor.dtype} tensor on {tensor.device.type}"
     stride = None
+    if type(tensor) is not torch.Tensor and not tensor.is_nested:
+        tensor = tensor.as_subclass(torch.Tensor)
     if tensor.is_nested:
         form += f", nested shapes {[tuple(part.shape) for part in tensor.unbind()]}"
         tensor = torch.cat([part.flatten() for part in tensor.unbind()])

@@ -6,7 +6,7 @@ import torch
 
 from pytest_inductor_accuracy.check.subject import Calls
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.copying import Copier
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # For each input tensor, by its path, the dimensions to compile as symbolic.

@@ -5,15 +5,17 @@ are copied with it.
 """
 
 import contextlib
+import copy
+import functools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.calls import as_given, invoke
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # A direction is a whole number of steps, from -16 to 15, plus a half. Even bfloat16 holds that.
@@ -28,7 +30,7 @@ def call_in_turn(
     autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     loss_of: Callable[[Any], Any] | None = None,
     backward: Callable[[Any, Any], None] | None = None,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Make each call, and then its backward pass if `backward` is given. Yield the outputs.
 
     It is a generator, so that its caller can look at the model between calls. The caller seeds
@@ -42,6 +44,58 @@ def call_in_turn(
             backward(outputs, loss)
         yield outputs
         del outputs, loss  # They would otherwise hold their memory during the next call.
+
+
+def run_program(
+    program: Callable[..., Any], model: Any, calls: Iterable[Any]
+) -> Generator[Any, None, None]:
+    """Run a workload's program once for each call's inputs, and pass on what it yields."""
+    for inputs in calls:
+        steps = invoke(functools.partial(program, model), inputs)
+        if not isinstance(steps, Iterator):
+            kind = type(steps).__name__
+            raise TypeError(f"program must yield what is to be compared, not return a {kind}")
+        yield from steps
+
+
+def compiled_by(own: Callable[[Any], Any], model: torch.nn.Module) -> Any:
+    """What to call, after a workload's own `compile` function has had the model."""
+    compiled = own(as_given(model))
+    return model if compiled is None else compiled
+
+
+def stand_in(
+    model: torch.nn.Module,
+    forward: Callable[..., Any],
+    autocast: Callable[[], contextlib.AbstractContextManager[Any]] | None,
+) -> Any:
+    """What a program gets as its model. A call to it goes to `forward`, under autocast.
+
+    In all else it is the model, whose attributes it shares. So its names are the same in every
+    run, and a method such as `generate` calls the compiled model, as it calls `self`.
+    """
+    if forward is model and autocast is None:
+        return as_given(model)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if autocast is None:
+            return forward(*args, **kwargs)
+        with autocast():
+            return forward(*args, **kwargs)
+
+    kind = type(model)
+    members = {
+        "__call__": call,
+        "__deepcopy__": lambda self, memo: copy.deepcopy(model, memo),
+        "__module__": kind.__module__,
+    }
+    if as_given(model) is not model:
+        members["__getattr__"] = lambda self, name: getattr(
+            model if hasattr(model, name) else as_given(model), name
+        )
+    twin: Any = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    object.__setattr__(twin, "__dict__", vars(model))
+    return twin
 
 
 def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
@@ -63,4 +117,7 @@ def direction(name: str, output: torch.Tensor) -> torch.Tensor:
     steps = generator.integers(-reach, reach, size=tuple(output.shape), dtype=np.int8)
     halvings = min(_MOST_HALVINGS, round(math.log2(max(output.numel(), 1)) / 2))
     scale = 2.0 ** -(_DIRECTION_BITS + halvings)
-    return (torch.as_tensor(steps).to(output.device, output.dtype) + 0.5) * scale
+    values = (torch.as_tensor(steps).to(output.device, output.dtype) + 0.5) * scale
+    if hasattr(output, "device_mesh"):  # The gradient of a DTensor must be one too.
+        return type(output).from_local(values, output.device_mesh)  # type: ignore[attr-defined,no-any-return]
+    return values

@@ -1,5 +1,7 @@
-"""Runs a model, and records all that its caller could see after each call."""
+"""Runs a model, and records all that its caller could see after each call or yield."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,16 +13,22 @@ from pytest_inductor_accuracy.check.runs.observation import (
     Leaf,
     Observation,
     Snapshot,
-    make_leaf,
+    make_leaves,
     make_tensor_leaf,
     same_leaf,
 )
-from pytest_inductor_accuracy.check.runs.program import backpropagate, call_in_turn
+from pytest_inductor_accuracy.check.runs.program import (
+    backpropagate,
+    call_in_turn,
+    run_program,
+    stand_in,
+)
 from pytest_inductor_accuracy.check.subject import Instance, Subject
 from pytest_inductor_accuracy.core.workload import Inputs
+from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.aliasing import Aliases, find_aliases
-from pytest_inductor_accuracy.tensors.copying import has_plain_storage
-from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in, walk
+from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
+from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in, walk, weight_names
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 
@@ -29,85 +37,109 @@ def observe(
     instance: Instance,
     forward: Callable[..., Any] | None = None,
     autocast: bool = True,
+    after_step: Callable[[], None] = lambda: None,
 ) -> Observation:
     """Make every call, through `forward` if given and otherwise to the model itself."""
     seed_everything(subject.options.seed)
-    training = subject.config.training
+    training, model = subject.config.training, instance.model
+    forward = model if forward is None else forward
+    region = None
+    if autocast and subject.precision.autocast:
+        region = functools.partial(torch.autocast, subject.device.kind, subject.precision.autocast)
     recorder = _Recorder(subject, instance)
-    program = call_in_turn(
-        instance.model if forward is None else forward,
-        instance.calls,
-        functools.partial(
-            subject.device.autocast, subject.precision.autocast if autocast else None
-        ),
-        subject.loaded.workload.loss,
-        recorder.backward if training else None,
-    )
-    with torch.set_grad_enabled(training):
-        return list(map(recorder.record, program))
+    calls = map(recorder.expect, instance.calls)
+    if program := subject.workload.program:
+        steps = run_program(program, stand_in(model, forward, region), calls)
+    else:
+        backward = recorder.backward if training else None
+        steps = call_in_turn(
+            forward, calls, region or contextlib.nullcontext, instance.loss, backward
+        )
+    observation = []
+    # Closing a program that was cut short lets it leave the `with` blocks that it is in.
+    with torch.set_grad_enabled(training), contextlib.closing(steps):
+        for snapshot in map(recorder.record, steps):
+            observation.append(snapshot)
+            after_step()
+    return observation
 
 
 class _Recorder:
-    """Takes the snapshots of one run. For each call, `backward` comes first and then `record`."""
+    """Takes the snapshots of one run.
+
+    For each call, `expect` comes first, then `backward` in training, and then `record`. For a
+    program, `expect` is followed by a `record` for each yield.
+    """
 
     def __init__(self, subject: Subject, instance: Instance) -> None:
         self._subject = subject
         self._model = instance.model
-        self._state = _StateWatcher(instance.model, subject)
-        self._later_calls = iter(instance.calls)
+        self._watcher = _StateWatcher(instance.model, subject)
+        self._state = self._watcher.leaves()
+        self._inputs: Inputs = ()
+        self._before: dict[str, Leaf] = {}
         self._outputs: dict[str, Leaf] | None = None
         self._previous_outputs: dict[str, torch.Tensor] = {}
-        self._await_call(self._state.leaves())
+
+    def expect(self, inputs: Inputs) -> Inputs:
+        """Note how things stand before a call, to tell afterwards what it changed."""
+        self._inputs = inputs
+        self._before = self._state | self._copy(Kind.INPUT, inputs, "inputs")
+        return inputs
 
     def backward(self, outputs: Any, loss: torch.Tensor | None) -> None:
         # The outputs are copied first, because a backward pass may overwrite them.
-        self._outputs = _copy_leaves(Kind.OUTPUT, outputs, "output")
+        self._outputs = self._copy(Kind.OUTPUT, outputs, "output")
         backpropagate(outputs, loss)
 
     def record(self, outputs: Any) -> Snapshot:
-        leaves = self._outputs or _copy_leaves(Kind.OUTPUT, outputs, "output")
-        if self._subject.config.training:
-            leaves |= _take_gradients(self._model, self._inputs)
+        leaves = self._outputs or self._copy(Kind.OUTPUT, outputs, "output")
+        leaves |= self._gradients()
         self._subject.device.synchronize()
-        state = self._state.leaves()
-        before, after = self._before, state | _copy_leaves(Kind.INPUT, self._inputs, "inputs")
+        self._state = self._watcher.leaves()
+        before, after = self._before, self._state | self._copy(Kind.INPUT, self._inputs, "inputs")
         mutated = frozenset(n for n in before if n in after and not same_leaf(before[n], after[n]))
-        snapshot = Snapshot(leaves | after, self._aliases(outputs), mutated)
-        self._await_call(state)
-        return snapshot
+        self._before, self._outputs = after, None
+        return Snapshot(leaves | after, self._aliases(outputs), mutated)
 
-    def _await_call(self, state: dict[str, Leaf]) -> None:
-        """Note how things stand before the next call, to tell afterwards what it changed."""
-        self._inputs: Inputs = next(self._later_calls, ())
-        self._before = state | _copy_leaves(Kind.INPUT, self._inputs, "inputs")
-        self._outputs = None
+    def _copy(self, kind: Kind, value: Any, path: str) -> dict[str, Leaf]:
+        names = weight_names(self._model) if self._subject.workload.program else None
+        parts = walk(value, path, names=names)
+        return dict(leaf for name, part in parts for leaf in make_leaves(kind, part, name))
+
+    def _gradients(self) -> dict[str, Leaf]:
+        """They are cleared afterwards, unless a program is in charge of them."""
+        program, training = self._subject.workload.program, self._subject.config.training
+        if not (training or program):
+            return {}
+        sources = [*tensors_in(self._model, "model"), *tensors_in(self._inputs, "inputs")]
+        sources = [(name, t) for name, t in sources if t.requires_grad and t.is_leaf]
+        if not training and all(tensor.grad is None for _, tensor in sources):
+            return {}
+        gradients = {}
+        for name, tensor in sources:
+            # A compiled backward may give zeros where eager gives no gradient.
+            missing = tensor.grad is None
+            gradient = torch.zeros_like(tensor) if missing else tensor.grad
+            for path, leaf in make_leaves(Kind.GRADIENT, gradient, f"{name}.grad"):
+                gradients[path] = dataclasses.replace(leaf, missing=missing)
+        for _, tensor in () if program else sources:
+            tensor.grad = None
+        return gradients
 
     def _aliases(self, outputs: Any) -> Aliases:
         returned = dict(tensors_in(outputs, "output"))
-        others = dict(tensors_in(self._inputs, "inputs")) | self._state.tensors()
+        others = dict(tensors_in(self._inputs, "inputs")) | self._watcher.tensors()
         aliases = find_aliases(returned, others | self._previous_outputs)
-        if not self._subject.config.cudagraphs:  # They reuse their output memory by design.
+        # CUDA graphs reuse their output memory by design.
+        if not (self._subject.config.cudagraphs or internals.has_cuda_graphs()):
+            step = self._subject.step_name
             self._previous_outputs = {
-                f"the previous call's {name}": tensor.detach() for name, tensor in returned.items()
+                f"the previous {step}'s {name}": tensor.detach()
+                for name, tensor in returned.items()
+                if has_plain_storage(tensor)
             }
         return aliases
-
-
-def _copy_leaves(kind: Kind, value: Any, path: str) -> dict[str, Leaf]:
-    return {name: make_leaf(kind, part) for name, part in walk(value, path)}
-
-
-def _take_gradients(model: torch.nn.Module, inputs: Inputs) -> dict[str, Leaf]:
-    sources = [*tensors_in(model, "model"), *tensors_in(inputs, "inputs")]
-    sources = [(name, t) for name, t in sources if t.requires_grad and t.is_leaf]
-    gradients = {
-        # A compiled backward may give zeros where eager gives no gradient.
-        f"{name}.grad": make_leaf(Kind.GRADIENT, torch.zeros_like(t) if t.grad is None else t.grad)
-        for name, t in sources
-    }
-    for _, tensor in sources:
-        tensor.grad = None
-    return gradients
 
 
 class _StateWatcher:
@@ -116,20 +148,29 @@ class _StateWatcher:
     def __init__(self, model: torch.nn.Module, subject: Subject) -> None:
         self._model = model
         self._watch_weights = not subject.loaded.read_only_weights
-        self._given = dict(tensors_in(subject.model, "model"))
+        # These are never written to, so a weight that equals one needs no copy.
+        self._given = {} if subject.is_borrowed else dict(tensors_in(subject.model, "model"))
         self._last: dict[str, Leaf] = {}
 
     def leaves(self) -> dict[str, Leaf]:
         current = {}
-        for name, value in self._values():
-            if isinstance(value, torch.nn.Parameter) and not self._watch_weights:
+        for path, value in self._values():
+            is_weight = isinstance(value, torch.nn.Parameter)
+            if is_weight and not self._watch_weights:
                 continue
-            given, last = self._given.get(name), self._last.get(name)
-            if isinstance(value, torch.nn.Parameter) and given is not None and _equal(value, given):
-                leaf = make_tensor_leaf(Kind.STATE, given.detach(), copy=False)
+            given = self._given.get(path)
+            if is_weight and given is not None and _equal(value, given):
+                leaves = {path: make_tensor_leaf(Kind.STATE, given.detach(), copy=False)}
             else:
-                leaf = make_leaf(Kind.STATE, value)
-            current[name] = last if last is not None and same_leaf(leaf, last) else leaf
+                leaves = dict(make_leaves(Kind.STATE, value, path))
+            for name, leaf in leaves.items():
+                last = self._last.get(name)
+                if last is not None and same_leaf(leaf, last):
+                    leaf = last
+                elif is_weight:
+                    start = last.start if last and last.shape == leaf.shape else leaf.numbers
+                    leaf = dataclasses.replace(leaf, start=start)
+                current[name] = leaf
         self._last = current
         return current
 
@@ -137,8 +178,12 @@ class _StateWatcher:
         return {name: value for name, value in self._values() if isinstance(value, torch.Tensor)}
 
     def _values(self) -> Iterator[tuple[str, Any]]:
-        yield from tensors_in(self._model, "model")
-        yield from ((f"model.{name}", value) for name, value in attribute_state(self._model))
+        registered = list(tensors_in(self._model, "model"))
+        yield from registered
+        weights = {id(t) for _, t in registered if isinstance(t, torch.nn.Parameter)}
+        for name, value in attribute_state(self._model):
+            if id(value) not in weights:
+                yield f"model.{name}", value
 
 
 def _equal(weight: torch.Tensor, given: torch.Tensor) -> bool:

@@ -25,6 +25,8 @@ class Reference:
     name: str
     # Why it is less than a plain fp64 run, if it is.
     note: str | None = None
+    # For a model that rounds on purpose, two more runs: values near a tie round up, and then down.
+    nudged: Sequence[Observation] = ()
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,14 @@ def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Ref
     for attempt in _attempts(subject):
         name = attempt.name
         try:
-            # Draws beyond the recorded ones come from a generator of the model's own.
-            draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
-            mode = Float64(draws) if attempt.forced else None
+            mode = _mode(subject, random_dtypes) if attempt.forced else None
             observation = _run(subject, attempt, mode)
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
                 note = "those operators have no fp64 kernel, and ran in float32"
-            return Reference(observation, name, note)
+            nudges = (1, -1) if mode and mode.kept_a_cast else ()
+            nudged = [_run(subject, attempt, _mode(subject, random_dtypes, n)) for n in nudges]
+            return Reference(observation, name, note, nudged)
         except Exception as error:
             # A full card leaves the host to try. A full host leaves nothing.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
@@ -74,6 +76,14 @@ def _attempts(subject: Subject) -> Iterator[_Attempt]:
         yield _Attempt("fp64 weights and inputs", torch.float64, forced=False)
     if subject.precision.compute != torch.float32:
         yield _Attempt("float32", torch.float32, forced=False)
+
+
+def _mode(subject: Subject, random_dtypes: Sequence[torch.dtype], nudge: int = 0) -> Float64:
+    # Draws beyond the recorded ones come from a generator of the model's own.
+    draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
+    # A cast that a float32 model asks for is part of its meaning. In half precision, casts are
+    # where the precision comes from.
+    return Float64(draws, keeps_casts=subject.precision.compute == torch.float32, nudge=nudge)
 
 
 def _run(subject: Subject, attempt: _Attempt, mode: Float64 | None) -> Observation:

@@ -32,7 +32,7 @@ def run_steps(
     """The results of the last iteration."""
     seed_everything(subject.options.seed)
     model, training = instance.model, subject.config.training
-    step = _training_step(subject, rules, model) if training else _inference_step(subject)
+    step = _training_step(subject, rules, instance) if training else _inference_step(subject)
     calls = [(model, instance.calls[0], n == ITERATIONS) for n in range(1, ITERATIONS + 1)]
     with torch.set_grad_enabled(training):
         *_, results = call_in_turn(compile_step(step), calls)
@@ -69,10 +69,10 @@ def _inference_step(subject: Subject) -> Step:
     return step
 
 
-def _training_step(subject: Subject, rules: UpstreamRules, trained: torch.nn.Module) -> Step:
+def _training_step(subject: Subject, rules: UpstreamRules, instance: Instance) -> Step:
     autocast, divisor = _autocast(subject), rules.loss_divisor
-    loss_of = subject.loaded.workload.loss or internals.reduce_to_scalar_loss
-    optimizer = _optimizer(rules, trained) if _optimizes(subject, rules) else None
+    loss_of = instance.loss or internals.reduce_to_scalar_loss
+    optimizer = _optimizer(rules, instance.model) if _optimizes(subject, rules) else None
 
     def step(model: torch.nn.Module, inputs: Inputs, last: bool) -> Any:
         own = internals.clone_inputs(inputs)

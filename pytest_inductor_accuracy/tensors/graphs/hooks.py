@@ -13,7 +13,7 @@ from unittest import mock
 
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
-from torch._inductor import codecache, pattern_matcher, scheduler
+from torch._inductor import codecache, config, pattern_matcher, scheduler
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 _RECORDING = "accuracy_recording"
 _PLAN = "accuracy_plan"
 
-# Gets a wrapper's module and its plan, or None if no plan could be made.
-OnLoad = Callable[[ModuleType, Plan | None], None]
+# Gets a wrapper's module and its plan, or None if no plan could be made. The module is None if the
+# graph's own options, given to torch.compile, keep its kernels from being watched.
+OnLoad = Callable[[ModuleType | None, Plan | None], None]
 # Gets the graph that Dynamo captured, and a function that compiles it. Returns what Dynamo calls.
 OnCapture = Callable[[fx.GraphModule, Callable[[], Any]], Any]
 
@@ -42,6 +43,10 @@ def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Ite
     plans: dict[str | None, Plan | None] = {}
 
     def load(compiled: Any) -> None:
+        replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
+        if config.cpp_wrapper or config.fx_wrapper or replayed:
+            on_load(None, None)
+            return
         name, stored = getattr(compiled, _PLAN, (None, None))
         plan = plans.get(name)
         if plan is None and stored:

@@ -1,13 +1,18 @@
 """Copies models and inputs to another dtype or device, keeping strides and shared storage."""
 
+import contextlib
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from pytest_inductor_accuracy.tensors import dynamo
+from pytest_inductor_accuracy.tensors.copies.closures import Rebinder
 from pytest_inductor_accuracy.tensors.leaves import attribute_state, children_of, tensors_in
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts, rewrapped
 
 T = TypeVar("T")
 
@@ -20,8 +25,8 @@ class Copier:
     """
 
     def __init__(self, dtype: torch.dtype | None = None, device: torch.device | None = None):
-        self._dtype = dtype
-        self._device = device
+        self.dtype = dtype
+        self.device = device
         self._memo: dict[int, Any] = {}
         self._storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
@@ -34,11 +39,20 @@ class Copier:
         if share_weights:
             for weight in model.parameters():
                 self._memo[id(weight)] = _dress_like(weight, weight.detach())
-        self._register([v for _, v in attribute_state(model) if isinstance(v, torch.Tensor)])
+        self._register(tensors_of(model))
+        self._memo |= {id(context): context for context in dynamo.compile_contexts(model)}
         copied = self.copy(model)
         if copied is model:
             raise TypeError("its __deepcopy__ returns the model itself")
+        for module in model.modules():
+            if (twin := self._memo.get(id(module))) is not None:
+                dynamo.keep_compiled_call(module, twin)
+        Rebinder(self._memo).rebind_copies()
         return copied
+
+    def rebound(self, function: T) -> T:
+        """A function that closes over the copied model where this one closes over the original."""
+        return Rebinder(self._memo).rebound(function)  # type: ignore[no-any-return]
 
     def keep_uncopyable(self, value: Any, _seen: set[int] | None = None) -> None:
         """Make later copies share the parts of `value` that deepcopy refuses, such as a lock.
@@ -60,23 +74,38 @@ class Copier:
     def _can_copy(self, value: Any) -> bool:
         try:
             copy.deepcopy(value, dict(self._memo))
-        except (TypeError, RuntimeError):
+        except Exception:
             return False
         return True
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in tensors:
-            # A lazy parameter has no data yet, and deepcopy knows how to copy it.
-            if id(tensor) not in self._memo and not torch.nn.parameter.is_lazy(tensor):
-                self._memo[id(tensor)] = _dress_like(tensor, self._convert(tensor.detach()))
+        # A lazy parameter has no data yet, and deepcopy knows how to copy it.
+        new = {id(t): t for t in tensors if not torch.nn.parameter.is_lazy(t)}
+        # Tensors that are views of one base stay so, since the compiler treats those specially.
+        relatives = Counter(id(_base_of(tensor)) for tensor in new.values())
+        for tensor in new.values():
+            base = _base_of(tensor)
+            if id(tensor) in self._memo:
+                continue
+            if base is tensor or relatives[id(base)] == 1:
+                self._memo[id(tensor)] = _dress_like(tensor, self._convert(tensor))
+                continue
+            self._register([base])
+            view = self._memo[id(base)].as_strided(
+                tensor.shape, tensor.stride(), tensor.storage_offset()
+            )
+            self._memo[id(tensor)] = _dress_like(tensor, view)
 
     def _convert(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = tensor.dtype
-        if self._dtype is not None and dtype in ORDINARY_FLOATS:
-            dtype = self._dtype
-        elif self._dtype == torch.float64 and dtype.is_complex:
+        if self.dtype is not None and dtype in ORDINARY_FLOATS:
+            dtype = self.dtype
+        elif self.dtype == torch.float64 and dtype.is_complex:
             dtype = torch.complex128
-        device = self._device or tensor.device
+        device = self.device or tensor.device
+        if is_wrapper(tensor):
+            return _converted_wrapper(tensor, dtype, device)
+        tensor = tensor.detach()
         if not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
             return tensor.to(device=device, dtype=dtype, copy=True)
         storage = tensor.untyped_storage()
@@ -93,12 +122,17 @@ class Copier:
         )
 
 
+def tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its weights, its buffers, and the tensors that its modules keep in attributes."""
+    attributes = [value for _, value in attribute_state(model) if isinstance(value, torch.Tensor)]
+    return [*model.parameters(), *model.buffers(), *attributes]
+
+
 def share_state(first: torch.nn.Module, second: torch.nn.Module) -> bool:
     """Whether running one could change the other, through a common module or tensor."""
 
     def places(model: torch.nn.Module) -> set[int]:
-        attributes = [v for _, v in attribute_state(model) if isinstance(v, torch.Tensor)]
-        tensors = (*model.parameters(), *model.buffers(), *attributes)
+        tensors = [part for tensor in tensors_of(model) for _, part in plain_parts(tensor)]
         memory = (
             t.untyped_storage().data_ptr() if has_plain_storage(t) else id(t) for t in tensors
         )
@@ -113,15 +147,43 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
         and tensor.numel() > 0
+        and tensor.untyped_storage().nbytes() > 0  # FSDP frees the memory of gathered weights.
     )
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or else itself. A view with a gradient counts as none."""
+    base = tensor._base
+    if base is None or base.requires_grad or tensor.requires_grad or base.dtype != tensor.dtype:
+        return tensor
+    if not (has_plain_storage(tensor) and has_plain_storage(base)) or tensor.is_conj():
+        return tensor
+    # An assignment to `.data` parts a view from its base.
+    still_shared = base.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+    return base if still_shared and not tensor.is_neg() else tensor
+
+
+def _converted_wrapper(
+    wrapper: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    copied = rewrapped(wrapper, Copier().copy)
+    if copied.device != device:
+        copied = copied.to(device)
+    if copied.dtype != dtype:
+        # Few wrappers know float64. The reference widens the tensors inside as they are used.
+        with contextlib.suppress(Exception) if dtype == torch.float64 else contextlib.nullcontext():
+            copied = copied.to(dtype)
+    return copied
 
 
 def _dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data`, as a parameter if the original is one, and with the original's attributes."""
-    if isinstance(original, torch.nn.Parameter):
-        dressed: torch.Tensor = torch.nn.Parameter(data, original.requires_grad)
-    else:
-        dressed = data.requires_grad_(original.requires_grad)
-    # Attributes carry the user's own mark_dynamic() calls, and libraries' flags.
-    vars(dressed).update({name: copy.copy(value) for name, value in vars(original).items()})
+    if issubclass(type(original), torch.nn.Parameter):
+        data = data.as_subclass(type(original))
+    dressed = data.requires_grad_(original.requires_grad)
+    # Attributes carry the user's own mark_dynamic() calls, and libraries' flags. Those that `data`
+    # has already are a wrapper's contents.
+    for name, value in vars(original).items():
+        if name not in vars(dressed):
+            vars(dressed)[name] = copy.copy(value)
     return dressed

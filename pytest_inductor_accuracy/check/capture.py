@@ -1,0 +1,54 @@
+"""Says how much of a model was compiled, and what kept the rest in eager."""
+
+import dataclasses
+
+from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.eager import count_operators
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import MOSTLY_EAGER, RECOMPILED, Result, Status
+from pytest_inductor_accuracy.tensors import dynamo
+
+# With a smaller share of its operators in graphs, a model ran mostly in eager.
+_LEAST_SHARE = 0.5
+
+
+def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
+    """After the compiled run. It is a pass if that run is worth comparing."""
+    config, breaks = subject.config, compiler.census.graph_breaks
+    result = Result(Status.PASS, counters=compiler.counters(), graph_break_reasons=breaks)
+    listed = "\n".join(map(str, breaks))
+    if config.fullgraph and breaks:  # The model's own calls of torch.compile have allowed them.
+        reason = f"fullgraph allows no graph break: {breaks[0].reason}"
+        return dataclasses.replace(result, status=Status.FAIL_TO_RUN, reason=reason, detail=listed)
+    if not result.counters["unique_graphs"]:
+        reason = "torch.compile captured no graph, so the compiler was not tested"
+        return dataclasses.replace(result, status=Status.NOT_COMPILED, reason=reason, detail=listed)
+    result.symbolic = compiler.symbolic() if config.shape == "dynamic" else None
+    if result.symbolic is False:
+        result.notes.append("no size stayed symbolic, so this cell ran static code")
+    if config.cudagraphs and result.counters["cudagraph_skips"]:
+        result.notes.append("Inductor ran some graphs without cudagraphs")
+    function, graphs = dynamo.most_compiled_function()
+    if graphs > dynamo.DEFAULT_RECOMPILE_LIMIT:
+        result.notes.append(
+            f"{RECOMPILED}{function} was compiled {graphs} times. By default Dynamo gives up "
+            f"after {dynamo.DEFAULT_RECOMPILE_LIMIT}, and runs it in eager; "
+            "TORCH_LOGS=recompiles says why"
+        )
+    share = result.compiled_share = _compiled_share(compiler, subject, result)
+    if share is not None and share < _LEAST_SHARE:
+        why = "only parts of it were given to torch.compile"
+        if breaks:
+            more = f" (and {len(breaks) - 1} more)" if len(breaks) > 1 else ""
+            why = f"{breaks[0]}{more}"
+        result.notes.append(f"{MOSTLY_EAGER}{share:.0%} of its operators ran compiled; {why}")
+    return result
+
+
+def _compiled_share(compiler: Compiler, subject: Subject, result: Result) -> float | None:
+    """None if it is unknown. Counting costs an eager run, which a single whole graph is spared."""
+    in_parts = subject.workload.compile is not None or subject.arrives_compiled
+    if not (in_parts or result.graph_break_reasons or result.counters["fallbacks_to_eager"]):
+        return 1.0
+    in_eager = count_operators(subject) if subject.config.protocol == "strict" else 0
+    return min(1.0, compiler.census.operators_run / in_eager) if in_eager else None

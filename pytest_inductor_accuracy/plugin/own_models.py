@@ -1,0 +1,122 @@
+"""Expands a function that `accuracy_model` declared into models, as pytest would into tests."""
+
+import ast
+import base64
+import contextlib
+import dataclasses
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_inductor_accuracy.core.job import PytestSetup
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a user's model is defined. `Runner` passes it on to the child."""
+
+    file: Path
+    module: str
+    line: int
+    pytest_setup: PytestSetup | None
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    """One parameter set of a declared function."""
+
+    # As in a cell's id, and the last part of that.
+    name: str
+    node_name: str
+    marks: list[pytest.Mark]
+    source: Source
+
+    def is_called(self, name: str) -> bool:
+        """Whether `--model` may name it so: with or without its class and its parameters."""
+        return name in (self.name, self.node_name, *map(_bare, (self.name, self.node_name)))
+
+
+def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) -> Iterator[OwnModel]:
+    """pytest makes its tests, which apply `parametrize` and find the fixtures, but never run."""
+    module = collector.getparent(pytest.Module)
+    assert module is not None
+    classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
+    setup = _pytest_setup(collector.config, module.path)
+    for test in collector._genfunctions(name, getattr(function, "__func__", function)):
+        own_setup = None
+        if classes or _has_fixtures(test):
+            own_setup = setup
+        elif hasattr(test, "callspec"):
+            own_setup = dataclasses.replace(setup, parameters=_literal(test.callspec.params))
+        source = Source(module.path, module.obj.__name__, test.reportinfo()[1] or 0, own_setup)
+        yield OwnModel("::".join([*classes, test.name]), test.name, test.own_markers, source)
+
+
+def pasted_names(collector: pytest.Collector, model: str) -> Iterator[str]:
+    """Yield the configuration names in this model's ids on the command line.
+
+    Such an id runs its cell even if the options do not select that configuration.
+    """
+    for argument in collector.config.args:
+        file, _, rest = argument.partition("::")
+        named, _, config = rest.rpartition("::")
+        path = collector.config.invocation_params.dir / file
+        if named == model and path.resolve() == collector.path.resolve():
+            yield config
+
+
+def _bare(name: str) -> str:
+    return name.partition("[")[0]
+
+
+def _literal(parameters: dict[str, Any]) -> str | None:
+    with contextlib.suppress(Exception):
+        if ast.literal_eval(text := repr(parameters)) == parameters:
+            return text
+    return None
+
+
+def _has_fixtures(test: pytest.Function) -> bool:
+    """Whether it asks for a fixture, or the project gives it one.
+
+    Many installed plugins have an autouse fixture. That alone is not worth starting pytest for.
+    """
+    info, plugins = test._fixtureinfo, test.config.pluginmanager
+    # pytest makes a fixture of its own for each direct parameter.
+    definitions = {n: d[-1].func for n, d in info.name2fixturedefs.items()}
+    direct = {n for n, f in definitions.items() if f.__name__ == "get_direct_param_fixture_func"}
+    if (
+        set(info.argnames) - direct
+        or any(test.iter_markers("usefixtures"))
+        or test.config.getini("usefixtures")
+    ):
+        return True
+    installed = {"_pytest"} | {
+        getattr(plugin, "__name__", "").partition(".")[0]
+        for plugin, _ in plugins.list_plugin_distinfo()
+    }
+    xunit_style = ("_xunit_", "xunit_")  # pytest wraps setup_module and its like in fixtures.
+    return any(
+        name.startswith(xunit_style) or function.__module__.partition(".")[0] not in installed
+        for name, function in definitions.items()
+    )
+
+
+def _pytest_setup(config: pytest.Config, file: Path) -> PytestSetup:
+    """Only what decides how the file is collected. Other options could overwrite a report."""
+    option = config.option
+    arguments = [str(file), f"--rootdir={config.rootpath}", f"--import-mode={option.importmode}"]
+    arguments += [f"--config-file={config.inipath}"] * bool(config.inipath)
+    arguments += [f"--confcutdir={option.confcutdir}"] * bool(option.confcutdir)
+    arguments += ["--noconftest"] * option.noconftest
+    arguments += [word for plugin in option.plugins for word in ("-p", plugin)]
+    arguments += [f"--override-ini={setting}" for setting in option.override_ini or ()]
+    options = {}
+    for name, value in vars(option).items():
+        with contextlib.suppress(Exception):
+            options[name] = base64.b64encode(pickle.dumps(value)).decode()
+    return PytestSetup(arguments, options)

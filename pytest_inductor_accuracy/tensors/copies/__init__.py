@@ -1,0 +1,1 @@
+"""Gives each run a model of its own."""
