@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
+from pytest_inductor_accuracy.core.errors import BadWorkload
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Inputs, Workload, check_multiplier
@@ -69,8 +70,9 @@ def assert_compiles_accurately(
     axes = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper}
     options, evidence = options_from_keywords(workload, axes, device, backend), Evidence()
     result = check_workload(workload, options, multiplier, evidence).clipped()
-    if result.status is Status.SKIPPED and evidence.error:
-        raise evidence.error  # The model's own code asked its test runner for a skip.
+    # A skip is the model's own request to its test runner.
+    if evidence.error and (result.status is Status.SKIPPED or type(evidence.error) is BadWorkload):
+        raise evidence.error
     if result.status is Status.INFRA_ERROR:
         raise RuntimeError(for_terminal(result.reason)) from evidence.error
     if result.status is not Status.PASS:
@@ -83,7 +85,11 @@ def assert_compiles_accurately(
 def _message(result: Result, error: BaseException | None) -> str:
     # An exception is chained, so its traceback need not be part of the text.
     detail = "" if error and not result.kernel else result.detail
-    lines = [f"{result.status}: {result.reason}", detail, *(f"note: {n}" for n in result.notes)]
+    lines = [
+        f"{result.status}: {result.reason}",
+        detail.removeprefix(result.reason).strip("\n"),
+        *(f"note: {n}" for n in result.notes),
+    ]
     return for_terminal("\n".join(filter(None, lines)))
 
 

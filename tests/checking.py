@@ -13,10 +13,28 @@ from pytest_inductor_accuracy.core.workload import Loaded
 compiling = torch.compiler.is_compiling
 
 
+OFF_BY_A_PERCENT = f"{__name__}:off_by_a_percent"
+
+
+def off_by_a_percent(graph, example_inputs):
+    """A backend that scales the floating-point outputs of each graph."""
+
+    def scaled(value):
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value * 1.01 if is_float else value
+
+    return lambda *inputs: tuple(map(scaled, graph(*inputs)))
+
+
+def mlp():
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
+
+
 def check(
     model, *inputs, more=(), loss=None, multiplier=None, options=None, kernel_check=True, **config
 ):
     config.setdefault("backend", "eager")
+    own = {name: config.pop(name, None) for name in ("compile", "program")}
     cell = Cell("test_it.py", "model", Configuration(**config))
     job = Job(
         cell,
@@ -24,7 +42,7 @@ def check(
         threads=cell.config.threads or 2,
         kernel_check=kernel_check,
     )
-    loaded = Loaded(Workload(model, inputs, more, loss), "test", multiplier=multiplier)
+    loaded = Loaded(Workload(model, inputs, more, loss, **own), "test", multiplier=multiplier)
     return check_cell(job, loader=lambda job: loaded)
 
 

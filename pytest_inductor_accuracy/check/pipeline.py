@@ -7,7 +7,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -86,15 +85,15 @@ def check_workload(
     """Check a copy of the workload. The caller's model, inputs and settings stay as they are."""
     with contextlib.ExitStack() as undo:
 
-        @functools.cache
         def load_copy() -> Loaded:
-            return Loaded(_own_copy(workload, undo), multiplier=multiplier)
+            if (copied := _copy_of(workload)) is None:
+                undo.callback(SavedState(as_module(workload.model)).restore)
+            return Loaded(copied or workload, is_lent=copied is None, multiplier=multiplier)
 
         return check_loaded(load_copy, options, SharedRuns(), evidence=evidence)
 
 
-def _own_copy(workload: Workload, undo: contextlib.ExitStack) -> Workload:
-    """If no copy can be had, the workload itself, whose state `undo` will put back."""
+def _copy_of(workload: Workload) -> Workload | None:
     model = as_module(workload.model)
     for in_part in (False, True):
         copier = Copier()
@@ -102,8 +101,7 @@ def _own_copy(workload: Workload, undo: contextlib.ExitStack) -> Workload:
             copier.keep_uncopyable(model)
         if (copied := try_to_copy(model, copier)) is not None:
             return dataclasses.replace(workload, model=copied, loss=copier.rebound(workload.loss))
-    undo.callback(SavedState(model).restore)
-    return workload
+    return None
 
 
 def check_loaded(

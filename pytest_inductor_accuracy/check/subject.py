@@ -9,22 +9,21 @@ import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
-from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
+from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere
 from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
-from pytest_inductor_accuracy.tensors import dynamo, internals
+from pytest_inductor_accuracy.tensors import dynamo
 from pytest_inductor_accuracy.tensors.calls import as_module, invoke, reachable_from
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state, tensors_of
+from pytest_inductor_accuracy.tensors.copies.conversion import convert_in_place
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.precision import (
-    ORDINARY_FLOATS,
     PRECISIONS,
     Precision,
     given_precision,
 )
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
 Calls = list[Inputs]
 # Builds the workload. The check owns what it returns, and may call it again for another model.
@@ -106,16 +105,13 @@ class Subject:
         if share_weights is None:
             share_weights = self.loaded.read_only_weights and dtype is None and device is None
         if not self.is_borrowed:
-            for make in (self._copied, self._built_again, self._copied_in_part):
+            ways = (self._copied, self._built_again, self._copied_in_part)
+            for make in () if self.loaded.is_lent else ways:
                 if instance := make(Copier(dtype, device), share_weights):
                     return instance
             self._saved.append(SavedState(self.model))
         self._saved[0].restore()
-        if (dtype or device) and any(map(is_wrapper, tensors_of(self.model))):
-            raise TypeError(
-                "the model cannot be copied, and its tensor subclasses stay as they are"
-            )
-        _convert_in_place(self.model, dtype, device)
+        convert_in_place(self.model, dtype, device, for_a_while=True)
         return Instance(self.model, Copier(dtype, device).copy(self.calls), self.workload.loss)
 
     def _copied(self, copier: Copier, share_weights: bool) -> Instance | None:
@@ -132,7 +128,7 @@ class Subject:
             return None
         if share_state(other.model, self.model):  # It hands out one object, such as a global.
             return None
-        _convert_in_place(other.model, copier.dtype, copier.device)
+        convert_in_place(other.model, copier.dtype, copier.device)
         return Instance(other.model, copier.copy(self.calls), other.workload.loss)
 
     def _copied_in_part(self, copier: Copier, share_weights: bool) -> Instance | None:
@@ -159,7 +155,7 @@ def build_subject(load: Load, options: CheckOptions) -> Subject:
             invoke(model, Copier().copy(workload.inputs))
     precision = _precision(model, workload, options)
     target = device.target if options.moves_tensors else None
-    _convert_in_place(model, precision.cast_to, target)
+    convert_in_place(model, precision.cast_to, target, for_a_while=loaded.is_lent)
     calls = Copier(precision.cast_to, target).copy([workload.inputs, *workload.more_inputs])
     if config.channels_last:
         for image in _images_in([model, calls]):
@@ -209,30 +205,3 @@ def _precision(model: torch.nn.Module, workload: Workload, options: CheckOptions
 
 def _images_in(value: object) -> list[torch.Tensor]:
     return [tensor for _, tensor in tensors_in(value) if tensor.ndim in _IMAGE_LAYOUTS]
-
-
-def _convert_in_place(
-    model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None
-) -> None:
-    def converted(tensor: torch.Tensor) -> torch.Tensor:
-        wanted = dtype if dtype and tensor.dtype in ORDINARY_FLOATS else tensor.dtype
-        unchanged = (tensor.dtype, tensor.device) == (wanted, device or tensor.device)
-        return tensor if unchanged else tensor.to(device or tensor.device, wanted)
-
-    try:
-        if device is not None and any(tensor.device != device for tensor in tensors_of(model)):
-            model.to(device)
-        wrappers = list(filter(is_wrapper, tensors_of(model)))
-        if any(converted(wrapper) is not wrapper for wrapper in wrappers):
-            internals.replace_tensors(model, lambda t: converted(t) if is_wrapper(t) else t)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        where = " on ".join(str(part) for part in (dtype, device) if part)
-        raise BadWorkload(
-            f"the model cannot be converted to {where} ({describe_error(error)}). Build it so, "
-            f"and check it with the dtype {AS_GIVEN}"
-        ) from error
-    for tensor in tensors_of(model):
-        if not is_wrapper(tensor) and (new := converted(tensor)) is not tensor:
-            tensor.data = new.data

@@ -15,6 +15,7 @@ import pytest
 
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.parameter_sets import as_tests
 from pytest_inductor_accuracy.core.workload import declaration_of
 
 # Gets a function that returns the builder, with its arguments bound. If the fixtures could not be
@@ -118,7 +119,7 @@ class _AsTests:
     def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: object) -> Any:
         if declaration_of(obj) is None:
             return None
-        tests = list(collector._genfunctions(name, getattr(obj, "__func__", obj)))
+        tests = as_tests(collector, name, obj)
         for test in tests:
             if test.nodeid.partition("::")[2] == self._model:
                 self.found = test

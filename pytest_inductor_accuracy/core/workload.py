@@ -70,6 +70,8 @@ class Loaded:
     source: str | None = None
     # Set if the model never writes to its parameters, so that all runs can share one copy of them.
     read_only_weights: bool = False
+    # Set if the model is still its owner's, since it cannot be copied.
+    is_lent: bool = False
     trains_in_train_mode: bool = True
     multiplier: float | None = None
     notes: list[str] = field(default_factory=list)

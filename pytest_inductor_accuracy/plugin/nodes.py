@@ -38,7 +38,8 @@ class CellItem(pytest.Item):
     def __init__(
         self, *, cell: Cell, runner: Runner, own: OwnModel | None = None, **arguments: Any
     ) -> None:
-        super().__init__(**arguments)
+        # pytest would not extend the id of a collector that has parameters.
+        super().__init__(nodeid=cell.id, **arguments)
         self.cell = cell
         self.record: Record | None = None
         self.attachments: Attachments = {}
@@ -183,11 +184,7 @@ def own_nodes(
         cell = Cell(suite, own.name, config)
         cells.remove(cell)
         name = f"{own.node_name}::{config.name}"
-        nodes.append(
-            CellItem.from_parent(
-                collector, name=name, nodeid=cell.id, cell=cell, runner=runner, own=own
-            )
-        )
+        nodes.append(CellItem.from_parent(collector, name=name, cell=cell, runner=runner, own=own))
         _add_marks(nodes[-1], own)
     model = Model.from_parent(
         collector,

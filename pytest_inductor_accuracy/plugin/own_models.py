@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_inductor_accuracy.core.job import PytestSetup
+from pytest_inductor_accuracy.core.parameter_sets import as_tests
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) ->
     assert module is not None
     classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
     setup = _pytest_setup(collector.config, module.path)
-    for test in collector._genfunctions(name, getattr(function, "__func__", function)):
+    for test in as_tests(collector, name, function):
         own_setup = None
         if classes or _has_fixtures(test):
             own_setup = setup

@@ -47,12 +47,25 @@ def captured_by(function: Any) -> dict[str, Any]:
     }
 
 
+def modules_on(holder: Any) -> dict[str, torch.nn.Module]:
+    """The modules among the attributes of an ordinary object, such as the `self` of a test."""
+    if isinstance(holder, torch.nn.Module | type | types.ModuleType):
+        return {}
+    attributes: dict[str, Any] = {}
+    for owner in (*reversed(type(holder).__mro__), holder):
+        attributes |= getattr(owner, "__dict__", {})
+    return {name: part for name, part in attributes.items() if isinstance(part, torch.nn.Module)}
+
+
 def reachable_from(function: Any) -> list[tuple[str, Any]]:
-    """What it holds, and what the functions, lists and dicts among that hold in turn."""
+    """What it holds, what the functions, lists and dicts among that hold, and so on."""
     found = {id(value): (name, value) for name, value in captured_by(function).items()}
     pending = list(found.values())
+    # An object may hold other models besides. Those that are used have their names in the code.
+    used = _names_in(function)
     for name, value in pending:
-        parts: dict[str, Any] = {}
+        used |= _names_in(value)
+        parts: dict[str, Any] = {n: m for n, m in modules_on(value).items() if n in used}
         if inspect.isroutine(value) or isinstance(value, functools.partial):
             parts = captured_by(value)
         elif type(value) in (list, tuple, dict):
@@ -63,6 +76,11 @@ def reachable_from(function: Any) -> list[tuple[str, Any]]:
                 found[id(entry[1])] = entry
                 pending.append(entry)
     return pending
+
+
+def _names_in(function: Any) -> set[str]:
+    plain = function.__func__ if inspect.ismethod(function) else function
+    return set(plain.__code__.co_names) if inspect.isfunction(plain) else set()
 
 
 class _Function(torch.nn.Module):

@@ -363,14 +363,20 @@ def test_runs_share_no_state_when_the_same_uncopyable_model_is_built_again(fault
     assert model.total.dtype == torch.float32 and not model.total.any()
 
 
-def test_a_model_that_can_be_neither_copied_nor_built_again_is_refused():
+@pytest.mark.parametrize(("fault", "status"), [(0, Status.PASS), (0.01, Status.FAIL_ACCURACY)])
+def test_runs_take_turns_with_a_model_that_can_be_neither_copied_nor_built_again(fault, status):
     class Singleton(torch.nn.Linear):
+        calls = 0
+
         def __deepcopy__(self, memo):
             return self
 
-    result = check(Singleton(3, 2), randn(4, 3), shape="dynamic")
-    assert result.status is Status.MODEL_FAIL_TO_LOAD
-    assert "each run needs its own model" in result.reason
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * (self.calls + fault * compiling())
+
+    result = check(Singleton(3, 2), randn(4, 3), shape="dynamic", mode="training")
+    assert (result.status, result.reference) == (status, "fp64")
 
 
 @pytest.mark.parametrize("protocol", ["strict", "upstream"])

@@ -48,7 +48,7 @@ def why_nothing_is_trained(eager: Observation, has_program: bool) -> str | None:
     hint = (
         "the program must call backward(), and then yield before it clears the gradients"
         if has_program
-        else "no output depends on a weight of the model, or on an input, that requires one"
+        else "no output depends on a weight or an input that requires one. A global is not seen"
     )
     return f"training gave no gradient and no updated weight to compare: {hint}"
 

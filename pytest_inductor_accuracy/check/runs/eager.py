@@ -40,8 +40,13 @@ class EagerRuns:
 
 
 def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
-    with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
-        subject, first, notes = _plan_and_run(given)
+    try:
+        with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
+            subject, first, notes = _plan_and_run(given)
+    except CheckEnded as ended:
+        if not given.config.training and "does not require grad" in ended.result.reason:
+            ended.result.notes.append("inference runs without gradients; choose the mode training")
+        raise
     drew, draws = _drew_random_numbers(subject), RandomDtypes()
     with phase(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), uncompiled():
         # A built-in model that repeats its first call bit for bit is spared the other calls.

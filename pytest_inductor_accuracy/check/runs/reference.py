@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
 from pytest_inductor_accuracy.check.runs.observation import Observation
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Ref
                 raise
             log.warning("no %s reference", name, exc_info=True)
             if attempt.dtype is not None:
-                note = note or f"the fp64 run raised {describe_error(error)}"
+                raised = f"the fp64 run raised {describe_error(error)}"
+                note = note or (str(error) if isinstance(error, BadWorkload) else raised)
         subject.device.release_memory()
     return Reference(None, "eager", note)
 

@@ -1,5 +1,6 @@
 """Lets runs take turns with a model that cannot be copied, by putting its state back each time."""
 
+import contextlib
 from collections import deque
 from typing import Any
 
@@ -65,6 +66,15 @@ class SavedState:
 
     def _reshard(self) -> None:
         """After a forward pass, FSDP may have gathered weights in the place of its own."""
-        for module in self._model.modules():
-            if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
-                module.reshard()  # type: ignore[operator]
+        modules: list[Any] = [m for m in self._model.modules() if _is_sharded(m)]
+        # An exception in a pass leaves FSDP in its midst. Only its root module can end that.
+        for root in modules[:1]:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                root.reset_iter_state()
+        for module in modules:
+            module.reshard()
+
+
+def _is_sharded(module: torch.nn.Module) -> bool:
+    """By name, since a build of torch without torch.distributed lacks that class."""
+    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import captured_by
+from pytest_inductor_accuracy.tensors.calls import captured_by, modules_on
 
 _CALLABLES = (FunctionType, MethodType, functools.partial)
 
@@ -54,7 +54,13 @@ class Rebinder:
             return {key: self.rebound(part) for key, part in value.items()}
         if type(value) in (list, tuple):
             return type(value)(map(self.rebound, value))
-        return copy.deepcopy(value, self._memo)
+        if not (modules := modules_on(value)):
+            return copy.deepcopy(value, self._memo)
+        # The object may hold much else, as a test case does. That stays shared.
+        holder = copy.copy(value)
+        self._remember(value, holder)
+        vars(holder).update(self.rebound(modules))
+        return holder
 
     def _function(self, original: FunctionType) -> FunctionType:
         cells = original.__closure__ or ()
@@ -99,7 +105,7 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.param_groups
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         return [value.optimizer]
-    return ()
+    return modules_on(value).values()
 
 
 def _attributes(value: Any) -> dict[str, Any]:
