@@ -21,7 +21,8 @@ SHIPPED_CELL = (
 def test_every_known_miscompilation_is_caught(project):
     for folder in ("examples", "expected"):
         shutil.copytree(CHECKOUT / folder, project.folder / folder)
-    records = project.run("examples/test_miscompiles.py", "-n2").by_model
+    # The stock build has the last word on a failure anyway. Starting with it saves a run of each.
+    records = project.run("examples/test_miscompiles.py", "-n2", "--stock-build").by_model
     assert len(records) == 22
     assert records.pop("copysign_stride")["status"] == "pass"
     for record in records.values():

@@ -29,6 +29,8 @@ def serve(listener: socket.socket) -> None:
                 request = json.loads(message)
                 if warm and not request["early"]:
                     warm = _warm_up()
+                if warm and request["uses_inductor"]:
+                    _warm_up_inductor()
                 for module in request["preload"]:
                     # If this import fails, the child's will too, and the child reports the error.
                     with contextlib.suppress(Exception):
@@ -69,6 +71,12 @@ def _warm_up() -> bool:
         traceback.print_exc()
         return False
     return True
+
+
+def _warm_up_inductor() -> None:
+    from pytest_inductor_accuracy.tensors import internals
+
+    internals.warm_up_inductor()
 
 
 def _start_keeper(

@@ -76,8 +76,8 @@ class _Reproduction:
         torch.set_num_threads(self.settings["threads"])
         torch.backends.cudnn.allow_tf32 = False
         for path, value in self.settings["torch_config"].items():
-            owner, _, key = f"torch.{path}".rpartition(".")
-            setattr(_pkgutil.resolve_name(owner), key, value)
+            owner, _, setting = f"torch.{path}".rpartition(".")
+            setattr(_pkgutil.resolve_name(owner), setting, value)
         with torch.compiler.set_stance("force_eager" if self.compiles_itself() else "default"):
             eager, random = self.observe("eager")
             try:  # One seed draws other numbers in fp64.

@@ -1,6 +1,7 @@
 """Starts children: forked from a server where that is safe, or else as fresh interpreters."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -40,6 +41,17 @@ DETACHED: dict[str, Any] = (
     if os.name == "nt"
     else {"start_new_session": True}
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What the fork server should prepare for a child, so that later ones inherit it too."""
+
+    # The modules to import.
+    preload: Sequence[str] = ()
+    # An early child does not wait for the fork server to probe the C++ compiler.
+    early: bool = False
+    uses_inductor: bool = False
 
 
 class Child:
@@ -144,14 +156,10 @@ class Launcher:
         arguments: Mapping[str, Any],
         environment: Mapping[str, str],
         fork: bool,
-        preload: Sequence[str] = (),
-        early: bool = False,
+        needs: Needs,
         terminal: Sequence[int] = (),
     ) -> Iterator[Child]:
-        """An `early` child does not wait for the fork server to probe the C++ compiler.
-
-        `terminal`, if given, has descriptors for the child's stdin and for a copy of its output.
-        """
+        """`terminal`, if given, has descriptors for the child's stdin and a copy of its output."""
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
         write_json(folder / handoff.REQUEST, {**request, "sys_path": list(map(str, sys.path))})
@@ -159,7 +167,7 @@ class Launcher:
         if connection is None:
             child = Child(folder, self._start_keeper(folder, environment, terminal))
         else:
-            message = {"folder": str(folder), "preload": list(preload), "early": early}
+            message = {"folder": str(folder), **dataclasses.asdict(needs)}
             socket.send_fds(connection, [json.dumps(message).encode()], terminal)
             child = Child(folder, connection)
         try:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
 from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
 from pytest_inductor_accuracy.execution.environment import child_environment
-from pytest_inductor_accuracy.execution.launcher import Child, Launcher
+from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
 
 _GIB = 1 << 30
@@ -93,7 +93,7 @@ class Machine:
 
     def ask(self, task: str, on: str = HOST.name, **arguments: Any) -> Any:
         """Put a question to torch or a model library, without importing them here."""
-        with self._start(task, arguments, on) as child:
+        with self._start(task, arguments, on, Needs()) as child:
             child.wait(_QUESTION_SECONDS)
             answer = child.answer or {"error": f"it ended without an answer\n{self._tail(child)}"}
         if "error" in answer:
@@ -112,7 +112,7 @@ class Machine:
 
         Call this before `describe`, so that it uses a core that would idle during the probes.
         """
-        started = self._start("precompile", {"wrappers": wrappers}, HOST.name, early=True)
+        started = self._start("precompile", {"wrappers": wrappers}, HOST.name, Needs(early=True))
         self._background.enter_context(started)
 
     def reason_to_skip(self, cell: Cell) -> str | None:
@@ -210,7 +210,7 @@ class Machine:
             shared_runs=str(self._caches.runs) if job.reuse else None,
         )
         arguments = {"job": job.to_dict(), **arguments}
-        with self._start(task, arguments, ticket.device, _preloads(job.cell)) as child:
+        with self._start(task, arguments, ticket.device, _needs(job.cell)) as child:
             ticket.folder = str(child.folder)
             self.queue.post(ticket)
             yield child
@@ -276,19 +276,12 @@ class Machine:
 
     @contextlib.contextmanager
     def _start(
-        self,
-        task: str,
-        arguments: dict[str, Any],
-        device: str,
-        preload: Sequence[str] = (),
-        early: bool = False,
+        self, task: str, arguments: dict[str, Any], device: str, needs: Needs
     ) -> Iterator[Child]:
         environment = child_environment(device, self._caches.for_this_torch, self._compile_threads)
         forked = not device_type(device).is_accelerator
         terminal = self._terminal if task == "check" else ()
-        started = self._launcher.start(
-            task, arguments, environment, forked, preload, early, terminal
-        )
+        started = self._launcher.start(task, arguments, environment, forked, needs, terminal)
         with started as child:
             try:
                 yield child
@@ -311,6 +304,6 @@ class Machine:
         return "\n".join(line[:_LOG_LINE_CHARACTERS] for line in lines[-_LOG_TAIL_LINES:])
 
 
-def _preloads(cell: Cell) -> list[str]:
+def _needs(cell: Cell) -> Needs:
     library = catalog.recipe(cell.suite, cell.model).library if cell.built_in else None
-    return _PRELOADS.get(library or "", [])
+    return Needs(_PRELOADS.get(library or "", []), uses_inductor=cell.config.backend == "inductor")

@@ -59,8 +59,15 @@ def warm_up() -> None:
     with contextlib.suppress(Exception):
         torch._inductor.cpu_vec_isa.valid_vec_isa_list()
         torch._inductor.codecache.torch_key()
-        torch._inductor.codecache.CacheBase.get_system()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+def warm_up_inductor() -> None:
+    """Inductor hashes all of Triton for its cache keys. That can take seconds."""
+    from torch._inductor.codecache import CacheBase
+
+    with contextlib.suppress(Exception):
+        CacheBase.get_system()
 
 
 def build_identity() -> list[Any]:
@@ -126,7 +133,7 @@ def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.
 
 def operator_overrides() -> contextlib.AbstractContextManager[Any]:
     """A library of kernels for ATen's operators, which are withdrawn on exit."""
-    return torch.library._scoped_library("aten", "IMPL")  # type: ignore[no-any-return]
+    return torch.library._scoped_library("aten", "IMPL")
 
 
 def dispatch_key(device: str) -> str:

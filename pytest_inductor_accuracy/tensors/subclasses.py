@@ -36,7 +36,9 @@ def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> 
         copied = type(wrapper).__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
     else:
         copied = wrapper.clone()
-    return copied.detach() if copied.requires_grad else copied
+    if copied.requires_grad:
+        copied = copied.detach()
+    return copied
 
 
 def _inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:

@@ -111,7 +111,7 @@ def test_an_error_is_inductors_own_with_either_build(project):
     (fast,) = project.run(file, *ONE_CELL, bug).records
     (stock,) = project.run(file, *ONE_CELL, bug, "--stock-build").records
     assert (fast["status"], fast["fast_build"], fast["notes"]) == ("fail_to_run", False, [])
-    assert "C++ compile error" in fast["reason"]
+    assert "C++ compile error" in fast["reason"] and "cpp_builder.py" in fast["detail"]
     assert fast["reason"] == stock["reason"]
     # The command writes to a temporary folder.
     assert len({re.sub(r" -o \S+", "", record["detail"]) for record in (fast, stock)}) == 1

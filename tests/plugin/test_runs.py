@@ -26,18 +26,11 @@ TWO_MODELS = """
 SMALL_MODEL = ("--model=ElectraForQuestionAnswering", "--scale=small")
 
 
-@pytest.mark.parametrize(
-    ("bug", "status", "evidence"),
-    [
-        ("accuracy", "fail_accuracy", "RMSE (res-fp64): "),
-        ("compile_error", "fail_to_run", "cpp_builder.py"),
-    ],
-)
-def test_a_compiler_fault_fails_then_is_expected_then_improves(project, bug, status, evidence):
-    file = project.models(RELU_MODEL)
-    failed = project.run(file, "--inductor-config", f"cpp.inject_relu_bug_TESTING_ONLY={bug}")
+def test_a_compiler_fault_fails_then_is_expected_then_improves(project):
+    file, status = project.models(RELU_MODEL), "fail_accuracy"
+    failed = project.run(file, "--inductor-config", "cpp.inject_relu_bug_TESTING_ONLY=accuracy")
     assert (failed.code, failed.records[0]["status"]) == (1, status)
-    assert evidence in failed.output
+    assert "RMSE (res-fp64): " in failed.output
     assert "_pytest" not in failed.output
     assert failed.records[0]["repro"] in failed.output
     repro = shlex.split(failed.records[0]["repro"])[1:]

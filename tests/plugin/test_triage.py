@@ -33,7 +33,9 @@ def test_one_compiler_error_in_ten_models_and_two_others_are_three_causes(projec
     def dies(): os.abort()
     """
     file = project.models(RECTIFIER + RECTIFIERS + others)
-    run = project.run(file, RELU_BUG + "compile_error", "--results-dir=out", "-n2", "--tb=no")
+    run = project.run(
+        file, RELU_BUG + "compile_error", "--results-dir=out", "-n2", "--tb=no", "--stock-build"
+    )
     assert "\n3 causes:\n" in run.output
     assert "10 cells of net_0, " in run.output
     assert len(re.findall(r"^### \d\. ", (project.folder / "out/report.md").read_text(), re.M)) == 3
@@ -162,6 +164,26 @@ SUBTLE_FAULTS = """
     @accuracy_model
     def in_an_attribute(): return Workload(Counter(), (torch.randn(4),))
 
+    def two_steps(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for _ in range(2):
+            model(x).square().sum().backward()
+            optimizer.step()
+            yield
+
+    def plainly(model):
+        model.compile(backend="eager")
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1.01 if faulty() else 1)
+
+    @pytest.mark.parametrize("width", [4])
+    @accuracy_model(mode="training")
+    def in_a_program(width):
+        inputs = (torch.randn(2, width),)
+        return Workload(Scaled(width, 2), inputs, program=two_steps, compile=plainly)
+
     @accuracy_model
     def aliased_outputs():
         def forward(x):
@@ -173,7 +195,7 @@ SUBTLE_FAULTS = """
 
 def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
     run = project.run(project.models(SUBTLE_FAULTS), *QUICK, "--diagnose", "--results-dir=out")
-    assert len(run.records) == 4
+    assert len(run.records) == 5
     for record in run.records:
         assert record["diagnosis"]["script_fails"], record["id"]
         script = project.folder / "out" / record["diagnosis"]["script"]

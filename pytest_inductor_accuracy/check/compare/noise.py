@@ -95,6 +95,7 @@ class Noise:
                 continue
             # Jitter moves the weights themselves, which is no noise. That of their updates is.
             if target.leaf.is_updated_weight and target.is_float and leaf.start is not None:
+                assert target.leaf.start is not None
                 numbers = numbers.double() - leaf.start + target.leaf.start
             elif leaf.kind is Kind.STATE and target.eager.equal(target.reference):
                 continue

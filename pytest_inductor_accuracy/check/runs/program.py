@@ -83,7 +83,7 @@ def stand_in(
         with autocast():
             return forward(*args, **kwargs)
 
-    kind = type(model)
+    kind: Any = type(model)
     members = {
         "__call__": call,
         "__deepcopy__": lambda self, memo: copy.deepcopy(model, memo),

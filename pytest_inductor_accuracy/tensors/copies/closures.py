@@ -28,7 +28,7 @@ class Rebinder:
         for original, copied in list(self._memo.items()):
             if original in (id(copied), id(self._memo)):  # It is shared, or deepcopy's own list.
                 continue
-            holder = copied if isinstance(copied, dict | list) else _attributes(copied)
+            holder: Any = copied if isinstance(copied, dict | list) else _attributes(copied)
             for key, value in list(
                 holder.items() if isinstance(holder, dict) else enumerate(holder)
             ):
@@ -100,7 +100,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if type(value) is CellType:
         return [] if value == CellType() else [value.cell_contents]
     if type(value) in (dict, list, tuple):
-        return value.values() if type(value) is dict else value  # type: ignore[no-any-return]
+        return value.values() if type(value) is dict else value
     if isinstance(value, torch.optim.Optimizer):
         return value.param_groups
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
