@@ -82,10 +82,10 @@ def _unchecked(records: Sequence[Record]) -> list[str]:
 
 
 def _bisect(options: argparse.Namespace) -> int:
-    parts = options.cell.split("::")
-    if len(parts) != 3:
+    parts = options.cell.partition("[")[0].split("::")
+    if len(parts) < 3:
         raise InputError(f"{options.cell!r} is not of the form <suite>::<model>::<configuration>")
-    Configuration.parse(parts[2])
+    Configuration.parse(parts[-1])
     with tempfile.TemporaryDirectory() as folder:
         # Run with empty caches. A cached kernel is found by its source, so it could be reused even
         # though this commit changes torch's C++ headers.

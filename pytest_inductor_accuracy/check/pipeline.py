@@ -24,7 +24,7 @@ from pytest_inductor_accuracy.check.strict import prepare_strict
 from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
 from pytest_inductor_accuracy.check.upstream import prepare_upstream
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.result import WEAK, Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import as_module
@@ -218,10 +218,11 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     subject = check.subject
+    notes, passed = [*subject.notes, *check.notes, *result.notes], result.status is Status.PASS
     compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,
-        notes=[*subject.notes, *check.notes, *result.notes],
+        notes=[note for note in notes if passed or not note.startswith(WEAK)],
         reference=check.reference,
         reused=list(check.shared.reused),
         source=subject.loaded.source,

@@ -35,7 +35,8 @@ def digest(*values: Any) -> str:
             form = (path, leaf.dtype, leaf.shape, leaf.stride(), leaf.requires_grad)
             hashed.update(repr(form).encode())
             flat = leaf.detach().cpu().contiguous().view(-1)
-            hashed.update(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+            # Unlike .numpy(), this leaves the storage resizable.
+            hashed.update(np.from_dlpack(flat.view(torch.uint8)).data if len(flat) else b"")
         else:
             hashed.update(leaf if isinstance(leaf, bytes) else repr((path, leaf)).encode())
     return hashed.hexdigest()

@@ -22,7 +22,9 @@ class Cell(PlainData):
 
     @property
     def id(self) -> str:
-        return f"{self.suite}::{self.model}::{self.config.name}"
+        """A model's parameters stand at the end, since pytest allows them nowhere else."""
+        model, bracket, parameters = self.model.partition("[")
+        return f"{self.suite}::{model}::{self.config.name}{bracket}{parameters}"
 
     @property
     def built_in(self) -> bool:
@@ -32,10 +34,11 @@ class Cell(PlainData):
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
         """The cell that a pytest node id names; None for any other kind of test."""
         suite, _, rest = node_id.partition("::")
-        model, _, config = rest.rpartition("::")
+        names, bracket, parameters = rest.partition("[")
+        model, _, config = names.rpartition("::")
         if not model or not config.startswith(("inference-", "training-")):
             return None
         try:
-            return cls(suite, model, Configuration.parse(config, backend))
+            return cls(suite, model + bracket + parameters, Configuration.parse(config, backend))
         except InputError:
             return None

@@ -1,7 +1,7 @@
 """The pytest nodes: suite, model, cell."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class CellItem(pytest.Item):
     def __init__(
         self, *, cell: Cell, runner: Runner, own: OwnModel | None = None, **arguments: Any
     ) -> None:
-        # pytest would not extend the id of a collector that has parameters.
+        # pytest finds the parameters only in an id that it is given whole, and --lf needs them.
         super().__init__(nodeid=cell.id, **arguments)
         self.cell = cell
         self.record: Record | None = None
@@ -47,6 +47,8 @@ class CellItem(pytest.Item):
         self._source = own.source if own else None
         facts = {"suite": cell.suite, "model": cell.model, **dataclasses.asdict(cell.config)}
         self.add_marker(getattr(pytest.mark, MARKER)(**facts))
+        for mark in own.marks if own else ():
+            self.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
 
     @property
     def ihook(self) -> Any:
@@ -105,31 +107,23 @@ class CellItem(pytest.Item):
 
 
 class Model(pytest.Collector):
-    """The collector of one model, which yields a `CellItem` for each of its configurations.
+    """The collector of one model, which yields a `CellItem` for each of its cells.
 
-    `Suite.collect` makes it for a built-in model. `own_nodes` makes it for a user's model, whose
-    marks then apply to every cell.
+    `Suite.collect` makes it for a built-in model. `own_nodes` makes it for a user's function, and
+    gives with each cell the parameter set that it is of.
     """
 
     def __init__(
-        self,
-        *,
-        cells: Sequence[Cell],
-        runner: Runner,
-        own: OwnModel | None = None,
-        **arguments: Any,
+        self, *, cells: Mapping[Cell, OwnModel | None], runner: Runner, **arguments: Any
     ) -> None:
         super().__init__(**arguments)
         self._cells = cells
         self._runner = runner
-        self._own = own
-        _add_marks(self, own)
 
     def collect(self) -> Iterator[CellItem]:
-        for cell in self._cells:
-            yield CellItem.from_parent(
-                self, name=cell.config.name, cell=cell, runner=self._runner, own=self._own
-            )
+        for cell, own in self._cells.items():
+            name = cell.config.name + "".join(cell.model.partition("[")[1:])
+            yield CellItem.from_parent(self, name=name, cell=cell, runner=self._runner, own=own)
 
 
 class Suite(pytest.Collector):
@@ -146,7 +140,9 @@ class Suite(pytest.Collector):
 
     def collect(self) -> Iterator[Model]:
         for model, cells in _group(self._cells, "model").items():
-            yield Model.from_parent(self, name=model, cells=cells, runner=self._runner)
+            yield Model.from_parent(
+                self, name=model, cells=dict.fromkeys(cells), runner=self._runner
+            )
 
 
 def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runner) -> list[Suite]:
@@ -169,37 +165,25 @@ def own_suite(collector: pytest.Collector) -> str:
 
 def own_nodes(
     collector: pytest.Collector,
-    own: OwnModel,
-    selected: Sequence[Configuration],
-    pasted: Sequence[Configuration],
+    function: str,
+    models: Mapping[OwnModel, Sequence[Configuration]],
+    pasted: Collection[str],
     runner: Runner,
-) -> list[Model | CellItem]:
-    """`pasted` are the configurations that ids on the command line ask for."""
+) -> list[Model]:
+    """One collector has the cells of all parameter sets, whose ids differ only at their end.
+
+    A set that an argument names, as in `file::function[parameters]`, gets one of that name.
+    """
     suite = own_suite(collector)
-    cells = [Cell(suite, own.name, config) for config in dict.fromkeys([*selected, *pasted])]
-    nodes: list[Model | CellItem] = []
-    # pytest reads all that follows a "[" in an argument as part of one name. So the pasted cell of
-    # a parametrized model stands beside its collector, under such a name.
-    for config in dict.fromkeys(pasted) if "[" in own.name else ():
-        cell = Cell(suite, own.name, config)
-        cells.remove(cell)
-        name = f"{own.node_name}::{config.name}"
-        nodes.append(CellItem.from_parent(collector, name=name, cell=cell, runner=runner, own=own))
-        _add_marks(nodes[-1], own)
-    model = Model.from_parent(
-        collector,
-        name=own.node_name,
-        nodeid=f"{suite}::{own.name}",
-        cells=cells,
-        runner=runner,
-        own=own,
-    )
-    return [*nodes, model]
-
-
-def _add_marks(node: Model | CellItem, own: OwnModel | None) -> None:
-    for mark in own.marks if own else ():
-        node.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
+    groups: dict[str, dict[Cell, OwnModel | None]] = {}
+    for own, configs in models.items():
+        cells = groups.setdefault(own.node_name if own.name in pasted else function, {})
+        cells |= {Cell(suite, own.name, config): own for config in configs}
+    nodeid = "::".join([suite, *collector.nodeid.split("::")[1:], function])
+    return [
+        Model.from_parent(collector, name=name, nodeid=nodeid, cells=cells, runner=runner)
+        for name, cells in groups.items()
+    ]
 
 
 def _group(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:

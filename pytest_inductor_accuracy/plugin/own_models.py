@@ -5,7 +5,7 @@ import base64
 import contextlib
 import dataclasses
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,11 @@ class Source:
     pytest_setup: PytestSetup | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OwnModel:
     """One parameter set of a declared function."""
 
-    # As in a cell's id, and the last part of that.
+    # `TestClass::function[parameters]`, and the same without the class.
     name: str
     node_name: str
     marks: list[pytest.Mark]
@@ -39,6 +39,16 @@ class OwnModel:
     def is_called(self, name: str) -> bool:
         """Whether `--model` may name it so: with or without its class and its parameters."""
         return name in (self.name, self.node_name, *map(_bare, (self.name, self.node_name)))
+
+    def configurations_in(self, ids: Iterable[str]) -> Iterator[str]:
+        """The names of those that these ids, given without their file, ask of this model.
+
+        An id without parameters stands for all of them.
+        """
+        for text in ids:
+            model, _, config = _bare(text).rpartition("::")
+            if model == _bare(self.name) and _parameters(text) in ("", _parameters(self.name)):
+                yield config
 
 
 def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) -> Iterator[OwnModel]:
@@ -57,21 +67,21 @@ def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) ->
         yield OwnModel("::".join([*classes, test.name]), test.name, test.own_markers, source)
 
 
-def pasted_names(collector: pytest.Collector, model: str) -> Iterator[str]:
-    """Yield the configuration names in this model's ids on the command line.
-
-    Such an id runs its cell even if the options do not select that configuration.
-    """
+def pasted_ids(collector: pytest.Collector) -> Iterator[str]:
+    """Yield the arguments that select something in the collector's file, without that path."""
     for argument in collector.config.args:
-        file, _, rest = argument.partition("::")
-        named, _, config = rest.rpartition("::")
+        file, colons, rest = argument.partition("::")
         path = collector.config.invocation_params.dir / file
-        if named == model and path.resolve() == collector.path.resolve():
-            yield config
+        if colons and path.resolve() == collector.path.resolve():
+            yield rest
 
 
 def _bare(name: str) -> str:
     return name.partition("[")[0]
+
+
+def _parameters(name: str) -> str:
+    return name.removeprefix(_bare(name))
 
 
 def _literal(parameters: dict[str, Any]) -> str | None:

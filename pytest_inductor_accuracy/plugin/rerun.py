@@ -21,7 +21,7 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
     a test path when it picks the rootdir: https://github.com/pytest-dev/pytest/issues/8846
     """
     suite = _shortest(file, working_dir) if file else cell.suite
-    words = ["pytest", f"{suite}::{cell.model}::{cell.config.name}"]
+    words = ["pytest", suite + cell.id.removeprefix(cell.suite)]
     if not cell.config.backend.isidentifier():
         words.append(f"--inductor-backend={cell.config.backend}")
     if settings.chosen_ini:

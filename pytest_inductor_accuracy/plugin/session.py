@@ -26,7 +26,7 @@ from pytest_inductor_accuracy.plugin.nodes import (
     own_suite,
 )
 from pytest_inductor_accuracy.plugin.own_files import left_out_notice
-from pytest_inductor_accuracy.plugin.own_models import expand, pasted_names
+from pytest_inductor_accuracy.plugin.own_models import expand, pasted_ids
 from pytest_inductor_accuracy.plugin.runner import Runner
 from pytest_inductor_accuracy.plugin.selection import (
     Selector,
@@ -147,17 +147,17 @@ class AccuracySession:
     ) -> list[Any]:
         settings, suite = self._settings, own_suite(collector)
         wanted = settings.models if "model" in settings.typed else ()
-        nodes: list[Any] = []
+        failed = [old.partition("::")[2] for old in self._rerun if old.startswith(f"{suite}::")]
+        ids = [*pasted_ids(collector), *failed]
+        models = {}
         for own in expand(collector, name, function):
             self._own_models.setdefault(suite, []).append(own.name)
             self._matched_models.update(filter(own.is_called, wanted))
             if wanted and not any(map(own.is_called, wanted)):
                 continue
-            start = f"{suite}::{own.name}::"
-            failed = [old.removeprefix(start) for old in self._rerun if old.startswith(start)]
             try:
-                texts = (*pasted_names(collector, own.name), *failed)
-                pasted = [pasted_configuration(text, settings) for text in texts]
+                # An id runs its cell even if the options do not select that configuration.
+                pasted = [pasted_configuration(c, settings) for c in own.configurations_in(ids)]
             except InputError as error:
                 raise collector.CollectError(str(error)) from None
             try:
@@ -165,8 +165,8 @@ class AccuracySession:
             except InputError as error:  # The options leave it no cell; others may have some.
                 self._left_out.append(f"{own.name}: {error}")
                 selected = []
-            nodes += own_nodes(collector, own, selected, pasted, self._runner)
-        return nodes
+            models[own] = [*selected, *pasted]
+        return own_nodes(collector, name, models, ids, self._runner)
 
     def start(self, node_ids: Sequence[str]) -> None:
         """Called in the controlling process, with everything that pytest is about to run."""

@@ -96,6 +96,7 @@ def _cell(record: Record) -> dict[str, Any]:
     ]
     detail, half = result.detail, _DETAIL_LIMIT // 2
     return {
+        "id": record.cell.id,
         "suite": record.cell.suite,
         "model": record.cell.model,
         "config": record.cell.config.name,

@@ -135,6 +135,7 @@ def test_a_fully_sharded_model(mesh):
     expected = model(x).detach()
     passed = passes_and_catches_a_fault(model, (x,), mode="training")
     assert passed.notes[0].startswith("the reference is eager: the model cannot be copied")
+    assert_compiles_accurately(model, (x,), mode="training")  # FSDP frees what the kernels read.
     with pytest.raises(TypeError, match="as_given"):
         assert_compiles_accurately(model, (x,), dtype="bfloat16")
     with pytest.raises(AssertionError, match="eager_1st_run_fail"):

@@ -1,5 +1,6 @@
 """Parameters, classes, fixtures, hooks and -s, as pytest's users know them."""
 
+import json
 import subprocess
 import sys
 
@@ -38,9 +39,13 @@ def test_each_parameter_set_has_its_own_id_and_row(project):
     def collected(*arguments):
         return [line for line in project.collect(*arguments).output.splitlines() if "::" in line]
 
-    ids = [f"{file}::{model}::{CONFIG}" for model in run.by_model]
-    assert collected(*ids) == ids
+    ids = sorted(record["id"] for record in run.records)
+    assert ids[1] == f"{file}::family::{CONFIG}[a::b]"
+    assert sorted(collected(*ids)) == ids
+    assert collected(f"{file}::family[a::b]", *QUICK) == [ids[1]]
     assert len(collected(file, *QUICK, "--model=family")) == 3
+    project.write(".pytest_cache/v/cache/lastfailed", json.dumps({ids[1]: True}))
+    assert collected("--lf") == [ids[1]]
 
 
 def test_fixtures_take_effect_in_the_cells_own_process(project):

@@ -122,7 +122,8 @@ def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
 
 def _describe(assessment: Assessment) -> Mismatch:
     if isinstance(assessment, FloatAssessment):
-        inexact = not assessment.deviation.misplaced
+        # No rounding moves a weight that truly stays as it is.
+        inexact = not assessment.deviation.misplaced and assessment.target.update != 0
         return Mismatch(assessment.target.key, *_describe_floats(assessment), inexact)
     unexplained = assessment.unexplained
     first = _describe_element(assessment, int(unexplained.nonzero()[0]))

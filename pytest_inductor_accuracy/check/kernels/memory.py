@@ -78,7 +78,8 @@ def checksum(tensor: torch.Tensor) -> int | None:
     outermost_first = sorted(range(integers.ndim), key=integers.stride, reverse=True)
     rows = integers.permute(outermost_first).squeeze()
     sums = rows.sum(-1, dtype=bits) if rows.ndim > 1 else rows
-    return hash((tensor.shape, sums.cpu().numpy().tobytes()))
+    # Once NumPy has seen a storage, it cannot be resized, which FSDP must do to its weights.
+    return hash((tensor.shape, sums.to("cpu", copy=True).numpy().tobytes()))
 
 
 def _guards_of(value: Any) -> tuple[torch.Tensor, torch.Tensor, int] | None:

@@ -5,7 +5,6 @@ const data = JSON.parse(byId("data").textContent);
 const changes = new Map(Object.entries(data.changes));
 const cells = data.cells;
 for (const cell of cells) {
-  cell.id = `${cell.suite}::${cell.model}::${cell.config}`;
   cell.words = `${cell.id} ${cell.status} ${cell.reason}`.toLowerCase();
   for (const name of ["margin", "error", "noise"]) if (cell[name] !== null) cell[name] = Number(cell[name]);
 }

@@ -105,6 +105,8 @@ class Copier:
         device = self.device or tensor.device
         if is_wrapper(tensor):
             return _converted_wrapper(tensor, dtype, device)
+        if _is_freed(tensor):
+            raise NotImplementedError("a tensor's memory has been freed")
         tensor = tensor.detach()
         if not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
             return tensor.to(device=device, dtype=dtype, copy=True)
@@ -147,8 +149,14 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
         and tensor.numel() > 0
-        and tensor.untyped_storage().nbytes() > 0  # FSDP frees the memory of gathered weights.
+        and not _is_freed(tensor)
     )
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of the weights that it gathered. Reading one would then crash."""
+    dense = tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper(tensor)
+    return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
