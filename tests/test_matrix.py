@@ -2,14 +2,20 @@ import pytest
 
 from pytest_inductor_accuracy import Workload, accuracy_model
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES, SWITCHES, Configuration, multiply
+from pytest_inductor_accuracy.core.configuration import (
+    AXES,
+    LAST_SWITCHES,
+    SWITCHES,
+    Configuration,
+    multiply,
+)
 from pytest_inductor_accuracy.core.errors import InputError
 from tests.seeded import given, st
 
 configurations = st.builds(
     Configuration,
     **{axis: st.sampled_from(values) for axis, values in AXES.items()},
-    **{switch: st.booleans() for switch in SWITCHES},
+    **{switch: st.booleans() for switch in (*SWITCHES, *LAST_SWITCHES)},
     threads=st.none() | st.integers(1, 256),
     batch_size=st.none() | st.integers(1, 4096),
     backend=st.sampled_from(["inductor", "aot_eager", "my.backends:fast"]),
@@ -33,10 +39,11 @@ def test_variants_stand_in_a_fixed_order():
         backend="a.b:c",
         scale="small",
         protocol="upstream",
+        fullgraph=True,
     )
     assert config.name == (
         "inference-float32-static-default-cpu-freezing-max_autotune-cudagraphs-channels_last"
-        "-pretrained-threads1-batch64-backend_a_b_c-small-upstream"
+        "-pretrained-threads1-batch64-backend_a_b_c-small-upstream-fullgraph"
     )
 
 
@@ -61,5 +68,5 @@ def test_the_decorator_checks_its_keywords_and_function():
         accuracy_model(mode="traning")
     with pytest.raises(InputError, match="positive"):
         accuracy_model(multiplier=float("inf"))
-    with pytest.raises(TypeError, match="without fixtures"):
-        accuracy_model(lambda tmp_path: None)
+    with pytest.raises(TypeError, match="decorates a function"):
+        accuracy_model(Workload)

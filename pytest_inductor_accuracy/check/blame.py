@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import call_in_turn, run_program
+from pytest_inductor_accuracy.check.runs.program import call_in_turn, direction, run_program
 from pytest_inductor_accuracy.core.errors import (
     BadWorkload,
     BrokenEnvironment,
@@ -96,7 +96,10 @@ def _as_the_model_raised_it(error: BaseException) -> BaseException:
 
 
 def _is_our_own(error: BaseException) -> bool:
-    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    code = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if direction.__code__ in code:  # It stands among functions that do hand over.
+        return True
+    files = [Path(each.co_filename) for each in code]
     ours = [file.relative_to(PACKAGE_FOLDER) for file in files if PACKAGE_FOLDER in file.parents]
     return bool(ours) and not ours[-1].as_posix().startswith(HANDING_OVER)
 

@@ -28,6 +28,9 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         result.notes.append("no size stayed symbolic, so this cell ran static code")
     if config.cudagraphs and result.counters["cudagraph_skips"]:
         result.notes.append("Inductor ran some graphs without cudagraphs")
+    named = compiler.census.named_backends - {config.backend}
+    if named and _compiles_itself(subject):
+        result.notes.append(f"the model chose its own backend: {', '.join(sorted(named))}")
     function, graphs = dynamo.most_compiled_function()
     if graphs > dynamo.DEFAULT_RECOMPILE_LIMIT:
         result.notes.append(
@@ -37,7 +40,7 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         )
     share = result.compiled_share = _compiled_share(compiler, subject, result)
     if share is not None and share < _LEAST_SHARE:
-        why = "only parts of it were given to torch.compile"
+        why = "only parts of it were given to torch.compile, or a program bypasses its forward"
         if breaks:
             more = f" (and {len(breaks) - 1} more)" if len(breaks) > 1 else ""
             why = f"{breaks[0]}{more}"
@@ -45,9 +48,14 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
     return result
 
 
+def _compiles_itself(subject: Subject) -> bool:
+    return subject.workload.compile is not None or subject.arrives_compiled
+
+
 def _compiled_share(compiler: Compiler, subject: Subject, result: Result) -> float | None:
     """None if it is unknown. Counting costs an eager run, which a single whole graph is spared."""
-    in_parts = subject.workload.compile is not None or subject.arrives_compiled
+    # A program may use submodules without calling the model.
+    in_parts = _compiles_itself(subject) or subject.workload.program is not None
     if not (in_parts or result.graph_break_reasons or result.counters["fallbacks_to_eager"]):
         return 1.0
     in_eager = count_operators(subject) if subject.config.protocol == "strict" else 0

@@ -32,8 +32,9 @@ class CheckOptions:
     backend_function: Callable[..., Any] | None = None
     # Whether the model and inputs go to the configuration's device, or stay where they are.
     moves_tensors: bool = True
-    # Whether a model that arrives with compiled parts runs as it is, or is compiled whole.
-    keeps_compiled_parts: bool = True
+    # A user's own model keeps its compiled parts and the Inductor settings that it was given, and
+    # may call modules outside itself. A built-in one is compiled whole, as its configuration says.
+    is_users_own: bool = True
     # The dtype of an autocast region that the check was started in. `open_subject` sets it.
     outer_autocast: torch.dtype | None = None
 

@@ -83,11 +83,11 @@ def check_workload(
     evidence: Evidence | None = None,
 ) -> Result:
     """Check a copy of the workload. The caller's model, inputs and settings stay as they are."""
-    with contextlib.ExitStack() as undo:
+    with internals.restoring_compiler_settings(), contextlib.ExitStack() as undo:
 
         def load_copy() -> Loaded:
             if (copied := _copy_of(workload)) is None:
-                undo.callback(SavedState(as_module(workload.model)).restore)
+                undo.callback(SavedState(as_module(workload.model)).give_back)
             return Loaded(copied or workload, is_lent=copied is None, multiplier=multiplier)
 
         return check_loaded(load_copy, options, SharedRuns(), evidence=evidence)
@@ -145,6 +145,7 @@ def open_subject(
             undo.enter_context(torch.inference_mode(False))
         with phase(announce, "building the model", Status.MODEL_FAIL_TO_LOAD):
             subject = build_subject(load, options)
+        undo.callback(subject.outsiders.give_back)
         yield subject
 
 

@@ -161,7 +161,10 @@ def prepare_strict(
 ) -> StrictCheck:
     announce("eager run")
     runs = shared.eager(given, lambda: run_eager_twice(given, announce))
-    subject, eager = given.with_calls(runs.calls), runs.first
+    subject = dataclasses.replace(
+        given, calls=runs.calls, calls_compiled_parts=runs.called_compiled_code
+    )
+    eager = runs.first
 
     with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(

@@ -9,13 +9,14 @@ import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
-from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere
+from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
 from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
 from pytest_inductor_accuracy.tensors import dynamo
 from pytest_inductor_accuracy.tensors.calls import as_module, invoke, reachable_from
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.conversion import convert_in_place
 from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state
+from pytest_inductor_accuracy.tensors.copies.outsiders import Outsiders
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.precision import (
@@ -56,6 +57,9 @@ class Subject:
     model: torch.nn.Module
     calls: Calls
     load: Load
+    # Cleared if the model turns out to call none of the compiled parts that it holds.
+    calls_compiled_parts: bool = True
+    outsiders: Outsiders = field(default_factory=Outsiders)
     # Once the runs take turns, this holds the state that each must start from.
     _saved: list[SavedState] = field(default_factory=list)
 
@@ -76,8 +80,8 @@ class Subject:
     def arrives_compiled(self) -> bool:
         """Whether it is to run as it is. Export and the upstream protocol take a model whole."""
         whole = self.config.wrapper == "aoti" or self.config.protocol == "upstream"
-        keeps = self.options.keeps_compiled_parts and not whole and self.workload.compile is None
-        return keeps and dynamo.has_compiled_parts(self.model)
+        keeps = self.options.is_users_own and not whole and self.workload.compile is None
+        return keeps and self.calls_compiled_parts and dynamo.has_compiled_parts(self.model)
 
     @property
     def is_borrowed(self) -> bool:
@@ -104,6 +108,7 @@ class Subject:
         """A copy with its own mutable state, by default with the same dtype and device."""
         if share_weights is None:
             share_weights = self.loaded.read_only_weights and dtype is None and device is None
+        self.outsiders.restore()
         if not self.is_borrowed:
             ways = (self._copied, self._built_again, self._copied_in_part)
             for make in () if self.loaded.is_lent else ways:
@@ -147,16 +152,22 @@ def build_subject(load: Load, options: CheckOptions) -> Subject:
     _check_fit(workload, config)
     model = as_module(workload.model)
     if not (config.training and loaded.trains_in_train_mode):
-        model.eval()
+        invoke(model.eval, ())
     elif not any(module.training for module in model.modules()):
-        model.train()  # A mixture of modes is left alone: it is how BatchNorm layers are frozen.
+        # A mixture of modes is left alone: it is how BatchNorm layers are frozen.
+        invoke(model.train, ())
     if any(torch.nn.parameter.is_lazy(weight) for weight in model.parameters()):
         with torch.no_grad(), dynamo.uncompiled():
             invoke(model, Copier().copy(workload.inputs))
     precision = _precision(model, workload, options)
     target = device.target if options.moves_tensors else None
     convert_in_place(model, precision.cast_to, target, for_a_while=loaded.is_lent)
-    calls = Copier(precision.cast_to, target).copy([workload.inputs, *workload.more_inputs])
+    try:
+        calls = Copier(precision.cast_to, target).copy([workload.inputs, *workload.more_inputs])
+    except (TypeError, NotImplementedError) as error:
+        raise BadWorkload(
+            f"each run needs its own inputs, and copying raised {describe_error(error)}"
+        ) from error
     if config.channels_last:
         for image in _images_in([model, calls]):
             image.data = image.data.contiguous(memory_format=_IMAGE_LAYOUTS[image.ndim])

@@ -73,7 +73,7 @@ def options_for(job: Job) -> CheckOptions:
         graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
         kernel_check=job.kernel_check,
         torch_config=job.torch_config,
-        keeps_compiled_parts=not cell.built_in,
+        is_users_own=not cell.built_in,
     )
 
 

@@ -4,16 +4,15 @@ What a fixture does, such as patching a module or changing a setting, cannot be 
 process. So pytest collects the model's file once more here, and sets up that one function.
 """
 
-import base64
 import functools
-import pickle
-from collections.abc import Callable, Generator
+import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, FixtureTrouble, describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.parameter_sets import as_tests
 from pytest_inductor_accuracy.core.workload import declaration_of
@@ -32,13 +31,14 @@ def run_with_fixtures(job: Job, folder: Path, work: Work) -> Any:
         f"--override-ini=cache_dir={folder / 'pytest-cache'}",
         f"--basetemp={folder / 'pytest-temp'}",
         *("-s", "-qq", "--disable-warnings"),
+        *job.pytest_setup.own_options,
     ]
     driver = _Driver(job, work)
     code = pytest.main(arguments, plugins=[driver])
     if driver.error is not None:
         raise driver.error
     if not driver.values:
-        raise BrokenEnvironment(
+        raise FixtureTrouble(
             f"in the cell's own process, pytest found no {job.cell.model} ({code!r}). The ids of "
             "its parameters must be the same in every process"
         )
@@ -49,25 +49,13 @@ class _Driver:
     """The plugin that takes the place of pytest's own loop over the tests."""
 
     def __init__(self, job: Job, work: Work) -> None:
-        self._job = job
         self._work = work
-        self._conftests_options: set[str] = set()
         self._collector = _AsTests(job.cell.model)
         self.values: list[Any] = []
         self.error: BaseException | None = None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_load_initial_conftests(self, parser: pytest.Parser) -> Generator[None, None, None]:
-        before = set(vars(parser.parse_known_args([])))
-        yield
-        self._conftests_options = set(vars(parser.parse_known_args([]))) - before
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
-        assert self._job.pytest_setup is not None
-        given = self._job.pytest_setup.options
-        for name in self._conftests_options & given.keys():
-            setattr(config.option, name, pickle.loads(base64.b64decode(given[name])))
         # Of two hooks, the one that was registered later is asked first.
         config.pluginmanager.register(self._collector)
 
@@ -81,20 +69,18 @@ class _Driver:
         return True
 
     def _run(self, test: pytest.Function) -> None:
-        # A conftest's hooks for each test are called in pytest's own process, and only there.
+        # pytest's own process has judged the marks, and calls the conftests' hooks for each test.
         plugins = test.config.pluginmanager
-        conftests = [p for name, p in plugins.list_name_plugin() if name.endswith("conftest.py")]
-        set_up, tear_down = (
-            plugins.subset_hook_caller(f"pytest_runtest_{step}", conftests)
-            for step in ("setup", "teardown")
-        )
-        failure: BaseException | None = None
-        try:
-            set_up(item=test)
-        except pytest.FixtureLookupError as error:
-            failure = BrokenEnvironment(error.msg or f"there is no fixture {error.argname!r}")
-        except BaseException as error:
-            failure = error
+        named = plugins.list_name_plugin()
+        elsewhere = [p for name, p in named if name == "skipping" or name.endswith("conftest.py")]
+
+        def take(when: Literal["setup", "teardown"], **more: None) -> BaseException | None:
+            hook = plugins.subset_hook_caller(f"pytest_runtest_{when}", elsewhere)
+            return _reported(test, when, lambda: hook(item=test, **more))
+
+        failure = take("setup")
+        if isinstance(failure, pytest.FixtureLookupError):
+            failure = BrokenEnvironment(failure.msg or f"there is no fixture {failure.argname!r}")
 
         def builder() -> "functools.partial[Any]":
             if failure is not None:
@@ -102,10 +88,19 @@ class _Driver:
             arguments = {name: test.funcargs[name] for name in test._fixtureinfo.argnames}
             return functools.partial(test.obj, **arguments)
 
-        try:
-            self.values.append(self._work(builder))
-        finally:
-            tear_down(item=test, nextitem=None)
+        self.error = _reported(test, "call", lambda: self.values.append(self._work(builder)))
+        if error := take("teardown", nextitem=None):
+            traceback.print_exception(error)
+            raise FixtureTrouble(f"a fixture's teardown raised {describe_error(error)}")
+
+
+def _reported(
+    test: pytest.Function, when: Literal["setup", "call", "teardown"], step: Callable[[], Any]
+) -> BaseException | None:
+    """Return what the step raised. Fixtures such as `tmp_path` rely on each step's report."""
+    call = pytest.CallInfo.from_call(step, when)
+    test.ihook.pytest_runtest_makereport(item=test, call=call)
+    return call.excinfo.value if call.excinfo else None
 
 
 class _AsTests:

@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 
 from pytest_inductor_accuracy.child import sources
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, FixtureTrouble
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result
+from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result, Status
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -87,7 +87,10 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         announce("setting up fixtures")
     with contextlib.ExitStack() as fixture_setup:
         fixture_setup.enter_context(sources.noting_reads(files_read))
-        result = with_loader(checked, folder, check)
+        try:
+            result = with_loader(checked, folder, check)
+        except FixtureTrouble as error:
+            result = Result(Status.INFRA_ERROR, str(error))
     result.notes += notes
     write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read, folder))
     return result.clipped().to_dict()

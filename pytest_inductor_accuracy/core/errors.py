@@ -23,6 +23,10 @@ class BrokenEnvironment(Exception):
     """Something that the cell needs is missing or broken; no model or compiler is at fault."""
 
 
+class FixtureTrouble(BrokenEnvironment):
+    """pytest, in the cell's own process, could not find the model or end its fixtures."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing if none is near."""
     by_lower = {name.lower(): name for name in known}

@@ -14,8 +14,8 @@ class PytestSetup(PlainData):
     """What a child needs to collect a model as this run did, and to set up its fixtures."""
 
     arguments: list[str]
-    # The values of the run's options by their names, each pickled and in base64.
-    options: dict[str, str]
+    # Those options of this run that the project declares itself. They may decide what is built.
+    own_options: list[str]
     # If the function takes nothing but literal parameters, Python for a dict of them.
     parameters: str | None = None
 

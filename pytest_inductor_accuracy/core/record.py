@@ -40,6 +40,7 @@ class Record(PlainData):
     seed: int = DEFAULT_SEED
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
     torch_config: Mapping[str, Any] = field(default_factory=dict)
+    own_options: list[str] = field(default_factory=list)
     checkout: str | None = None
     stock_build: bool = False
     kernel_check: bool = False

@@ -1,10 +1,8 @@
 """Expands a function that `accuracy_model` declared into models, as pytest would into tests."""
 
 import ast
-import base64
 import contextlib
 import dataclasses
-import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ import pytest
 
 from pytest_inductor_accuracy.core.job import PytestSetup
 from pytest_inductor_accuracy.core.parameter_sets import as_tests
+from pytest_inductor_accuracy.plugin.project_options import installed_packages, own_options
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _has_fixtures(test: pytest.Function) -> bool:
 
     Many installed plugins have an autouse fixture. That alone is not worth starting pytest for.
     """
-    info, plugins = test._fixtureinfo, test.config.pluginmanager
+    info = test._fixtureinfo
     # pytest makes a fixture of its own for each direct parameter.
     definitions = {n: d[-1].func for n, d in info.name2fixturedefs.items()}
     direct = {n for n, f in definitions.items() if f.__name__ == "get_direct_param_fixture_func"}
@@ -106,10 +105,7 @@ def _has_fixtures(test: pytest.Function) -> bool:
         or test.config.getini("usefixtures")
     ):
         return True
-    installed = {"_pytest"} | {
-        getattr(plugin, "__name__", "").partition(".")[0]
-        for plugin, _ in plugins.list_plugin_distinfo()
-    }
+    installed = installed_packages(test.config)
     xunit_style = ("_xunit_", "xunit_")  # pytest wraps setup_module and its like in fixtures.
     return any(
         name.startswith(xunit_style) or function.__module__.partition(".")[0] not in installed
@@ -118,7 +114,7 @@ def _has_fixtures(test: pytest.Function) -> bool:
 
 
 def _pytest_setup(config: pytest.Config, file: Path) -> PytestSetup:
-    """Only what decides how the file is collected. Other options could overwrite a report."""
+    """Of pytest's options, only those on how to collect. Others could overwrite a report."""
     option = config.option
     arguments = [str(file), f"--rootdir={config.rootpath}", f"--import-mode={option.importmode}"]
     arguments += [f"--config-file={config.inipath}"] * bool(config.inipath)
@@ -126,8 +122,4 @@ def _pytest_setup(config: pytest.Config, file: Path) -> PytestSetup:
     arguments += ["--noconftest"] * option.noconftest
     arguments += [word for plugin in option.plugins for word in ("-p", plugin)]
     arguments += [f"--override-ini={setting}" for setting in option.override_ini or ()]
-    options = {}
-    for name, value in vars(option).items():
-        with contextlib.suppress(Exception):
-            options[name] = base64.b64encode(pickle.dumps(value)).decode()
-    return PytestSetup(arguments, options)
+    return PytestSetup(arguments, own_options(config, file))

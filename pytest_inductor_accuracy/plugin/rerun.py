@@ -11,16 +11,17 @@ from pathlib import Path
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.plugin.own_models import Source
 from pytest_inductor_accuracy.plugin.settings import Settings
 
 
-def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir: Path) -> str:
-    """Return the command that reruns `cell`. `file` is where a user's model is defined.
+def rerun_command(cell: Cell, source: Source | None, settings: Settings, working_dir: Path) -> str:
+    """Return the command that reruns `cell`. `source` is where a user's model is defined.
 
     Options are written as `--name=value`, because pytest takes a separate value that is a path for
     a test path when it picks the rootdir: https://github.com/pytest-dev/pytest/issues/8846
     """
-    suite = _shortest(file, working_dir) if file else cell.suite
+    suite = _shortest(source.file, working_dir) if source else cell.suite
     words = ["pytest", suite + cell.id.removeprefix(cell.suite)]
     if not cell.config.backend.isidentifier():
         words.append(f"--inductor-backend={cell.config.backend}")
@@ -47,6 +48,8 @@ def rerun_command(cell: Cell, file: Path | None, settings: Settings, working_dir
     if checkout := settings.checkouts.get(cell.suite):
         option = SUITES[cell.suite].checkout_option
         words.append(f"--inductor-{option}={_shortest(checkout, working_dir)}")
+    if source and source.pytest_setup:
+        words += source.pytest_setup.own_options
     return shell_command(words, inherited_variables().items())
 
 

@@ -114,7 +114,7 @@ class Runner:
             expected.origin if expected else None,
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
-            repro=rerun_command(cell, source.file if source else None, settings, self._working_dir),
+            repro=rerun_command(cell, source, settings, self._working_dir),
             resumed=resumed,
             **_conditions(job, platform),
         )
@@ -177,6 +177,7 @@ def _conditions(job: Job, platform: Mapping[str, str]) -> dict[str, Any]:
         "seed": job.seed,
         "inductor_config": job.inductor_config,
         "torch_config": job.torch_config,
+        "own_options": job.pytest_setup.own_options if job.pytest_setup else [],
         "checkout": job.checkout,
         "stock_build": job.stock_build,
         "kernel_check": job.kernel_check,

@@ -50,22 +50,28 @@ def keep_compiled_call(module: torch.nn.Module, copied: torch.nn.Module) -> None
 
 
 @contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> Iterator[set[int]]:
     """Keeps a run eager even if the model calls torch.compile itself.
+
+    The set that it yields gains an entry for each compiled function that is called meanwhile.
 
     torch.cond, scan and their like call it too, in plain eager, to find the tensors in their
     closures. They must go on doing so, or those tensors would get no gradient.
     """
+    called: set[int] = set()
     by_stance = eval_frame._callback_from_stance
 
     def callback_for(callback: Any) -> Any:
-        return callback if torch._higher_order_ops.utils._in_hop_compile() else by_stance(callback)
+        if torch._higher_order_ops.utils._in_hop_compile():
+            return callback
+        called.update([id(callback)] if callback else [])
+        return by_stance(callback)
 
     with (
         torch.compiler.set_stance("force_eager"),
         mock.patch.object(eval_frame, "_callback_from_stance", callback_for),
     ):
-        yield
+        yield called
 
 
 @contextlib.contextmanager
@@ -115,12 +121,15 @@ class Census:
     def __init__(self) -> None:
         self.operators_run = 0
         self.graph_breaks: list[GraphBreak] = []
+        # The backends other than Inductor that calls of torch.compile have named.
+        self.named_backends: set[str] = set()
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         # Dynamo's counter of graph breaks has no source lines, and omits some kinds of break.
         log_break = InstructionTranslatorBase.log_graph_break
         call_user_compiler = OutputGraph.call_user_compiler
+        call_backend = torch._TorchCompileWrapper.__call__
 
         def note_break(tracer: Any, *args: Any, exc: Any, **kwargs: Any) -> None:
             if not exc.logged and (found := _graph_break(exc)) not in self.graph_breaks:
@@ -131,7 +140,13 @@ class Census:
             operators = _operators_in(graph)  # The compiler may change the graph.
             return self._counting(call_user_compiler(output, graph, *args), operators)
 
+        def note_backend(named: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch._higher_order_ops.utils._in_hop_compile():
+                self.named_backends.add(named.compiler_name)
+            return call_backend(named, *args, **kwargs)
+
         with (
+            mock.patch.object(torch._TorchCompileWrapper, "__call__", note_backend),
             mock.patch.object(InstructionTranslatorBase, "log_graph_break", note_break),
             mock.patch.object(OutputGraph, "call_user_compiler", compile_graph),
         ):
@@ -167,13 +182,22 @@ def _holds_tensor(value: Any) -> bool:
 
 
 class EagerOperators(torch.overrides.TorchFunctionMode):
-    """Counts in eager what `Census.operators_run` counts in graphs."""
+    """Counts in eager what `Census.operators_run` counts in graphs, within a model's modules."""
 
-    count = 0
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.count = self._depth = 0
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda *_: self._descend(1))
+            module.register_forward_hook(lambda *_: self._descend(-1), always_call=True)
+
+    def _descend(self, levels: int) -> None:
+        if not torch.compiler.is_compiling():  # The body of a scan is traced, even in eager.
+            self._depth += levels
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.count += _holds_tensor(result)
+        self.count += self._depth > 0 and _holds_tensor(result)
         return result
 
 

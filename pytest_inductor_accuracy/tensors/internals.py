@@ -5,6 +5,7 @@ import importlib
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,11 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
+def in_transform() -> bool:
+    """Whether vmap, grad or the like is under way. Its tensors are valid only until it ends."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def schema(operator: Any) -> Any:
     return operator._schema
 
@@ -94,6 +100,29 @@ def cxx_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     return get_cpp_compiler()
+
+
+def inductor_setting(key: str) -> Any:
+    return getattr(torch._inductor.config, key)
+
+
+@contextlib.contextmanager
+def restoring_compiler_settings() -> Iterator[None]:
+    """Undo what a model or its libraries set meanwhile, as torchao's `quantize_` does."""
+
+    def current() -> dict[tuple[Any, str], Any]:
+        modules: list[Any] = [torch._dynamo.config, torch._inductor.config]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Reading a deprecated setting warns.
+            return {(each, key): getattr(each, key) for each in modules for key in each._config}
+
+    before = current()
+    try:
+        yield
+    finally:
+        for (module, key), value in current().items():
+            if value is not before[module, key]:
+                setattr(module, key, before[module, key])
 
 
 def inductor_config_keys() -> list[str]:

@@ -4,7 +4,7 @@ Many of them support only a few operators, so the check works on the plain tenso
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -28,7 +28,6 @@ def plain_parts(tensor: torch.Tensor, path: str = "") -> Iterator[tuple[str, tor
 
 def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Another wrapper like this one, around converted tensors of the same sizes and dtypes."""
-    copied: torch.Tensor
     if hasattr(wrapper, "__tensor_flatten__"):
         names, context = wrapper.__tensor_flatten__()
         inner = {name: getattr(wrapper, name) for name in names}
@@ -36,9 +35,7 @@ def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> 
         copied = type(wrapper).__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
     else:
         copied = wrapper.clone()
-    if copied.requires_grad:
-        copied = copied.detach()
-    return copied
+    return cast(torch.Tensor, copied.detach() if copied.requires_grad else copied)
 
 
 def _inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:

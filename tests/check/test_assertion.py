@@ -102,6 +102,7 @@ def test_a_model_that_refuses_to_be_copied_is_put_back_as_it_was():
 
     model = Unique(forward, net=mlp(), total=torch.zeros(8), seen=[], fault=0)
     before = copy.deepcopy(model.state_dict())
+    model.net[0].bias.grad = torch.ones(16)
     keywords = {"backend": "eager", "mode": "training", "compile": nn.Module.compile}
     assert_compiles_accurately(model, (randn(4, 8),), dtype=torch.bfloat16, **keywords)
     model.fault = 0.01
@@ -109,7 +110,42 @@ def test_a_model_that_refuses_to_be_copied_is_put_back_as_it_was():
         assert_compiles_accurately(model, (randn(4, 8),), **keywords)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.seen == [] and "_compiled_call_impl" not in vars(model)
-    assert all(weight.grad is None for weight in model.parameters())
+    assert model.net[0].weight.grad is None and model.net[0].bias.grad.equal(torch.ones(16))
+
+
+OUTSIDE = nn.BatchNorm1d(8)
+
+
+def test_a_global_module_is_put_back_too_and_its_unchecked_gradients_are_pointed_out():
+    inputs = (randn(4, 8).requires_grad_(),)
+    with pytest.warns(UserWarning, match=r"outside the model were not compared \(BatchNorm1d\)"):
+        passes_and_catches_a_fault(lambda x: OUTSIDE(x), inputs, mode="training")
+    assert OUTSIDE.num_batches_tracked == 0 and OUTSIDE.weight.grad is None
+
+
+def test_a_functional_call_leaves_the_module_its_own_weights():
+    def call(weights, x):
+        return torch.func.functional_call(OUTSIDE, weights, x)
+
+    own = OUTSIDE.weight
+    passes_and_catches_a_fault(call, (dict(OUTSIDE.named_parameters()), randn(4, 8)))
+    assert OUTSIDE.weight is own
+
+
+def test_the_callers_settings_hold_and_those_of_a_program_are_undone():
+    config, seen = torch._inductor.config, []
+
+    def backend(graph, inputs):
+        seen.append(config.freezing)
+        return graph
+
+    def program(model, x):
+        config.coordinate_descent_tuning = True
+        yield model(x)
+
+    with config.patch(freezing=True):
+        assert_compiles_accurately(mlp(), (randn(4, 8),), program=program, backend=backend)
+    assert seen == [True] and not config.coordinate_descent_tuning
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import types
 
 import pytest
@@ -83,6 +84,20 @@ def test_compiled_parts_keep_their_own_options():
         block.compile(options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
     result = check(nn.Sequential(*blocks), randn(4, 8), backend="inductor")
     assert result.status is Status.FAIL_ACCURACY
+
+
+def test_a_compiled_part_that_is_never_called_does_not_count():
+    model = mlp()
+    model.unused = torch.compile(torch.sin)
+    assert check(model, randn(4, 8), backend=OFF_BY_A_PERCENT).status is Status.FAIL_ACCURACY
+
+
+def test_a_backend_that_the_model_names_itself_is_kept_and_noted():
+    result = check(torch.compile(mlp(), backend="aot_eager"), randn(4, 8), backend=OFF_BY_A_PERCENT)
+    assert (result.status, result.notes) == (
+        Status.PASS,
+        ["the model chose its own backend: aot_eager"],
+    )
 
 
 def replace_layers(model):
@@ -212,8 +227,9 @@ def test_a_program_gets_one_and_the_same_model_in_every_run(backend, status):
     def program(model, x):
         assert isinstance(model, nn.Sequential)
         yield model(x), model.state_dict(), copy.deepcopy(model)(x)
+        reloaded = pickle.loads(pickle.dumps(model))
         model[0].bias = None
-        yield model(x)
+        yield model(x), model[:1](x), reloaded(x)
 
     assert check(mlp(), randn(4, 8), program=program, backend=backend).status is status
 
@@ -259,6 +275,28 @@ def test_an_error_that_eager_raises_must_be_raised_when_compiled():
     assert result.status is Status.FAIL_ACCURACY
     assert "but an exception in eager" in result.reason and "out of bounds" in result.detail
     assert add_to_rows([1, 7]).status is Status.PASS
+
+
+def failing_backend(graph, inputs):
+    raise AssertionError("no kernel")
+
+
+def test_a_compilers_own_error_does_not_pass_for_the_one_that_eager_raises():
+    def program(model, x):
+        yield torch.compile(torch.sin, backend="eager")(x)
+        yield from catching(model, x, torch.tensor([7]))
+
+    backend = f"{__name__}:failing_backend"
+    result = check(lambda x, rows: x[rows], randn(3), program=program, backend=backend)
+    assert "is an error of the compiler" in result.reason
+
+
+def test_what_a_program_runs_beside_the_models_forward_counts_as_eager():
+    def program(model, x):
+        yield model(x), model.decoder(x)
+
+    result = check(Stateful(lambda self, x: x.sin(), decoder=mlp()), randn(4, 8), program=program)
+    assert (result.compiled_share, len(result.cautions)) == (1 / 4, 1)
 
 
 def test_a_program_must_yield_as_often_when_compiled():

@@ -58,7 +58,7 @@ def test_fixtures_take_effect_in_the_cells_own_process(project):
             parser.addoption("--width", type=int, default=0)
 
         @pytest.fixture(autouse=True)
-        def fused(monkeypatch):
+        def fused(monkeypatch, tmp_path):
             import torch
             monkeypatch.setattr(torch, "fused", torch.sin, raising=False)
         """,
@@ -99,6 +99,9 @@ def test_fixtures_take_effect_in_the_cells_own_process(project):
     assert misspelt["status"] == "infra_error" and "'inpts'" in misspelt["reason"]
     assert "call assert_compiles_accurately instead" in run.output
     assert "2 failed, 1 passed" in run.output
+    assert run.by_model["TestModels::method"]["repro"].endswith(" --width=5")
+    resumed = project.run(file, *QUICK, "--width", "6", "--resume", "-k", "method")
+    assert resumed.by_model["TestModels::method"]["status"] == "model_fail_to_load"
 
 
 def test_a_conftests_hooks_reach_built_in_cells(project):

@@ -13,6 +13,10 @@ from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismat
 from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
 
 _WEIGHTS_NAMED = 6
+_COMPILER_ERRORS = (
+    *("BackendCompilerFailed", "InductorError", "InternalTorchDynamoError"),
+    "FailOnRecompileLimitHit",
+)
 
 
 def word_comparison(
@@ -48,6 +52,11 @@ def structural_mismatches(eager: Observation, run: Observation, who: str) -> Ite
                 errors = [s.leaves[name].error for s in (plain, other) if name in s.leaves]
                 summary = f"is {forms[1]} in {who}, but {forms[0]} in eager,"
                 yield Mismatch((index, name), summary, "\n".join(filter(None, errors)))
+            elif _is_compilers_own(other.leaves[name].error, plain.leaves[name].error):
+                summary = (
+                    f"is an error of the compiler in {who}, and not the one that eager raises,"
+                )
+                yield Mismatch((index, name), summary, str(other.leaves[name].error))
         for name, shared in sorted(plain.aliases ^ other.aliases):
             sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
             summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
@@ -89,6 +98,13 @@ def _notes_on_forms(eager: Observation, run: Observation) -> Iterator[str]:
             yield f"{name} is {other.error}, where eager's is {leaf.error}"
         elif other is not None and other.form == leaf.form and other.stride != leaf.stride:
             yield f"{name} has stride {other.stride}, where eager's is {leaf.stride}"
+
+
+def _is_compilers_own(error: str | None, eagers: str | None) -> bool:
+    """The compiler may meet eager's error while it compiles, and then wraps that."""
+    if error is None or eagers is None:
+        return False
+    return _type_of(error) in _COMPILER_ERRORS and _type_of(eagers) not in error
 
 
 def _type_of(error: str) -> str:

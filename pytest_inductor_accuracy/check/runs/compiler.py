@@ -78,11 +78,16 @@ class Compiler:
 
     def inductor_settings(self) -> dict[str, Any]:
         config, by_path = self._config, self._options.torch_config.items()
-        return {
-            "fallback_random": True,  # Draws the random numbers that eager draws.
+        switches = {
             "cpp_wrapper": config.wrapper == "cpp",
             "freezing": config.freezing,
             "triton.cudagraphs": config.cudagraphs,
+        }
+        if self._options.is_users_own:
+            switches = {key: on or internals.inductor_setting(key) for key, on in switches.items()}
+        return {
+            "fallback_random": True,  # Draws the random numbers that eager draws.
+            **switches,
             **(internals.max_autotune_options() if config.max_autotune else {}),
             **self._protocol_settings,
             **self._options.inductor_config,

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ from pytest_inductor_accuracy.check.runs.plan import at_least_two, further_calls
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Calls, Subject
 from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.result import WEAK, Status
 from pytest_inductor_accuracy.tensors.dynamo import EagerOperators, uncompiled
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
@@ -37,11 +36,13 @@ class EagerRuns:
     # The dtype of each random draw, for the reference to draw the same numbers.
     random_dtypes: list[torch.dtype]
     notes: list[str]
+    # Whether the model called anything that torch.compile had returned.
+    called_compiled_code: bool
 
 
 def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
     try:
-        with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled():
+        with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled() as called:
             subject, first, notes = _plan_and_run(given)
     except CheckEnded as ended:
         if not given.config.training and "does not require grad" in ended.result.reason:
@@ -53,10 +54,13 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
         if subject.loaded.read_only_weights and not drew and _repeats_exactly(subject, first[0]):
             second = first
         else:
-            instance = subject.instance()
-            with draws if drew else contextlib.nullcontext():
-                second = share_equal_leaves(first, observe(subject, instance))
-    return EagerRuns(subject.calls, first, second, draws.dtypes, notes)
+            second = share_equal_leaves(first, _run(subject, draws if drew else None))
+    if outside := subject.outsiders.with_gradients():
+        notes.append(
+            f"{WEAK}the gradients of modules outside the model were not compared "
+            f"({', '.join(outside)}). Make them part of it"
+        )
+    return EagerRuns(subject.calls, first, second, draws.dtypes, notes, bool(called))
 
 
 def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
@@ -74,20 +78,15 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
 
 
 def count_operators(subject: Subject) -> int:
-    """How many the calls to the model run in eager, without their backward passes."""
-    instance, operators = subject.instance(), EagerOperators()
-
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        with operators:
-            return instance.model(*args, **kwargs)
-
+    """How many the model and its submodules run in eager, without their backward passes."""
+    instance = subject.instance()
     try:
-        with uncompiled():
-            observe(subject, instance, counted)
+        with uncompiled(), EagerOperators(instance.model) as operators:
+            observe(subject, instance)
     except Exception:
         log.warning("the operators could not be counted", exc_info=True)
         return 0
-    return operators.count
+    return int(operators.count)
 
 
 def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
@@ -97,17 +96,27 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
         try:
             if further := further_calls(given.calls):
                 subject = given.with_calls([*given.calls, *further])
-                return subject, observe(subject, subject.instance()), []
+                return subject, _run(subject), []
         except CheckEnded:
             raise
         except Exception as error:
             why = describe_error(error)
             notes.append(f"only one size was tried; give another in more_inputs ({why})")
     # A program that yields several times has made its own later calls.
-    if given.workload.program and len(first := observe(given, given.instance())) != 1:
+    if given.workload.program and len(first := _run(given)) != 1:
         return given, first, notes
     subject = given.with_calls(at_least_two(given.calls))
-    return subject, observe(subject, subject.instance()), notes
+    return subject, _run(subject), notes
+
+
+def _run(subject: Subject, draws: RandomDtypes | None = None) -> Observation:
+    instance = subject.instance()
+    with contextlib.ExitStack() as watches:
+        if subject.options.is_users_own:
+            watches.enter_context(subject.outsiders.watching(instance.model))
+        if draws is not None:
+            watches.enter_context(draws)
+        return observe(subject, instance)
 
 
 def _drew_random_numbers(subject: Subject) -> bool:

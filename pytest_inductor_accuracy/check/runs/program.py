@@ -78,24 +78,35 @@ def stand_in(
         return as_given(model)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self is not twin:  # Another model, which the program has made of the same class.
+            return kind.__call__(self, *args, **kwargs)
         if autocast is None:
             return forward(*args, **kwargs)
         with autocast():
             return forward(*args, **kwargs)
 
+    def plain(self: Any) -> Any:
+        return model if self is twin else _sharing_attributes(kind, self)
+
     kind: Any = type(model)
     members = {
         "__call__": call,
-        "__deepcopy__": lambda self, memo: copy.deepcopy(model, memo),
+        "__deepcopy__": lambda self, memo: copy.deepcopy(plain(self), memo),
+        "__reduce_ex__": lambda self, protocol: (copy.copy, (plain(self),)),
         "__module__": kind.__module__,
     }
     if as_given(model) is not model:
         members["__getattr__"] = lambda self, name: getattr(
             model if hasattr(model, name) else as_given(model), name
         )
-    twin: Any = object.__new__(type(kind)(kind.__name__, (kind,), members))
-    object.__setattr__(twin, "__dict__", vars(model))
+    twin = _sharing_attributes(type(kind)(kind.__name__, (kind,), members), model)
     return twin
+
+
+def _sharing_attributes(kind: type, other: Any) -> Any:
+    instance: Any = object.__new__(kind)
+    object.__setattr__(instance, "__dict__", vars(other))
+    return instance
 
 
 def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
@@ -103,7 +114,7 @@ def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
     if loss is not None:
         loss.backward()
         return
-    roots = {name: tensor for name, tensor in tensors_in(outputs) if tensor.requires_grad}
+    roots = {n: t.values() if t.is_nested else t for n, t in tensors_in(outputs) if t.requires_grad}
     if roots:
         torch.autograd.backward(list(roots.values()), [direction(*root) for root in roots.items()])
 

@@ -14,16 +14,24 @@ _DEPTH = 5
 
 
 class SavedState:
-    """A model's tensors, attributes and hooks as they are now. `restore` may be called often."""
+    """A model's tensors, attributes and hooks as they are now.
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    Call `restore` before each run, and `give_back` at the end. Until then it has no gradients.
+    """
+
+    def __init__(self, model: torch.nn.Module, only_tensors: bool = False) -> None:
+        """Give `only_tensors` in the midst of a call, when its attributes may be exchanged."""
+        self._sharded: list[Any] = (
+            [] if only_tensors else list(filter(_is_sharded, model.modules()))
+        )
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         self._gradients: dict[int, tuple[torch.Tensor, bool, torch.Tensor | None]] = {}
         self._reshard()
         for module in model.modules():
             self._save(vars(module), _DEPTH)
+        if only_tensors:
+            self._contents.clear()
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -35,8 +43,13 @@ class SavedState:
             tensor.data = data
             if not data.equal(values):  # An expanded tensor cannot be written to, nor has it been.
                 data.copy_(values)
-        for tensor, required, gradient in self._gradients.values():
-            tensor.requires_grad_(required).grad = gradient
+        for tensor, required, _ in self._gradients.values():
+            tensor.requires_grad_(required).grad = None
+
+    def give_back(self) -> None:
+        self.restore()
+        for tensor, _, gradient in self._gradients.values():
+            tensor.grad = gradient
 
     def _save(self, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor):
@@ -61,17 +74,17 @@ class SavedState:
         for _, part in plain_parts(tensor):
             if id(part) not in self._tensors and not is_wrapper(part):
                 self._tensors[id(part)] = part, part.data, part.detach().clone()
-        if tensor.is_leaf:
+        if tensor.is_leaf and id(tensor) not in self._gradients:
             self._gradients[id(tensor)] = tensor, tensor.requires_grad, tensor.grad
+            tensor.grad = None
 
     def _reshard(self) -> None:
         """After a forward pass, FSDP may have gathered weights in the place of its own."""
-        modules: list[Any] = [m for m in self._model.modules() if _is_sharded(m)]
         # An exception in a pass leaves FSDP in its midst. Only its root module can end that.
-        for root in modules[:1]:
+        for root in self._sharded[:1]:
             with contextlib.suppress(AttributeError, RuntimeError):
                 root.reset_iter_state()
-        for module in modules:
+        for module in self._sharded:
             module.reshard()
 
 
