@@ -59,8 +59,9 @@ def draws_by_position(device: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced.
             for name in _FILLS:
-                fill = functools.partial(_fill, torch.library.get_kernel(f"aten::{name}", key))
-                library.impl(name, fill, key, with_keyset=True)
+                with contextlib.suppress(RuntimeError):  # A device need not have all of them.
+                    kernel = torch.library.get_kernel(f"aten::{name}", key)
+                    library.impl(name, functools.partial(_fill, kernel), key, with_keyset=True)
         yield
 
 
