@@ -11,8 +11,8 @@ diffusers = pytest.importorskip("diffusers")
 def test_flux_blocks():
     model = diffusers.FluxTransformer2DModel(
         in_channels=4,
-        num_layers=2,
-        num_single_layers=0,
+        num_layers=0,
+        num_single_layers=2,
         attention_head_dim=16,
         num_attention_heads=2,
         joint_attention_dim=32,

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from pytest_inductor_accuracy.check.compare.assessment import (
     assess,
     measure,
@@ -170,9 +168,9 @@ def prepare_strict(
         reference = shared.reference(
             subject,
             eager,
-            [runs.random_dtypes, subject.precision.compute == torch.float32],
+            runs.random_dtypes,
             lambda: run_reference(subject, runs.random_dtypes),
-            worth_keeping=lambda made: made.note is None,
+            worth_keeping=lambda made: made.note is None and not made.has_casts,
         )
 
     targets = pair_with_reference(

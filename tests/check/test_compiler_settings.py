@@ -84,7 +84,8 @@ def test_dtypes(dtype, produced):
     layer.register_forward_hook(note)
     assert check(nn.Sequential(layer, nn.Tanh()), randn(2, 3), dtype=dtype).status is Status.PASS
     wide = (torch.float64, torch.float64)
-    assert seen == [produced] * 4 + [wide] * 2 + [produced] * 2
+    # Two eager runs, the reference, the compiled run, and the eager one that counts operators.
+    assert seen == [produced] * 4 + [wide] * 2 + [produced] * 4
 
 
 class NumberedLayer(nn.Module):

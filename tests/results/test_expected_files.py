@@ -16,6 +16,7 @@ from pytest_inductor_accuracy.expectations.update import update_expectations
 
 HERE = {"torch": "2.14.1"}
 HEADER = "name,accuracy,graph_breaks"
+NEW_HEADER = f"{HEADER},fallbacks_to_eager,calls_captured"
 OWN_FILE = "timm/inference-float32-static-default-cpu.csv"
 CLEAN = f"{HEADER},reason\nalpha,pass,0,\nbeta,fail_accuracy,2,café\n"
 
@@ -196,7 +197,9 @@ def test_an_update_touches_only_what_ran_and_could_be_recorded(tmp_path):
 
 def test_a_new_file_has_upstreams_form_and_no_formulas(tmp_path):
     update_expectations([tmp_path], [record(cell("b")), record(cell("=a"), "timeout")])
-    assert (tmp_path / OWN_FILE).read_text() == f"{HEADER}\n\n\n\n'=a,timeout,\n\n\n\nb,pass,0\n"
+    assert (
+        tmp_path / OWN_FILE
+    ).read_text() == f"{NEW_HEADER}\n\n\n\n'=a,timeout,,,\n\n\n\nb,pass,0,0,100\n"
     assert find(tmp_path, cell("=a")).text == "timeout"
 
 
@@ -205,7 +208,7 @@ def test_a_later_folder_wins_and_keeps_only_its_differences(tmp_path):
     write(base, f"{HEADER}\na,pass,0\nb,pass,0\nc,pass,0\n")
     records = [record(cell("a")), record(cell("b"), "crash"), record(cell("c"), graph_breaks=1)]
     update_expectations([base, platform], records)
-    assert (platform / OWN_FILE).read_text().split() == [HEADER, "b,crash,", "c,pass,1"]
+    assert (platform / OWN_FILE).read_text().split() == [NEW_HEADER, "b,crash,,,", "c,pass,1,0,100"]
     folders = [ExpectedFolder(base), ExpectedFolder(platform)]
     assert [find_expectation(folders, cell(m), HERE).text for m in "ab"] == ["pass", "crash"]
 

@@ -70,8 +70,8 @@ class Float64(TorchDispatchMode):
         nudge: int = 0,
     ) -> None:
         super().__init__()
-        self._keeps_casts, self._nudge = keeps_casts, nudge
-        self.kept_a_cast = False
+        self.keeps_casts, self._nudge = keeps_casts, nudge
+        self.met_a_cast = False
         self.dtype = dtype
         self._wider = {**dict.fromkeys(_NARROW, dtype), torch.complex64: dtype.to_complex()}
         self._random_dtypes = iter(random_dtypes)
@@ -91,9 +91,10 @@ class Float64(TorchDispatchMode):
             raise NotImplementedError("the model reinterprets the bits of a float")
         if func.is_view:
             return func(*args, **kwargs)
-        if self._keeps_casts and _is_narrowing_cast(func, args, kwargs):
-            self.kept_a_cast = True
-            return self.widen(func(self._nudged(args[0]), **kwargs))
+        if _is_narrowing_cast(func, args, kwargs):
+            self.met_a_cast = True
+            if self.keeps_casts:
+                return self.widen(func(self._nudged(args[0]), **kwargs))
         if func.overloadpacket in _RANDOM:
             dtype = next(self._random_dtypes, None)
             if dtype in _NARROW:

@@ -27,6 +27,8 @@ class Reference:
     note: str | None = None
     # For a model that rounds on purpose, two more runs: values near a tie round up, and then down.
     nudged: Sequence[Observation] = ()
+    # Whether the model casts below float32. Its reference then differs between float32 and AMP.
+    has_casts: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Ref
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
                 note = "those operators have no fp64 kernel, and ran in float32"
-            nudges = (1, -1) if mode and mode.kept_a_cast else ()
+            has_casts = mode is not None and mode.met_a_cast
+            nudges = (1, -1) if mode and has_casts and mode.keeps_casts else ()
             nudged = [_run(subject, attempt, _mode(subject, random_dtypes, n)) for n in nudges]
-            return Reference(observation, name, note, nudged)
+            return Reference(observation, name, note, nudged, has_casts)
         except Exception as error:
             # A full card leaves the host to try. A full host leaves nothing.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
