@@ -92,7 +92,7 @@ def _update_file(
         rows = sheet.rows(cell.model, any_case=cell.built_in)
         own = sheet.expectation(rows[0], place.column) if rows else None
         current = own or find_expectation(earlier, cell, record.platform)
-        wanted = [_new_values(*member, sheet, current) for member in group]
+        wanted = [_new_values(*member, sheet, current, own is None) for member in group]
         if any(values != wanted[0] for values in wanted):
             found = "; ".join(f"{r.cell.config.name} gave {_observed(r)}" for r, _ in group)
             update.refusals.append(f"{place.path}: {cell.model} is left as it is, since {found}")
@@ -118,8 +118,9 @@ def _update_file(
 
 
 def _new_values(
-    record: Record, place: Place, sheet: Sheet, current: Expectation | None
+    record: Record, place: Place, sheet: Sheet, current: Expectation | None, inherited: bool
 ) -> dict[str, str]:
+    """If `inherited`, the current row is an earlier folder's, which may lack some columns."""
     result = record.result
     counters = result.counters if place.counts_apply else {}
     counts = {n: counters[n] for n in COUNTER_COLUMNS if n in counters and n in sheet.table.columns}
@@ -133,6 +134,8 @@ def _new_values(
         others = [c for c in current.causes if c not in current.causes_of(result.status)]
         return {CAUSE_COLUMN: CAUSE_SEPARATOR.join([*others, failure_cause(result)]), **all_counts}
     stale = set(changed_counters(result, current))
+    if inherited:
+        return all_counts if stale else {}
     if place.own_layout:
         stale |= set(counts) - set(current.counters)
     return {name: count for name, count in all_counts.items() if name in stale}

@@ -79,7 +79,7 @@ def test_update_records_flaky_sets_and_no_fault_of_the_environment(tmp_path):
     )
     assert run("update", folder, "--expected-dir", tmp_path / "expected") == 1
     rows = next(tmp_path.glob("expected/timm/*.csv")).read_text().split()
-    assert rows[1:] == ["flaky,pass|fail_accuracy,"]
+    assert rows[1:] == ["flaky,pass|fail_accuracy,,,"]
 
 
 def test_a_mistyped_bisect_ends_the_bisection():

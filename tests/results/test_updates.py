@@ -44,7 +44,7 @@ def test_a_row_excuses_only_its_own_cause(tmp_path, status, recorded, same, othe
     update_expectations([tmp_path], [other])
     assert (outcome(tmp_path, same), outcome(tmp_path, other)) == ("failed", "xfailed")
     update_expectations([tmp_path], [record("net")])
-    assert (tmp_path / OWN_FILE).read_text().endswith("\nnet,pass,,\n")
+    assert (tmp_path / OWN_FILE).read_text().endswith("\nnet,pass,,,,\n")
 
 
 def test_older_rows_keep_their_meaning_when_a_cause_is_added(tmp_path):
