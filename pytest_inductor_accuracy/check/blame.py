@@ -21,7 +21,7 @@ from pytest_inductor_accuracy.core.errors import (
 )
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, Result, Status
+from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, OWN_FAULT, Result, Status
 
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
 # These classes are given by package and name, because most come from libraries that need not be
@@ -55,7 +55,6 @@ HANDING_OVER = (
     *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
     *("child/sources.py", "child/fixtures.py"),
 )
-OWN_FAULT = "the check itself failed"
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
 

@@ -23,8 +23,8 @@ class Cell(PlainData):
     @property
     def id(self) -> str:
         """A model's parameters stand at the end, since pytest allows them nowhere else."""
-        model, bracket, parameters = self.model.partition("[")
-        return f"{self.suite}::{model}::{self.config.name}{bracket}{parameters}"
+        model, parameters = split_parameters(self.model)
+        return f"{self.suite}::{model}::{self.config.name}{parameters}"
 
     @property
     def built_in(self) -> bool:
@@ -34,11 +34,17 @@ class Cell(PlainData):
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
         """The cell that a pytest node id names; None for any other kind of test."""
         suite, _, rest = node_id.partition("::")
-        names, bracket, parameters = rest.partition("[")
+        names, parameters = split_parameters(rest)
         model, _, config = names.rpartition("::")
         if not model or not config.startswith(("inference-", "training-")):
             return None
         try:
-            return cls(suite, model + bracket + parameters, Configuration.parse(config, backend))
+            return cls(suite, model + parameters, Configuration.parse(config, backend))
         except InputError:
             return None
+
+
+def split_parameters(name: str) -> tuple[str, str]:
+    """`f[1]` gives `f` and `[1]`. The second part is empty for a name without parameters."""
+    bare, bracket, rest = name.partition("[")
+    return bare, bracket + rest

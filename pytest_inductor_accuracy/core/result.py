@@ -14,6 +14,8 @@ CLOSE_MARGIN = 0.8
 GOOD_COVERAGE = 0.95
 # A reason starts with one of these if only the kernel check failed.
 KERNEL, REWRITE = "kernel", "a rewrite"
+# A reason starts with this if the error was raised by this package.
+OWN_FAULT = "the check itself failed"
 # A note starts with one of these if a pass says less than it seems to. The reports list those.
 WEAK, MOSTLY_EAGER, RECOMPILED = CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ")
 

@@ -20,6 +20,7 @@ from pytest_inductor_accuracy.check.compare.noise import limit_of
 from pytest_inductor_accuracy.check.runs import program
 from pytest_inductor_accuracy.check.runs.observation import Key
 from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.core.cell import split_parameters
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, write_atomically
@@ -49,7 +50,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     source, builder = Excerpt("", [], set()), "None"
     if job.file and job.module:
         builder = _builder(job)
-        source = excerpt(Path(job.file), job.module, job.cell.model.partition("[")[0])
+        source = excerpt(Path(job.file), job.module, split_parameters(job.cell.model)[0])
     data = _data(check, with_code=job.cell.built_in)
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
@@ -100,7 +101,7 @@ def _builder(job: Job) -> str:
         return job.cell.model
     if job.pytest_setup.parameters is None:
         raise CannotWrite("only pytest can build it, since it has fixtures, a class or such values")
-    return f"lambda: {job.cell.model.partition('[')[0]}(**{job.pytest_setup.parameters})"
+    return f"lambda: {split_parameters(job.cell.model)[0]}(**{job.pytest_setup.parameters})"
 
 
 def _copied_modules() -> str:

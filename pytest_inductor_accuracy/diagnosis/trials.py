@@ -74,8 +74,6 @@ def check_of(
 
 def check_of_part(whole: Subject, path: str) -> StrictCheck | None:
     """A check of one submodule on the inputs that it gets in eager, if it can run alone."""
-    if whole.is_borrowed:
-        return None
     instance = whole.instance()
     calls: Calls = []
     started: list[int] = []

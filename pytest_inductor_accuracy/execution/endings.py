@@ -5,7 +5,7 @@ import signal
 
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.processes import ENDING_SIGNALS
-from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.result import OWN_FAULT, Result, Status
 from pytest_inductor_accuracy.execution.launcher import Child
 
 # The parts of this package that only read the tensors of a run. A test checks that they exist.
@@ -29,7 +29,7 @@ def read_result(child: Child, phase: str) -> Result:
         return death(child.exit_code, phase)
     if "value" in answer:
         return Result.from_dict(answer["value"])
-    return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
+    return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {answer['error']}")
 
 
 def explain_stack(log_tail: str) -> str:

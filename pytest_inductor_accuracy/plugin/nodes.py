@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.cell import Cell, split_parameters
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
@@ -122,7 +122,7 @@ class Model(pytest.Collector):
 
     def collect(self) -> Iterator[CellItem]:
         for cell, own in self._cells.items():
-            name = cell.config.name + "".join(cell.model.partition("[")[1:])
+            name = cell.config.name + split_parameters(cell.model)[1]
             yield CellItem.from_parent(self, name=name, cell=cell, runner=self._runner, own=own)
 
 

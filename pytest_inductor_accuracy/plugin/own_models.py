@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_inductor_accuracy.core.cell import split_parameters
 from pytest_inductor_accuracy.core.job import PytestSetup
 from pytest_inductor_accuracy.core.parameter_sets import as_tests
 from pytest_inductor_accuracy.plugin.project_options import installed_packages, own_options
@@ -37,16 +39,17 @@ class OwnModel:
 
     def is_called(self, name: str) -> bool:
         """Whether `--model` may name it so: with or without its class and its parameters."""
-        return name in (self.name, self.node_name, *map(_bare, (self.name, self.node_name)))
+        return any(name in (own, split_parameters(own)[0]) for own in (self.name, self.node_name))
 
     def configurations_in(self, ids: Iterable[str]) -> Iterator[str]:
         """The names of those that these ids, given without their file, ask of this model.
 
         An id without parameters stands for all of them.
         """
-        for text in ids:
-            model, _, config = _bare(text).rpartition("::")
-            if model == _bare(self.name) and _parameters(text) in ("", _parameters(self.name)):
+        function, own_parameters = split_parameters(self.name)
+        for names, parameters in map(split_parameters, ids):
+            model, _, config = names.rpartition("::")
+            if model == function and parameters in ("", own_parameters):
                 yield config
 
 
@@ -55,13 +58,14 @@ def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) ->
     module = collector.getparent(pytest.Module)
     assert module is not None
     classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
-    setup = _pytest_setup(collector.config, module.path)
+    # It parses the command line again, which a plain function is spared.
+    setup = functools.cache(lambda: _pytest_setup(collector.config, module.path))
     for test in as_tests(collector, name, function):
         own_setup = None
         if classes or _has_fixtures(test):
-            own_setup = setup
+            own_setup = setup()
         elif hasattr(test, "callspec"):
-            own_setup = dataclasses.replace(setup, parameters=_literal(test.callspec.params))
+            own_setup = dataclasses.replace(setup(), parameters=_literal(test.callspec.params))
         source = Source(module.path, module.obj.__name__, test.reportinfo()[1] or 0, own_setup)
         yield OwnModel("::".join([*classes, test.name]), test.name, test.own_markers, source)
 
@@ -73,14 +77,6 @@ def pasted_ids(collector: pytest.Collector) -> Iterator[str]:
         path = collector.config.invocation_params.dir / file
         if colons and path.resolve() == collector.path.resolve():
             yield rest
-
-
-def _bare(name: str) -> str:
-    return name.partition("[")[0]
-
-
-def _parameters(name: str) -> str:
-    return name.removeprefix(_bare(name))
 
 
 def _literal(parameters: dict[str, Any]) -> str | None:

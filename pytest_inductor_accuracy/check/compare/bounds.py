@@ -80,7 +80,7 @@ class Limit:
 
     def margin(self, deviation: Deviation) -> float:
         """The share of the limit that an error uses. Above 1 it fails."""
-        if self.excusing(deviation).misplaced or math.isnan(deviation.rmse):
+        if deviation.misplaced or math.isnan(deviation.rmse):
             return math.inf
         return max(ratio(deviation.rmse, self.rmse), ratio(deviation.worst, self.worst))
 

@@ -43,12 +43,13 @@ def why_nothing_to_compare(eager: Observation) -> str | None:
 
 def why_nothing_is_trained(eager: Observation, has_program: bool) -> str | None:
     for leaf in leaves_of(eager).values():
-        # A program may have cleared its gradients by filling them with zeros.
-        cleared = leaf.missing or (
-            has_program and leaf.numbers is not None and not leaf.numbers.any()
-        )
-        if (leaf.kind is Kind.GRADIENT and not cleared) or leaf.is_updated_weight:
+        if leaf.is_updated_weight:
             return None
+        if leaf.kind is Kind.GRADIENT and not leaf.missing:
+            # A program may have cleared its gradients by filling them with zeros.
+            cleared = has_program and leaf.numbers is not None and not leaf.numbers.any()
+            if not cleared:
+                return None
     hint = (
         "the program must call backward(), and then yield before it clears the gradients"
         if has_program

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts
+from pytest_inductor_accuracy.tensors.subclasses import plain_parts
 
 # How many steps to follow from a module into what its attributes hold, such as a cache's tensors.
 _DEPTH = 5
@@ -72,7 +72,7 @@ class SavedState:
 
     def _save_tensor(self, tensor: torch.Tensor) -> None:
         for _, part in plain_parts(tensor):
-            if id(part) not in self._tensors and not is_wrapper(part):
+            if id(part) not in self._tensors:
                 self._tensors[id(part)] = part, part.data, part.detach().clone()
         if tensor.is_leaf and id(tensor) not in self._gradients:
             self._gradients[id(tensor)] = tensor, tensor.requires_grad, tensor.grad
