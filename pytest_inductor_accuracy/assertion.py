@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.errors import BadWorkload
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.result import TRIGGER, Result, Status
 from pytest_inductor_accuracy.core.workload import Inputs, Workload, check_multiplier
 
 
@@ -41,6 +41,7 @@ def assert_compiles_accurately(
     device: Any = None,
     backend: str | Callable[..., Any] = "inductor",
     multiplier: float | None = None,
+    explore: bool = False,
 ) -> Passed:
     """Compile a copy of the model, and hold it to an eager run in float64.
 
@@ -55,6 +56,7 @@ def assert_compiles_accurately(
         device: Where to run. By default nothing is moved.
         backend: A backend for torch.compile, which takes the place of Inductor.
         multiplier: How many times eager's error the compiled model may have.
+        explore: Whether to also try other sizes, layouts, values and orders of calls.
 
     Raises:
         AssertionError: With the evidence. In a debugger, the locals `compiled`, `eager` and
@@ -63,12 +65,13 @@ def assert_compiles_accurately(
     """
     __tracebackhide__ = True
     from pytest_inductor_accuracy.check.keywords import options_from_keywords
-    from pytest_inductor_accuracy.check.pipeline import Evidence, check_workload
+    from pytest_inductor_accuracy.check.phases import Evidence
+    from pytest_inductor_accuracy.check.pipeline import check_workload
 
     workload = Workload(model, inputs, more_inputs, loss, compile, program)
     check_multiplier(multiplier)
     axes = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper}
-    options, evidence = options_from_keywords(workload, axes, device, backend), Evidence()
+    options, evidence = options_from_keywords(workload, axes, device, backend, explore), Evidence()
     result = check_workload(workload, options, multiplier, evidence).clipped()
     # A skip is the model's own request to its test runner.
     if evidence.error and (result.status is Status.SKIPPED or type(evidence.error) is BadWorkload):
@@ -87,7 +90,7 @@ def _message(result: Result, error: BaseException | None) -> str:
     detail = "" if error and not result.kernel else result.detail
     lines = [
         f"{result.status}: {result.reason}",
-        detail.removeprefix(result.reason).strip("\n"),
+        detail.removeprefix(result.reason.partition(TRIGGER)[0]).strip("\n"),
         *(f"note: {n}" for n in result.notes),
     ]
     return for_terminal("\n".join(filter(None, lines)))

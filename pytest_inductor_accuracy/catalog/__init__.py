@@ -20,6 +20,8 @@ else:
     import tomli as tomllib
 
 _OLDEST_MAJOR_VERSIONS = {"transformers": 5, "timm": 1}
+# How the names of transformers' causal and encoder-decoder language models end.
+GENERATING_TASKS = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
 
 # Under `--protocol upstream`, a user's own model follows the general rules of TorchBench, which is
 # upstream's suite of miscellaneous models.
@@ -57,6 +59,14 @@ def recipe(suite: str, model: str) -> Recipe:
     return Recipe(
         **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
     )
+
+
+def may_decode(cell: Cell) -> bool:
+    """Whether it is a model for `--kv-cache`. For a hub id or a folder, only loading it tells."""
+    listed = recipe(cell.suite, cell.model)
+    unknown = cell.config.pretrained and cell.model not in model_names(cell.suite)
+    generates = listed.architecture.endswith(GENERATING_TASKS)
+    return listed.library == "transformers" and (generates or unknown)
 
 
 @functools.cache

@@ -74,7 +74,7 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
             return Result(Status.INFRA_ERROR, reason, detail)
     if _is_our_own(error) and not out_of_memory(error):
         return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {describe_error(error)}", detail)
-    reason = _recompile_limit_reached(error) or describe_error(error)
+    reason = recompile_limit_reached(error) or describe_error(error)
     return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
 
 
@@ -109,7 +109,7 @@ def _is_pytests_skip(error: BaseException) -> bool:
     return pytest is not None and isinstance(error, pytest.skip.Exception)
 
 
-def _recompile_limit_reached(error: BaseException) -> str | None:
+def recompile_limit_reached(error: BaseException) -> str | None:
     """Dynamo's own message would name only the flag that we set to forbid fallbacks."""
     for cause in _causes(error):
         if limit := _RECOMPILE_LIMIT.search(str(cause)):

@@ -10,6 +10,8 @@ from pytest_inductor_accuracy.tensors import dynamo
 
 # With a smaller share of its operators in graphs, a model ran mostly in eager.
 _LEAST_SHARE = 0.5
+# With `--kv-cache`, the prefill and the first decoding step each need a graph of their own.
+_FIRST_DECODING_YIELD = 2
 
 
 def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
@@ -36,6 +38,12 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         result.notes.append(
             f"{RECOMPILED}{function} was compiled {graphs} times. By default Dynamo gives up "
             f"after {dynamo.DEFAULT_RECOMPILE_LIMIT}, and runs it in eager; "
+            "TORCH_LOGS=recompiles says why"
+        )
+    late = [step for step in compiler.census.steps_that_compiled if step > _FIRST_DECODING_YIELD]
+    if config.kv_cache and late:
+        result.notes.append(
+            f"{RECOMPILED}yield {late[0]} needed a new graph, after the first decoding step; "
             "TORCH_LOGS=recompiles says why"
         )
     share = result.compiled_share = _compiled_share(compiler, subject, result)

@@ -21,7 +21,11 @@ _UNNAMED_BACKEND = "function"
 
 
 def options_from_keywords(
-    workload: Workload, axes: Mapping[str, Any], device: Any, backend: str | Callable[..., Any]
+    workload: Workload,
+    axes: Mapping[str, Any],
+    device: Any,
+    backend: str | Callable[..., Any],
+    explore: bool,
 ) -> CheckOptions:
     target = _where_it_is(workload) if device is None else _named_device(device)
     values: dict[str, Any] = {
@@ -30,7 +34,10 @@ def options_from_keywords(
         for axis, value in {**axes, "device": target.type}.items()
     }
     function = backend if callable(backend) else None
-    config = Configuration(**values, backend=_UNNAMED_BACKEND if function else str(backend))
+    if not isinstance(explore, bool):
+        raise TypeError(f"explore must be True or False, not {explore!r}")
+    name = _UNNAMED_BACKEND if function else str(backend)
+    config = Configuration(**values, backend=name, explore=explore)
     for problem in (
         config.conflict,
         why_it_does_not_fit(workload, config),

@@ -1,7 +1,9 @@
 """The phases of a check, such as the eager run, and how an exception in one ends the check."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from pytest_inductor_accuracy.check.blame import result_of_exception
 from pytest_inductor_accuracy.core.result import Result, Status
@@ -16,6 +18,16 @@ class CheckEnded(Exception):
     def __init__(self, result: Result, error: BaseException | None = None) -> None:
         self.result = result
         self.error = error
+
+
+@dataclass
+class Evidence:
+    """What a result cannot carry, for a caller in the same process."""
+
+    # What the model or the compiler raised, if that ended the check.
+    error: BaseException | None = None
+    # The first wrong value: the compiled run's, eager's and the reference's.
+    values: Sequence[Any] = ()
 
 
 def announce_nothing(name: str) -> None:

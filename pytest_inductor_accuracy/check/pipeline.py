@@ -3,20 +3,29 @@
 1. `open_subject` sets torch up, and builds the model.
 2. `prepare` plans the calls, and makes the eager and reference runs.
 3. `compile_and_compare` makes the compiled run, compares it, and words the result.
+4. If that passes, `explore` may go on to variations of the calls.
 """
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from pytest_inductor_accuracy.check.capture import what_was_compiled
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, with_finding
+from pytest_inductor_accuracy.check.compare.comparison import Comparison
+from pytest_inductor_accuracy.check.compare.verdict import with_comparison
+from pytest_inductor_accuracy.check.explore.search import explore, name_added_calls
+from pytest_inductor_accuracy.check.explore.trials import NoteVariation
 from pytest_inductor_accuracy.check.options import CheckOptions
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing, phase
+from pytest_inductor_accuracy.check.phases import (
+    Announce,
+    CheckEnded,
+    Evidence,
+    announce_nothing,
+    phase,
+)
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
@@ -32,10 +41,6 @@ from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import open_device
 from pytest_inductor_accuracy.tensors.seeding import borrowed_generators, draws_by_position
-
-_MISMATCHES_SHOWN = 8
-# Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
-_FARTHEST_ROUNDING = 100
 
 
 class PreparedCheck(Protocol):
@@ -64,16 +69,6 @@ class PreparedCheck(Protocol):
     def run_compiled(self, compiler: Compiler) -> Any: ...
 
     def compare(self, run: Any) -> Comparison: ...
-
-
-@dataclass
-class Evidence:
-    """What a result cannot carry, for a caller in the same process."""
-
-    # What the model or the compiler raised, if that ended the check.
-    error: BaseException | None = None
-    # The first wrong value: the compiled run's, eager's and the reference's.
-    values: Sequence[Any] = ()
 
 
 def check_workload(
@@ -110,12 +105,16 @@ def check_loaded(
     shared: SharedRuns,
     announce: Announce = announce_nothing,
     evidence: Evidence | None = None,
+    note_variation: NoteVariation = lambda variation: None,
 ) -> Result:
     """Check the workload that `load` builds. It is changed in place, which spares a copy."""
     evidence = evidence or Evidence()
     try:
         with open_subject(load, options, announce) as subject:
-            return compile_and_compare(prepare(subject, shared, announce), announce, evidence)
+            result = compile_and_compare(prepare(subject, shared, announce), announce, evidence)
+            if options.config.explore and result.status is Status.PASS:
+                result = explore(subject, result, announce, note_variation, evidence)
+            return result
     except CheckEnded as ended:
         evidence.error = ended.error
         return ended.result
@@ -175,46 +174,11 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
     if result.status is Status.PASS:
         announce("comparing")
         comparison = check.compare(run)
-        result = _with_comparison(result, comparison)
-        finding = comparison.kernels.finding
-        evidence.values = comparison.values or (finding.values if finding else ())
+        result = with_comparison(result, comparison)
+        if subject.config.explore:
+            result = name_added_calls(subject, result, comparison)
+        evidence.values = comparison.first_wrong_values
     return _with_preparation(result, check)
-
-
-def _with_comparison(result: Result, comparison: Comparison) -> Result:
-    mismatches, kernels = comparison.mismatches, comparison.kernels
-    result = dataclasses.replace(
-        result,
-        status=Status.FAIL_ACCURACY if mismatches else Status.PASS,
-        reason=mismatches[0].sentence if mismatches else "",
-        detail=_list_mismatches(mismatches),
-        notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
-        resolution=comparison.resolution,
-        margin=comparison.margin,
-        error=comparison.error,
-        noise=comparison.noise,
-        kernel_resolution=kernels.resolution,
-        kernel_coverage=kernels.coverage,
-    )
-    return with_finding(result, kernels.finding) if kernels.finding else result
-
-
-def _noise_or_bug(comparison: Comparison) -> list[str]:
-    mismatches, kernels = comparison.mismatches, comparison.kernels
-    if mismatches and comparison.kept_casts and not kernels.finding:
-        return [
-            "the model casts to a dtype below float32, and Inductor may leave out such a rounding; "
-            "try its setting emulate_precision_casts"
-        ]
-    if not mismatches or kernels.finding or kernels.coverage is None:
-        return []
-    if kernels.coverage < 1 or not kernels.rewrites_checked:
-        return ["no wrong kernel or rewrite was found, but not all could be checked"]
-    sound = "every kernel and rewrite is within bounds"
-    near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
-    if near and all(mismatch.inexact for mismatch in mismatches):
-        return [f"{sound}, which is the mark of amplified rounding"]
-    return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:
@@ -230,12 +194,3 @@ def _with_preparation(result: Result, check: PreparedCheck) -> Result:
         batch_size=batch_size(subject.calls[0]),
         compute_dtype=compute if subject.config.dtype == AS_GIVEN else None,
     )
-
-
-def _list_mismatches(mismatches: Sequence[Mismatch]) -> str:
-    lines = []
-    for mismatch in mismatches[:_MISMATCHES_SHOWN]:
-        lines += [mismatch.sentence, *(f"    {line}" for line in mismatch.evidence.splitlines())]
-    if len(mismatches) > _MISMATCHES_SHOWN:
-        lines.append(f"and {len(mismatches) - _MISMATCHES_SHOWN} more")
-    return "\n".join(lines)

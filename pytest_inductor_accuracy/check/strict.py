@@ -72,8 +72,11 @@ class StrictCheck:
     ) -> Compiler:
         subject = self.subject
         options = options or subject.options
-        dynamic = self.subject.config.shape == "dynamic"
-        dimensions = dynamic_dimensions(self.subject.calls) if dynamic else {}
+        dimensions = subject.dynamic
+        if dimensions is None:
+            dimensions = (
+                dynamic_dimensions(subject.calls) if subject.config.shape == "dynamic" else {}
+            )
         judge = Judge(subject.precision.compute, subject.loaded.multiplier)
         audit = Audit(judge, subject.loaded.read_only_weights, replayed)
         return Compiler(options, dimensions, audit=audit if options.kernel_check else None)
@@ -85,6 +88,7 @@ class StrictCheck:
         def start_step() -> None:
             nonlocal started
             started += 1
+            compiler.census.start_step()
             if audit:
                 audit.start_step(f"{subject.step_name} {started}")
 

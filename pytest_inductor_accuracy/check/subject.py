@@ -1,13 +1,15 @@
 """A workload made ready for one configuration. Every run takes a fresh copy of it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.runs.optimizer import train_with_adamw, train_with_sgd
+from pytest_inductor_accuracy.check.runs.program import Manner
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
 from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
 from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
@@ -27,10 +29,13 @@ from pytest_inductor_accuracy.tensors.precision import (
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 Calls = list[Inputs]
+# For each input tensor, by its path, the dimensions to compile as symbolic.
+Dimensions = dict[str, list[int]]
 # Builds the workload. The check owns what it returns, and may call it again for another model.
 Load = Callable[[], Loaded]
 
 _IMAGE_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_TRAINING_PROGRAMS = {"sgd": train_with_sgd, "adamw": train_with_adamw}
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class Subject:
     load: Load
     # Cleared if the model turns out to call none of the compiled parts that it holds.
     calls_compiled_parts: bool = True
+    # A variation sets these two. Its calls are then final, and the check plans no further ones.
+    dynamic: Dimensions | None = None
+    manners: Sequence[Manner] = ()
     outsiders: Outsiders = field(default_factory=Outsiders)
     # Once the runs take turns, this holds the state that each must start from.
     _saved: list[SavedState] = field(default_factory=list)
@@ -148,6 +156,8 @@ def build_subject(load: Load, options: CheckOptions) -> Subject:
     device = open_device(config.device, options.card)
     seed_everything(options.seed)
     loaded: Loaded = invoke(load, ())
+    if config.optimizer:
+        loaded = _with_optimizer(loaded, config.optimizer)
     workload = loaded.workload
     _check_fit(workload, config)
     model = as_module(workload.model)
@@ -172,6 +182,15 @@ def build_subject(load: Load, options: CheckOptions) -> Subject:
         for image in _images_in([model, calls]):
             image.data = image.data.contiguous(memory_format=_IMAGE_LAYOUTS[image.ndim])
     return Subject(options, device, precision, loaded, model, calls, load)
+
+
+def _with_optimizer(loaded: Loaded, name: str) -> Loaded:
+    """Only a dynamic cell has later inputs that are worth three more steps."""
+    given = loaded.workload
+    shapes = [[t.shape for _, t in tensors_in(each)] for each in (given.inputs, *given.more_inputs)]
+    later = given.more_inputs if any(each != shapes[0] for each in shapes) else ()
+    workload = Workload(given.model, given.inputs, later, program=_TRAINING_PROGRAMS[name])
+    return dataclasses.replace(loaded, workload=workload, read_only_weights=False)
 
 
 def try_to_copy(

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.check.explore.changes import varied
+from pytest_inductor_accuracy.check.explore.trials import NoteVariation
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing
 from pytest_inductor_accuracy.check.pipeline import check_loaded, open_subject
@@ -16,6 +18,7 @@ from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.disk_runs import DiskRuns
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result
+from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.core.workload import Loaded
 from pytest_inductor_accuracy.suites import own_models
 from pytest_inductor_accuracy.suites.loaders import load
@@ -38,8 +41,14 @@ def with_loader(job: Job, folder: Path, work: Callable[[Loader], T]) -> T:
     return done
 
 
-def check_cell(job: Job, announce: Announce = announce_nothing, loader: Loader = load) -> Result:
-    return check_loaded(lambda: loader(job), options_for(job), shared_runs_for(job), announce)
+def check_cell(
+    job: Job,
+    announce: Announce = announce_nothing,
+    loader: Loader = load,
+    note_variation: NoteVariation = lambda variation: None,
+) -> Result:
+    options, shared = options_for(job), shared_runs_for(job)
+    return check_loaded(lambda: loader(job), options, shared, announce, None, note_variation)
 
 
 def open_cell(job: Job, loader: Loader = load) -> contextlib.AbstractContextManager[Subject]:
@@ -48,13 +57,18 @@ def open_cell(job: Job, loader: Loader = load) -> contextlib.AbstractContextMana
 
 
 @contextlib.contextmanager
-def open_for_diagnosis(job: Job, loader: Loader = load) -> Iterator[StrictCheck]:
+def open_for_diagnosis(
+    job: Job, loader: Loader = load, trigger: Variation | None = None
+) -> Iterator[StrictCheck]:
     """A diagnosis uses the strict check under either protocol, as only that sees every value."""
-    if job.cell.config.protocol != "strict":  # Its shared runs are those of the other protocol.
+    # Its shared runs are those of the other protocol, or of the given calls.
+    if job.cell.config.protocol != "strict" or trigger:
         job = dataclasses.replace(job, shared_runs=None)
     try:
         with open_cell(job, loader) as subject:
-            yield prepare_strict(subject, shared_runs_for(job))
+            yield prepare_strict(
+                varied(subject, trigger) if trigger else subject, shared_runs_for(job)
+            )
     except CheckEnded as ended:
         raise RuntimeError(f"{ended.result.status}: {ended.result.reason}") from None
 

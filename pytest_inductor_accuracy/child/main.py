@@ -24,6 +24,7 @@ from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result, Status
+from pytest_inductor_accuracy.core.variation import Variation
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -69,6 +70,10 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(PermissionError):
             write_json(folder / handoff.PHASE, phase)
 
+    def note_variation(variation: Variation | None) -> None:
+        with contextlib.suppress(PermissionError):
+            write_json(folder / handoff.VARIATION, variation and variation.to_dict())
+
     def load_and_list_sources(load: Loader, job: Job) -> Loaded:
         with sources.noting_reads(files_read):
             loaded = load(job)
@@ -78,7 +83,8 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
 
     def check(load: Loader) -> Result:
         fixture_setup.close()
-        return check_cell(checked, announce, functools.partial(load_and_list_sources, load))
+        loader = functools.partial(load_and_list_sources, load)
+        return check_cell(checked, announce, loader, note_variation)
 
     build_atomically()
     share_header_lookups(folder.parent)
@@ -105,11 +111,11 @@ def _diagnose(
 
     build_atomically()
     write_json(folder / handoff.PHASE, "diagnosing")
-    failed = Job.from_dict(job)
+    failed, result = Job.from_dict(job), Result.from_dict(failure)
 
     def take_step(load: Loader) -> None:
-        open_check = functools.partial(open_for_diagnosis, loader=load)
-        getattr(Steps(failed, Result.from_dict(failure), Path(work), open_check), step)()
+        open_check = functools.partial(open_for_diagnosis, loader=load, trigger=result.trigger)
+        getattr(Steps(failed, result, Path(work), open_check), step)()
 
     with_loader(failed, folder, take_step)
 

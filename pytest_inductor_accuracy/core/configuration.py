@@ -32,8 +32,10 @@ AXIS_DEFAULTS: dict[str, tuple[str, ...]] = {
 SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # The variants that are either on or off, in the order of their tokens in an id.
 SWITCHES = ("freezing", "max_autotune", "cudagraphs", "channels_last", "pretrained")
-# These are switches too, but their tokens stand at the very end of an id.
-LAST_SWITCHES = ("fullgraph",)
+# These are switches too, but their tokens stand at the end of an id.
+LAST_SWITCHES = ("fullgraph", "kv_cache", "explore")
+OPTIMIZERS = ("sgd", "adamw")
+_LAST_TOKENS = ("fullgraph", "kv_cache", *OPTIMIZERS, "explore")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Configuration:
     scale: str = "full"
     protocol: str = "strict"
     fullgraph: bool = False
+    kv_cache: bool = False
+    optimizer: str | None = None
+    explore: bool = False
 
     @property
     def training(self) -> bool:
@@ -80,7 +85,8 @@ class Configuration:
             tokens.append(self.scale)
         if self.protocol != "strict":
             tokens.append(self.protocol)
-        tokens += [switch for switch in LAST_SWITCHES if getattr(self, switch)]
+        chosen = {self.optimizer, *(switch for switch in LAST_SWITCHES if getattr(self, switch))}
+        tokens += [token for token in _LAST_TOKENS if token in chosen]
         return "-".join(tokens)
 
     @property
@@ -96,6 +102,19 @@ class Configuration:
             return "the aoti wrapper does not use cudagraphs"
         if self.fullgraph and self.training and self.protocol == "upstream":
             return "the upstream protocol compiles backward(), which always breaks the graph"
+        if self.kv_cache and self.training:
+            return "kv-cache is for inference only"
+        if self.optimizer and not self.training:
+            return "an optimizer is for training only"
+        if self.optimizer and self.fullgraph:
+            return "fullgraph does not go with an optimizer, whose step always breaks the graph"
+        if self.kv_cache or self.optimizer or self.explore:
+            if self.protocol == "upstream":
+                return "kv-cache, optimizer and explore need the strict protocol"
+            if self.wrapper == "aoti":
+                return (
+                    "kv-cache and explore need torch.compile, which the aoti wrapper does not use"
+                )
         tunes_inductor = self.freezing or self.max_autotune or self.cudagraphs
         if self.backend != "inductor" and (self.wrapper != "default" or tunes_inductor):
             return "wrappers, freezing, max-autotune and cudagraphs are for the inductor backend"
@@ -177,9 +196,11 @@ def _parse_variant(token: str, backend: str) -> dict[str, Any]:
             if token == _backend_token(backend)
             else token.removeprefix("backend_")
         }
+    if token in OPTIMIZERS:
+        return {"optimizer": token}
     if token == "small":
         return {"scale": token}
     if token == "upstream":
         return {"protocol": token}
-    hint = suggest(token, (*SWITCHES, "small", "upstream", *LAST_SWITCHES))
+    hint = suggest(token, (*SWITCHES, "small", "upstream", *_LAST_TOKENS))
     raise InputError(f"unknown variant {token!r}.{hint}")

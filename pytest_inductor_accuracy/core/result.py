@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.plumbing.text import clip
+from pytest_inductor_accuracy.core.variation import Exploration, Variation
 
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
@@ -16,6 +17,8 @@ GOOD_COVERAGE = 0.95
 KERNEL, REWRITE = "kernel", "a rewrite"
 # A reason starts with this if the error was raised by this package.
 OWN_FAULT = "the check itself failed"
+# In the reason for a failure that exploring found, this stands before the variation's words.
+TRIGGER = "; trigger: "
 # A note starts with one of these if a pass says less than it seems to. The reports list those.
 WEAK, MOSTLY_EAGER, RECOMPILED = CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ")
 
@@ -122,6 +125,9 @@ class Result(PlainData):
     reruns: list[Status] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     sources: dict[str, str] = field(default_factory=dict)
+    exploration: Exploration | None = None
+    # The variation that shows the failure, if the given calls do not.
+    trigger: Variation | None = None
 
     @property
     def passes_end_to_end(self) -> bool:
@@ -147,6 +153,12 @@ class Result(PlainData):
             f"{status} in {n} of {counts.total()} runs" for status, n in counts.items()
         )
         return f"{'flaky' if len(self.statuses_seen) > 1 else 'steady'}: {seen}"
+
+    def triggered_by(self, variation: Variation) -> "Result":
+        reason = (
+            clip(self.reason, LINE_LIMIT // 2) + TRIGGER + clip(str(variation), LINE_LIMIT // 3)
+        )
+        return dataclasses.replace(self, reason=reason, trigger=variation)
 
     def clipped(self) -> "Result":
         notes = [clip(note, LINE_LIMIT) for note in self.notes[:_MOST_NOTES]]

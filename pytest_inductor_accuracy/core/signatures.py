@@ -6,7 +6,7 @@ Two failures with the same signature are taken to have the same cause.
 import re
 
 from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.result import KERNEL, REWRITE, Result, Status
+from pytest_inductor_accuracy.core.result import KERNEL, REWRITE, TRIGGER, Result, Status
 
 _PARTICULARS = [
     (re.compile(r"(?<![\w/:.])(?:[A-Za-z]:)?(?:[/\\][\w.@+-]+){2,}"), "<path>"),
@@ -29,7 +29,8 @@ _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 
 
 def error_signature(result: Result) -> str:
-    text = result.reason
+    # Which variation comes upon a fault first depends on the machine and the seed.
+    text = result.reason.rpartition(TRIGGER)[0] if result.trigger else result.reason
     if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
         text = _TENSOR.sub(_tensor_kind, re.sub(r",? on (call|yield) \d+", "", text))
     text = without_particulars(text)

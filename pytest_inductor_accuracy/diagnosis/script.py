@@ -51,6 +51,10 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.file and job.module:
         builder = _builder(job)
         source = excerpt(Path(job.file), job.module, split_parameters(job.cell.model)[0])
+    copied = list(_COPIED.values())
+    if job.cell.built_in and (built_in_program := part.workload.program):
+        copied.append(sys.modules[built_in_program.__module__])
+        builder = f"lambda: (None, None, None, _checks_program.{built_in_program.__name__})"
     data = _data(check, with_code=job.cell.built_in)
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
@@ -69,7 +73,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     text = [
         *head,
         source.text,
-        _copied_modules(),
+        _copied_modules(copied),
         _standalone_source(script_body),
         f"_SETTINGS = {pprint.pformat(_settings(check, path, wrong), sort_dicts=False)}",
         "# What torch.save made of the weights, the inputs, and the bounds on each error.",
@@ -104,9 +108,9 @@ def _builder(job: Job) -> str:
     return f"lambda: {split_parameters(job.cell.model)[0]}(**{job.pytest_setup.parameters})"
 
 
-def _copied_modules() -> str:
+def _copied_modules(modules: Iterable[ModuleType]) -> str:
     """They go inside one function, so that their names cannot clash with those of the model."""
-    code = "".join(_standalone_source(module) for module in _COPIED.values())
+    code = "".join(_standalone_source(module) for module in modules)
     body = textwrap.indent(
         f"{code}import types\n\nreturn types.SimpleNamespace(**locals())", "    "
     )
@@ -180,6 +184,7 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "fullgraph": config.fullgraph,
         "arrives_compiled": part.arrives_compiled,
         "has_program": part.workload.program is not None,
+        "manners": list(part.manners),
         "torch_config": dict(part.options.torch_config),
         "dynamo_config": internals.recompile_options(),
         "inductor_config": compiler.inductor_settings(),

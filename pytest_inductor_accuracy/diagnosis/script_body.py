@@ -64,6 +64,21 @@ def _tensors(leaves: dict[str, _Any]) -> dict[str, torch.Tensor]:
     return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
 
 
+def _widen(tensors: list[torch.Tensor]) -> None:
+    """To float64. Inputs that shared memory still share it."""
+    floats = [(t, t.data) for t in dict.fromkeys(tensors) if t.is_floating_point()]
+    wide: dict[int, torch.Tensor] = {}
+    for tensor, data in floats:
+        if data.layout != torch.strided or data.is_nested:
+            tensor.data = data.double()
+            continue
+        storage = data.untyped_storage()
+        if storage.data_ptr() not in wide:
+            wide[storage.data_ptr()] = data.new_empty(0).set_(storage).to(torch.float64, copy=True)
+        place = data.shape, data.stride(), data.storage_offset()
+        tensor.data = wide[storage.data_ptr()].as_strided(*place)
+
+
 class _Reproduction:
     """Runs the model eagerly, in fp64 and compiled. The bounds are those that the cell had."""
 
@@ -125,10 +140,11 @@ class _Reproduction:
             model.load_state_dict(data["weights"], assign=not self.holds_optimizer(model))
             for module, training in zip(model.modules(), data["training"], strict=True):
                 module.training = training
+        elif self.builder:  # A library's model, with a program.
+            _, *functions = self.builder()
         if how == "fp64":
             model.double()
-            for _, tensor in _checks_leaves.tensors_in(data["calls"]):
-                tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
+            _widen([tensor for _, tensor in _checks_leaves.tensors_in(data["calls"])])
         return model, data["calls"], [None] * 3 if settings["submodule"] else functions
 
     def holds_optimizer(self, model: torch.nn.Module) -> bool:
@@ -178,7 +194,8 @@ class _Reproduction:
         before, seen = torch.get_rng_state(), {}
         earlier: dict[str, _Any] = {}
         started: list[_Any] = []
-        each_call = (started.append(inputs) or inputs for inputs in calls)  # type: ignore[func-returns-value]
+        in_turn = _checks_program.in_manners(model, calls, settings["manners"])
+        each_call = (started.append(inputs) or inputs for inputs in in_turn)  # type: ignore[func-returns-value]
 
         def autocast() -> _Any:
             wanted = amp is not None and how != "fp64"

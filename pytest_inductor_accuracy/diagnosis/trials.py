@@ -10,6 +10,7 @@ import torch
 
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import CheckEnded, blaming
+from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
@@ -69,7 +70,17 @@ def check_of(
     )
     # The captured inputs already have the layouts that they had within the whole model.
     options = reconfigured(whole.options, channels_last=False)
-    return prepare_strict(build_subject(lambda: loaded, options), SharedRuns())
+    subject = build_subject(lambda: loaded, options)
+    if whole.dynamic is not None and len(calls) == len(whole.calls):  # It replays a variation.
+        dynamic = (
+            whole.dynamic
+            if calls is whole.calls
+            else dynamic_dimensions(calls)
+            if whole.dynamic
+            else {}
+        )
+        subject = dataclasses.replace(subject, dynamic=dynamic, manners=whole.manners)
+    return prepare_strict(subject, SharedRuns())
 
 
 def check_of_part(whole: Subject, path: str) -> StrictCheck | None:

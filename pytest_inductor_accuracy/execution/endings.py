@@ -6,6 +6,7 @@ import signal
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.processes import ENDING_SIGNALS
 from pytest_inductor_accuracy.core.result import OWN_FAULT, Result, Status
+from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.execution.launcher import Child
 
 # The parts of this package that only read the tensors of a run. A test checks that they exist.
@@ -30,6 +31,14 @@ def read_result(child: Child, phase: str) -> Result:
     if "value" in answer:
         return Result.from_dict(answer["value"])
     return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {answer['error']}")
+
+
+def blame_variation(result: Result, variation: Variation) -> Result:
+    """For a child that was exploring. Time may run out in any variation, through no fault of it."""
+    if result.status is Status.CRASH:
+        return result.triggered_by(variation)
+    result.notes.append(f"the given calls had passed, and it was exploring: {variation}")
+    return result
 
 
 def explain_stack(log_tail: str) -> str:

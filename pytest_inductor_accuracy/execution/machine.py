@@ -18,13 +18,20 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.devices import HOST, device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.execution import diagnosing, janitor, resources, stamps
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
-from pytest_inductor_accuracy.execution.endings import death, explain_stack, read_result
+from pytest_inductor_accuracy.execution.endings import (
+    blame_variation,
+    death,
+    explain_stack,
+    read_result,
+)
 from pytest_inductor_accuracy.execution.environment import child_environment
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
@@ -235,6 +242,9 @@ class Machine:
                 result.detail = result.detail or self._tail(child)
             if result.status is Status.CRASH:
                 result.detail = explain_stack(result.detail)
+            died = result.status in (Status.CRASH, Status.TIMEOUT)
+            if died and (variation := read_json(child.folder / handoff.VARIATION)):
+                result = blame_variation(result, Variation.from_dict(variation))
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
             result.fast_build = child.used_fast_build
             result.sources = stamps.stamp_all(child.sources, self._started)

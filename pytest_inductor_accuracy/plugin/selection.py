@@ -60,25 +60,44 @@ def built_in_cells(
         else:
             models = {selector.suite: catalog.model_names(selector.suite)}
         if selector.config is None:
-            configs = multiply(settings.axes, settings.variants)
+            configs = multiply(_built_in_axes(settings), settings.variants)
         else:
             configs = [pasted_configuration(selector.config, settings)]
         if not (configs := [config for config in configs if config.dtype != AS_GIVEN]):
             raise InputError(f"the dtype {AS_GIVEN} is for your own models: name their path")
         cells += [Cell(selector.suite, m, c) for m in models[selector.suite] for c in configs]
-    return list(dict.fromkeys(cells))
+    possible = [cell for cell in cells if not cell.config.kv_cache or catalog.may_decode(cell)]
+    if cells and not possible:
+        raise InputError(
+            "--kv-cache needs a causal or encoder-decoder model of transformers, "
+            f"and none is selected; {cells[0].model} is not one"
+        )
+    return list(dict.fromkeys(possible))
+
+
+def _built_in_axes(settings: Settings) -> Mapping[str, tuple[str, ...]]:
+    """A built-in program brings its mode along, unless the command line names one."""
+    variants = settings.variants
+    if "mode" in settings.typed or not (variants.optimizer or variants.kv_cache):
+        return settings.axes
+    return {**settings.axes, "mode": ("training" if variants.optimizer else "inference",)}
 
 
 def own_configurations(
     settings: Settings, declared: Mapping[str, tuple[str, ...]]
 ) -> list[Configuration]:
-    """Return the configurations of a user's model, ignoring --pretrained, --batch-size, --scale."""
+    """Return the configurations of a user's model, ignoring the variants for built-in ones."""
     axes = {
         axis: values if axis in settings.typed else declared.get(axis, values)
         for axis, values in settings.axes.items()
     }
     variants = dataclasses.replace(
-        settings.variants, pretrained=False, batch_size=None, scale="full"
+        settings.variants,
+        pretrained=False,
+        batch_size=None,
+        scale="full",
+        kv_cache=False,
+        optimizer=None,
     )
     if variants.backend != "inductor" and "wrapper" not in settings.typed:
         axes["wrapper"] = ("default",)

@@ -15,6 +15,7 @@ from pytest_inductor_accuracy.core.configuration import (
     AXIS_DEFAULTS,
     DEFAULT_SEED,
     LAST_SWITCHES,
+    OPTIMIZERS,
     SWITCHES,
     Configuration,
     parse_axis,
@@ -114,6 +115,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         backend=given.last("backend", str.strip, "inductor"),
         scale=given.choice("scale", ("full", "small"), "full"),
         protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
+        optimizer=given.choice("optimizer", OPTIMIZERS, "") or None,
     )
     diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(

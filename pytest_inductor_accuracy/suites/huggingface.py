@@ -11,9 +11,13 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.suites import decoding
 from pytest_inductor_accuracy.suites.loaders import require
 from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
-from pytest_inductor_accuracy.suites.preparation.transformer_inputs import make_inputs
+from pytest_inductor_accuracy.suites.preparation.transformer_inputs import (
+    make_decoding_inputs,
+    make_inputs,
+)
 from pytest_inductor_accuracy.suites.preparation.weights import (
     NEGLIGIBLE_DROPOUT,
     give_signal,
@@ -28,6 +32,9 @@ _CALIBRATION_LENGTH = 32
 # A classifier's default of two logits is too few to measure rounding error on: by chance, both may
 # be near zero, or have no rounding error at all.
 _FEWEST_CLASSES = 64
+_DECODING_STEPS = 4
+# A model that decodes from memories keeps this many, so that their size stays the same.
+_MEMORIES = 16
 _DEPTH_FIELDS = (
     *("num_hidden_layers", "num_layers", "num_decoder_layers"),
     *("encoder_layers", "decoder_layers", "n_layer", "n_layers"),
@@ -58,7 +65,7 @@ def known_names() -> list[str]:
 
 
 def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
-    model = _pretrained(recipe) if config.pretrained else _from_config(recipe, config)
+    model = _pretrained(recipe, config) if config.pretrained else _from_config(recipe, config)
     length = recipe.length
     if config.scale == "small" and not recipe.fixed_length:
         length = min(length, _SMALL_LENGTH)
@@ -70,6 +77,8 @@ def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
     if not config.pretrained:
         calibration_length = length if recipe.fixed_length else _CALIBRATION_LENGTH
         give_signal(model, make_inputs(model, _CALIBRATION_BATCH, calibration_length, labels))
+    if config.kv_cache:
+        return _decoding_workload(model, recipe, config, length)
     dynamic, lengths = config.shape == "dynamic", (length, length)
     if dynamic and not recipe.fixed_length:
         # Shorten the sequences if the batch grew, to keep about as many tokens as a static cell
@@ -81,6 +90,22 @@ def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
         for batch, tokens in zip((first, second), lengths, strict=True)
     )
     return Workload(model, inputs, [later])
+
+
+def _decoding_workload(
+    model: Any, recipe: catalog.Recipe, config: Configuration, length: int
+) -> Workload:
+    """A dynamic cell also has a shorter prompt. Like a server, it keeps the cache's size."""
+    if not model.can_generate():
+        raise CannotRunHere(f"{type(model).__name__} does not decode")
+    batch = config.batch_size or recipe.batch
+    first = make_decoding_inputs(model, batch, length, _DECODING_STEPS)
+    prompt = first["prompt"]
+    first["capacity"] = prompt.shape[1] + _DECODING_STEPS
+    shorter = first | {"prompt": prompt[:, : (prompt.shape[1] * 2 // 3) | 1].clone()}
+    later = [shorter] if config.shape == "dynamic" else []
+    program = decoding.decode_from_memories if hasattr(model.config, "mem_len") else decoding.decode
+    return Workload(model, first, later, program=program)
 
 
 def model_class(name: str) -> Any:
@@ -104,7 +129,7 @@ def make_config(recipe: catalog.Recipe, small: bool = False) -> Any:
 
 def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     config = make_config(recipe, small=cell.scale == "small")
-    _turn_cache_off(config)
+    _set_cache(config, cell)
     # Most layers read their dropout rate when they are built, so lower the rates first. The
     # upstream protocol lowers them only afterwards, as the upstream harness does.
     if cell.protocol == "strict":
@@ -119,7 +144,7 @@ def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     return model
 
 
-def _pretrained(recipe: catalog.Recipe) -> Any:
+def _pretrained(recipe: catalog.Recipe, cell: Configuration) -> Any:
     require("transformers")
     import transformers
 
@@ -131,7 +156,7 @@ def _pretrained(recipe: catalog.Recipe) -> Any:
     config = transformers.AutoConfig.from_pretrained(recipe.checkpoint or name)
     if recipe.checkpoint is None:
         name = (config.architectures or ["AutoModel"])[0]
-    _turn_cache_off(config)
+    _set_cache(config, cell)
     _silence_dropout_settings(config)
     checkpoint = recipe.checkpoint or recipe.architecture
     return model_class(name).from_pretrained(checkpoint, config=config, dtype=torch.float32)
@@ -145,14 +170,19 @@ def _silence_dropout_settings(config: Any) -> None:
                 setattr(part, name, 0.0 if whole_layers else NEGLIGIBLE_DROPOUT)
 
 
-def _turn_cache_off(config: Any) -> None:
-    """Turn off the key-value cache, as the upstream harness does.
+def _set_cache(config: Any, cell: Configuration) -> None:
+    """Turn off the key-value cache, as the upstream harness does. Decoding asks for it by itself.
 
     Call this before building the model, because some models copy their config.
     """
     for part in _parts(config):
         if getattr(part, "use_cache", False):
             part.use_cache = False
+    # The causal classes of BERT's family attend in both directions, unless they are told otherwise.
+    if cell.kv_cache and hasattr(config, "is_decoder") and not config.is_encoder_decoder:
+        config.is_decoder = True
+    if cell.kv_cache and hasattr(config, "mem_len"):
+        config.mem_len = _MEMORIES
 
 
 def _shrink(config: Any) -> None:

@@ -17,7 +17,8 @@ _IMAGENET_SIDE = 224
 def load(job: Job) -> Loaded:
     cell = job.cell
     recipe = catalog.recipe("torchbench", cell.model)
-    if torchbench_checkout.is_here(job.checkout):
+    # TorchBench's own models make single calls, and so cannot decode.
+    if not cell.config.kv_cache and torchbench_checkout.is_here(job.checkout):
         loaded = torchbench_checkout.load(job, recipe)
     else:
         workload = _from_recipe(cell.model, recipe, cell.config)

@@ -75,6 +75,33 @@ def uncompiled() -> Iterator[set[int]]:
 
 
 @contextlib.contextmanager
+def without_new_graphs() -> Iterator[list[BaseException]]:
+    """A call that no compiled graph accepts raises. The list gets the error, even a caught one."""
+    refusals: list[BaseException] = []
+    by_stance = eval_frame._callback_from_stance
+
+    def callback_for(callback: Any) -> Any:
+        if not (failing := by_stance(callback)):
+            return failing
+
+        @functools.wraps(failing)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return failing(*args, **kwargs)
+            except Exception as error:
+                refusals.append(error)
+                raise
+
+        return noting
+
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        mock.patch.object(eval_frame, "_callback_from_stance", callback_for),
+    ):
+        yield refusals
+
+
+@contextlib.contextmanager
 def standing_in_for_inductor(backend: Any) -> Iterator[None]:
     """Send to `backend` the graphs of every torch.compile that asks for Inductor.
 
@@ -123,6 +150,17 @@ class Census:
         self.graph_breaks: list[GraphBreak] = []
         # The backends other than Inductor that calls of torch.compile have named.
         self.named_backends: set[str] = set()
+        # For each graph: the step in which it was compiled, and what is known of its sizes.
+        self.steps_that_compiled: list[int] = []
+        self.shape_environments: list[Any] = []
+        self._step = 0
+
+    @property
+    def graphs(self) -> int:
+        return len(self.steps_that_compiled)
+
+    def start_step(self) -> None:
+        self._step += 1
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -137,6 +175,8 @@ class Census:
             log_break(tracer, *args, exc=exc, **kwargs)  # type: ignore[misc]
 
         def compile_graph(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
+            self.steps_that_compiled.append(self._step)
+            self.shape_environments.append(output.shape_env)
             operators = _operators_in(graph)  # The compiler may change the graph.
             return self._counting(call_user_compiler(output, graph, *args), operators)
 

@@ -77,6 +77,11 @@ class Comparison:
     def fails(self) -> bool:
         return bool(self.mismatches or self.kernels.finding)
 
+    @property
+    def first_wrong_values(self) -> tuple[Any, ...]:
+        finding = self.kernels.finding
+        return self.values or (finding.values if finding else ())
+
 
 def with_finding(result: Result, finding: Finding) -> Result:
     """A pass becomes a failure. One that failed anyway keeps the reason that rows may store."""

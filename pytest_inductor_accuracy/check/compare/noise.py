@@ -58,13 +58,18 @@ class Noise:
         self._nudged = [self._sample(leaves_of(run), self._weight) for run in nudged]
         # By the number of rounding steps that the weights were moved.
         self._jittered: dict[int, list[Sample]] = defaultdict(list)
+        self._other_inputs: list[Sample] = []
 
     @property
     def has_nudged_runs(self) -> bool:
         return bool(self._nudged)
 
     def samples(self, target: Target) -> list[Sample]:
-        return [self._second_run, *self._jittered[_jitter_steps(target)], *self._nudged]
+        return [*self._fixed_samples, *self._jittered[_jitter_steps(target)]]
+
+    @property
+    def _fixed_samples(self) -> list[Sample]:
+        return [self._second_run, *self._nudged, *self._other_inputs]
 
     def growing_samples(self, target: Target) -> Iterator[list[Sample]]:
         """The second run alone, and then with one more jittered run at a time.
@@ -74,7 +79,7 @@ class Noise:
         jittered = self._jittered[_jitter_steps(target)]
         # A gradient that may jump always gets one jittered run, or `resolution` would be too good.
         counts = range(1 if _jitter_steps(target) > 1 else 0, len(jittered) + 1)
-        return ([self._second_run, *jittered[:count], *self._nudged] for count in counts)
+        return ([*self._fixed_samples, *jittered[:count]] for count in counts)
 
     def is_complete(self, target: Target) -> bool:
         return len(self._jittered[_jitter_steps(target)]) >= MOST_JITTERED_RUNS
@@ -86,6 +91,10 @@ class Noise:
 
     def add_jittered(self, steps: int, run: Observation) -> None:
         self._jittered[steps].append(self._sample(leaves_of(run), self._weight))
+
+    def add_other_inputs(self, run: Observation) -> None:
+        """A run on inputs that were moved by a rounding step or a few."""
+        self._other_inputs.append(self._sample(leaves_of(run), self._weight))
 
     def _sample(self, leaves: Mapping[Key, Leaf], weight: float = 1.0) -> Sample:
         sample = Sample()

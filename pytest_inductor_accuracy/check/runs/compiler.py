@@ -13,9 +13,8 @@ import torch
 
 from pytest_inductor_accuracy.check.kernels.audit import Audit
 from pytest_inductor_accuracy.check.options import CheckOptions
-from pytest_inductor_accuracy.check.runs.plan import Dimensions
 from pytest_inductor_accuracy.check.runs.program import compiled_by
-from pytest_inductor_accuracy.check.subject import Calls
+from pytest_inductor_accuracy.check.subject import Calls, Dimensions
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import dynamo, internals
@@ -164,6 +163,7 @@ class Compiler:
         options, config = self._options, self._config
         if not self._reuses_graphs():
             return uuid.uuid4().hex
+        config = dataclasses.replace(config, explore=False)
         if not self.dynamic:  # With no dimension marked, it compiles just as a static one does.
             config = dataclasses.replace(config, shape="static")
         # A graph that was stored without a plan, or with another release's, cannot be checked.

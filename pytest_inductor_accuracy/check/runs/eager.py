@@ -16,11 +16,12 @@ from pytest_inductor_accuracy.check.runs.observation import (
     same_leaf,
     share_equal_leaves,
 )
-from pytest_inductor_accuracy.check.runs.plan import at_least_two, further_calls
+from pytest_inductor_accuracy.check.runs.plan import CALLS_WITH_STATE, at_least, further_calls
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Calls, Subject
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.result import WEAK, Status
+from pytest_inductor_accuracy.tensors.attributes import StateChanges
 from pytest_inductor_accuracy.tensors.dynamo import EagerOperators, uncompiled
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
@@ -77,6 +78,16 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
         return []
 
 
+def run_once(subject: Subject, device: torch.device | None = None) -> Observation:
+    """It is empty if eager refuses the calls."""
+    try:
+        with uncompiled():
+            return observe(subject, subject.instance(device=device))
+    except Exception:
+        log.debug("eager refuses these calls", exc_info=True)
+        return []
+
+
 def count_operators(subject: Subject) -> int:
     """How many the model and its submodules run in eager, without their backward passes."""
     instance = subject.instance()
@@ -90,33 +101,60 @@ def count_operators(subject: Subject) -> int:
 
 
 def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
-    """Planning needs a run, since only eager can tell whether the model takes another size."""
+    """Planning needs runs, since only eager can tell whether the model has state or other sizes."""
+    if given.dynamic is not None:
+        return given, _run(given), []
+    state = StateChanges()
+    subject, first, notes = _plan_sizes_and_run(given, state)
+    stateful = state.seen or any(name.startswith("model") for s in first for name in s.mutated)
+    if (
+        stateful
+        and given.options.is_users_own
+        and len(first) < CALLS_WITH_STATE
+        and not given.workload.program
+    ):
+        longer = subject.with_calls(at_least(CALLS_WITH_STATE, subject.calls))
+        try:
+            return longer, _run(longer), notes
+        except Exception as error:
+            notes.append(f"its state changes, but it takes no more calls ({describe_error(error)})")
+            first = _run(subject)  # The random generators must be left as a whole run leaves them.
+    return subject, first, notes
+
+
+def _plan_sizes_and_run(
+    given: Subject, state: StateChanges
+) -> tuple[Subject, Observation, list[str]]:
     notes = []
     if given.config.shape == "dynamic":
         try:
             if further := further_calls(given.calls):
                 subject = given.with_calls([*given.calls, *further])
-                return subject, _run(subject), []
+                return subject, _run(subject, state=state), []
         except CheckEnded:
             raise
         except Exception as error:
             why = describe_error(error)
             notes.append(f"only one size was tried; give another in more_inputs ({why})")
     # A program that yields several times has made its own later calls.
-    if given.workload.program and len(first := _run(given)) != 1:
+    if given.workload.program and len(first := _run(given, state=state)) != 1:
         return given, first, notes
-    subject = given.with_calls(at_least_two(given.calls))
-    return subject, _run(subject), notes
+    subject = given.with_calls(at_least(2, given.calls))
+    return subject, _run(subject, state=state), notes
 
 
-def _run(subject: Subject, draws: RandomDtypes | None = None) -> Observation:
+def _run(
+    subject: Subject, draws: RandomDtypes | None = None, state: StateChanges | None = None
+) -> Observation:
     instance = subject.instance()
     with contextlib.ExitStack() as watches:
         if subject.options.is_users_own:
             watches.enter_context(subject.outsiders.watching(instance.model))
         if draws is not None:
             watches.enter_context(draws)
-        return observe(subject, instance)
+        if state is None:
+            return observe(subject, instance)
+        return observe(subject, instance, after_step=state.watch(instance.model))
 
 
 def _drew_random_numbers(subject: Subject) -> bool:
@@ -128,7 +166,8 @@ def _drew_random_numbers(subject: Subject) -> bool:
 
 def _repeats_exactly(subject: Subject, first: Snapshot) -> bool:
     instance = subject.instance()
-    (again,) = observe(subject, dataclasses.replace(instance, calls=instance.calls[:1]))
+    shortened = dataclasses.replace(subject, manners=subject.manners[:1])
+    again = observe(shortened, dataclasses.replace(instance, calls=instance.calls[:1]))[0]
     return first.leaves.keys() == again.leaves.keys() and all(
         same_leaf(leaf, again.leaves[name]) for name, leaf in first.leaves.items()
     )

@@ -4,22 +4,24 @@ from collections import defaultdict
 
 import torch
 
-from pytest_inductor_accuracy.check.subject import Calls
+from pytest_inductor_accuracy.check.subject import Calls, Dimensions
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.layouts import laid_out_like
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
-# For each input tensor, by its path, the dimensions to compile as symbolic.
-Dimensions = dict[str, list[int]]
+# Dynamo specialises on state in the first call, and generalises in the second. So a stale value
+# first shows in the third, and a fourth reuses whatever the third has compiled.
+CALLS_WITH_STATE = 4
 
 _BATCHES_AFTER_ONE = [3, 5]
 # Each row that is added to a batch is scaled down by this much more than the row before.
 _SHRINK_PER_ROW = 1 / 16
 
 
-def at_least_two(calls: Calls) -> Calls:
-    """Some faults show only on a second call, such as lost state or reused memory."""
-    return calls if len(calls) > 1 else [calls[0], Copier().copy(calls[0])]
+def at_least(count: int, calls: Calls) -> Calls:
+    """Some faults show only on a later call, such as lost state or reused memory."""
+    return [*calls, *(Copier().copy(calls[n % len(calls)]) for n in range(len(calls), count))]
 
 
 def varying_dimensions(calls: Calls) -> Dimensions:
@@ -74,7 +76,5 @@ def _grown(inputs: Inputs, batch: int, size: int) -> Inputs:
         if data.is_floating_point():  # Equal rows would tie, and rounding breaks ties at random.
             shrink = 1 - (torch.arange(len(rows)) - batch + 1).clamp(min=0) * _SHRINK_PER_ROW
             data = data * shrink.to(data).view(-1, *[1] * (data.ndim - 1))
-        order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-        same_layout = torch.empty_permuted(data.shape, order, dtype=data.dtype, device=data.device)
-        tensor.data = same_layout.copy_(data)
+        tensor.data = laid_out_like(tensor, data)
     return grown

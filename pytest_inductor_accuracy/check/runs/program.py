@@ -9,7 +9,7 @@ import copy
 import functools
 import math
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,30 @@ from pytest_inductor_accuracy.tensors.leaves import tensors_in
 _DIRECTION_BITS = 4
 # Directions shrink with the output's size, but no further than float16 can hold them exactly.
 _MOST_HALVINGS = 8
+
+# For one call: whether the model is in train mode, and whether gradients are on. None is as usual.
+Manner = tuple[bool | None, bool | None]
+
+
+def in_manners(
+    model: torch.nn.Module, calls: Iterable[Any], manners: Sequence[Manner]
+) -> Iterator[Any]:
+    """Pass on each call's inputs once its manner is set. The caller restores the gradient mode."""
+    if not manners:
+        yield from calls
+        return
+    usual_modes = {module: module.training for module in model.modules()}
+    usual_gradients, switched = torch.is_grad_enabled(), False
+    for inputs, (training, gradients) in zip(calls, manners, strict=True):
+        if training is not None:
+            model.train(training)
+        elif switched:
+            model.train(usual_modes[model])
+            for module, usual in usual_modes.items():
+                module.training = usual
+        switched = training is not None
+        torch.set_grad_enabled(usual_gradients if gradients is None else gradients)
+        yield inputs
 
 
 def call_in_turn(
@@ -37,10 +61,11 @@ def call_in_turn(
     the run, and switches gradients on or off.
     """
     for inputs in calls:
+        differentiates = backward is not None and torch.is_grad_enabled()
         with autocast():
             outputs = invoke(forward, inputs)
-            loss = loss_of(outputs) if loss_of and backward else None
-        if backward:
+            loss = loss_of(outputs) if loss_of and differentiates else None
+        if backward and differentiates:
             backward(outputs, loss)
         yield outputs
         del outputs, loss  # They would otherwise hold their memory during the next call.

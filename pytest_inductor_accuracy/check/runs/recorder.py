@@ -20,6 +20,7 @@ from pytest_inductor_accuracy.check.runs.observation import (
 from pytest_inductor_accuracy.check.runs.program import (
     backpropagate,
     call_in_turn,
+    in_manners,
     run_program,
     stand_in,
 )
@@ -47,7 +48,7 @@ def observe(
     if autocast and subject.precision.autocast:
         region = functools.partial(torch.autocast, subject.device.kind, subject.precision.autocast)
     recorder = _Recorder(subject, instance)
-    calls = map(recorder.expect, instance.calls)
+    calls = map(recorder.expect, in_manners(model, instance.calls, subject.manners))
     if program := subject.workload.program:
         steps = run_program(program, stand_in(model, forward, region), calls)
     else:

@@ -11,6 +11,8 @@ REQUEST = "request"
 PHASE = "phase"
 SOURCES = "sources"
 ANSWER = "answer"
+# The variation that is being tried, so that it can be named if the child dies of it.
+VARIATION = "variation"
 # An empty file, which the child makes once it departs from Inductor's stock build.
 FAST_BUILD = "fast_build"
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.catalog import GENERATING_TASKS
 from pytest_inductor_accuracy.core.errors import CannotRunHere
 from pytest_inductor_accuracy.suites.preparation.images import varied_images
 
 _CHOICES = 3
-_TOKEN_TASKS = ("MaskedLM", "CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
+_TOKEN_TASKS = ("MaskedLM", *GENERATING_TASKS)
 _IGNORED_LABEL = -100
 _SAMPLES_PER_TOKEN = 125
 
@@ -51,6 +52,17 @@ def make_inputs(
     elif task.endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
         inputs["labels"] = torch.randint(config.num_labels, (batch,))
     return inputs
+
+
+def make_decoding_inputs(model: Any, batch: int, length: int, steps: int) -> dict[str, Any]:
+    """The arguments of `decode`. With the decoding steps, there are `length` tokens."""
+    text = model.config.get_text_config()
+    prompt_length = min(length, _longest(text)) - steps
+    return {
+        "source": _main_input(model, batch, length) if model.config.is_encoder_decoder else {},
+        "prompt": _tokens(text, (batch, prompt_length)),
+        "tokens": [_tokens(text, (batch, 1)) for _ in range(steps)],
+    }
 
 
 def _padding(config: Any, length: int) -> int:

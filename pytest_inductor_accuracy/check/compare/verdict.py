@@ -1,0 +1,60 @@
+"""Puts what a comparison found into a result."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, with_finding
+from pytest_inductor_accuracy.core.result import Result, Status
+
+_MISMATCHES_SHOWN = 8
+# Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
+_FARTHEST_ROUNDING = 100
+
+
+def with_comparison(result: Result, comparison: Comparison) -> Result:
+    mismatches, kernels = comparison.mismatches, comparison.kernels
+    result = dataclasses.replace(
+        result,
+        status=Status.FAIL_ACCURACY if mismatches else Status.PASS,
+        reason=mismatches[0].sentence if mismatches else "",
+        detail=_list_mismatches(mismatches),
+        notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
+        resolution=comparison.resolution,
+        margin=comparison.margin,
+        error=comparison.error,
+        noise=comparison.noise,
+        kernel_resolution=kernels.resolution,
+        kernel_coverage=kernels.coverage,
+    )
+    return with_finding(result, kernels.finding) if kernels.finding else result
+
+
+def may_be_rounding(comparison: Comparison) -> bool:
+    near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
+    return near and all(mismatch.inexact for mismatch in comparison.mismatches)
+
+
+def _noise_or_bug(comparison: Comparison) -> list[str]:
+    mismatches, kernels = comparison.mismatches, comparison.kernels
+    if mismatches and comparison.kept_casts and not kernels.finding:
+        return [
+            "the model casts to a dtype below float32, and Inductor may leave out such a rounding; "
+            "try its setting emulate_precision_casts"
+        ]
+    if not mismatches or kernels.finding or kernels.coverage is None:
+        return []
+    if kernels.coverage < 1 or not kernels.rewrites_checked:
+        return ["no wrong kernel or rewrite was found, but not all could be checked"]
+    sound = "every kernel and rewrite is within bounds"
+    if may_be_rounding(comparison):
+        return [f"{sound}, which is the mark of amplified rounding"]
+    return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
+
+
+def _list_mismatches(mismatches: Sequence[Mismatch]) -> str:
+    lines = []
+    for mismatch in mismatches[:_MISMATCHES_SHOWN]:
+        lines += [mismatch.sentence, *(f"    {line}" for line in mismatch.evidence.splitlines())]
+    if len(mismatches) > _MISMATCHES_SHOWN:
+        lines.append(f"and {len(mismatches) - _MISMATCHES_SHOWN} more")
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Shrinks a failing variation to the simplest one that fails in the same way."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from pytest_inductor_accuracy.check.explore.trials import Fate, Trial
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.signatures import error_signature
+from pytest_inductor_accuracy.core.variation import RESIZED, Call, Variation
+
+# Each try costs a compilation.
+_MOST_TRIES = 24
+
+
+def shrink(
+    failure: Trial, after_history: Variation, try_alone: Callable[[Variation], Trial]
+) -> Trial | None:
+    """The simplest failure with a fresh compiler, or None if there it does not fail again.
+
+    `after_history` is the failing variation, after the calls for which its graphs were compiled.
+    """
+    tried: set[Variation] = set()
+
+    def first_failing(candidates: Iterator[Variation]) -> Trial | None:
+        for candidate in candidates:
+            if candidate not in tried and len(tried) < _MOST_TRIES:
+                tried.add(candidate)
+                if _fails_alike(trial := try_alone(candidate), failure):
+                    return trial
+        return None
+
+    simplest = None
+    found = first_failing(iter([failure.variation, after_history]))
+    while found:
+        simplest, found = found, first_failing(_simpler(found.variation))
+    return simplest
+
+
+def _fails_alike(trial: Trial, failure: Trial) -> bool:
+    if trial.fate is not Fate.FAILED or trial.result.status is not failure.result.status:
+        return False
+    raised = failure.result.status is Status.FAIL_TO_RUN
+    return not raised or error_signature(trial.result) == error_signature(failure.result)
+
+
+def _simpler(variation: Variation) -> Iterator[Variation]:
+    """Each lacks something. Those that lack the most come first."""
+    calls, symbolic = variation.calls, variation.symbolic
+
+    def with_calls(*some: Call) -> Variation:
+        return dataclasses.replace(variation, calls=some)
+
+    def without(call: Call, *changes: object) -> Call:
+        return dataclasses.replace(call, changes=tuple(c for c in call.changes if c not in changes))
+
+    if len(calls) > 1:
+        yield with_calls(calls[-1])
+    if symbolic:
+        yield Variation(calls)
+    for count in range(1, len(calls)):
+        yield with_calls(*calls[:count])
+    changes = list(dict.fromkeys(variation.changes))
+    for how in dict.fromkeys(change.how for change in changes):
+        yield with_calls(*(without(call, *(c for c in changes if c.how == how)) for call in calls))
+    for change in changes:
+        yield with_calls(*(without(call, change) for call in calls))
+    if len(calls) > 1:
+        for index in range(len(calls) - 1):
+            yield with_calls(*calls[:index], *calls[index + 1 :])
+    if any(call.given for call in calls):
+        yield with_calls(*(dataclasses.replace(call, given=0) for call in calls))
+    resized = {place for change in changes if change.how == RESIZED for place in change.places}
+    if needed := tuple(place for place in symbolic if place in resized):
+        yield Variation(calls, needed)

@@ -1,0 +1,145 @@
+"""Tries variations: prepares each as a check of its own, and runs it through a compiler."""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from pytest_inductor_accuracy.check.blame import recompile_limit_reached
+from pytest_inductor_accuracy.check.compare.verdict import with_comparison
+from pytest_inductor_accuracy.check.explore.changes import EXPANDED, LAYOUTS, SHARING, varied
+from pytest_inductor_accuracy.check.explore.conditioning import is_excused, is_ill_conditioned
+from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
+from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.eager import run_once
+from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
+from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.variation import Variation
+from pytest_inductor_accuracy.tensors import dynamo
+
+# Told each variation before it is tried, and None at the end, so that a crash can be blamed on it.
+NoteVariation = Callable[[Variation | None], None]
+
+
+class Fate(enum.Enum):
+    PASSED = enum.auto()
+    FAILED = enum.auto()
+    REFUSED = enum.auto()
+    ILL_CONDITIONED = enum.auto()
+    NEEDS_A_GRAPH = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    variation: Variation
+    fate: Fate
+    # These are for one that failed.
+    result: Result = field(default_factory=lambda: Result(Status.PASS))
+    evidence: Evidence = field(default_factory=Evidence)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all trials of one exploration share. `plain` is the result for the given calls."""
+
+    given: Subject
+    plain: Result
+    announce: Announce
+    note_variation: NoteVariation
+
+    def accepts(self, variation: Variation) -> bool:
+        """Whether eager runs it. On an accelerator, an index out of range would end the process."""
+        self.note_variation(variation)
+        self.announce("eager run")
+        host = torch.device("cpu") if self.given.device.type.is_accelerator else None
+        return bool(run_once(varied(self.given, variation), host))
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator["Session"]:
+        with contextlib.ExitStack() as active:
+            yield Session(self, active)
+
+    def try_alone(self, variation: Variation) -> Trial:
+        with self.session() as session:
+            return session.attempt(variation)
+
+    def prepare(self, variation: Variation) -> StrictCheck | Fate:
+        may_index = any(c.inputs and c.how not in LAYOUTS | SHARING for c in variation.changes)
+        if self.given.device.type.is_accelerator and may_index and not self.accepts(variation):
+            return Fate.REFUSED
+        try:
+            check = prepare_strict(varied(self.given, variation), SharedRuns(), self.announce)
+        except CheckEnded as ended:
+            if ended.result.status is Status.INFRA_ERROR:
+                raise
+            unsteady = ended.result.status is Status.EAGER_TWO_RUNS_DIFFER
+            return Fate.ILL_CONDITIONED if unsteady else Fate.REFUSED
+        if _writes_to_an_expanded_input(check, variation):
+            return Fate.REFUSED
+        return Fate.ILL_CONDITIONED if is_ill_conditioned(check, self.plain) else check
+
+
+class Session:
+    """One fresh compiler, whose graphs serve several variations. Each has a fresh model."""
+
+    def __init__(self, bench: Bench, active: contextlib.ExitStack) -> None:
+        self._bench = bench
+        self._active = active
+        self.compiler: Compiler | None = None
+        # The calls that made its graphs. A later variation may fail only after those.
+        self.history: list[Variation] = []
+
+    @property
+    def graphs(self) -> int:
+        return self.compiler.census.graphs if self.compiler else 0
+
+    def attempt(self, variation: Variation, may_compile: bool = True) -> Trial:
+        bench = self._bench
+        bench.note_variation(variation)
+        check = bench.prepare(variation)
+        if isinstance(check, Fate):
+            return Trial(variation, check)
+        if self.compiler is None:
+            self.compiler = check.compiler()
+            self._active.enter_context(self.compiler.active())
+        bench.note_variation(self.after_history(variation))
+        graphs = self.graphs
+        limit = contextlib.nullcontext([]) if may_compile else dynamo.without_new_graphs()
+        try:
+            with limit as missed, phase(bench.announce, "compiled run", Status.FAIL_TO_RUN):
+                run = check.run_compiled(self.compiler)
+        except CheckEnded as ended:
+            if missed or (ended.error and recompile_limit_reached(ended.error)):
+                return Trial(variation, Fate.NEEDS_A_GRAPH)
+            if not ended.result.status.recordable:
+                raise
+            return Trial(variation, Fate.FAILED, ended.result, Evidence(ended.error))
+        if missed:
+            return Trial(variation, Fate.NEEDS_A_GRAPH)
+        bench.announce("comparing")
+        comparison = check.compare(run)
+        if comparison.fails and not is_excused(check, run, comparison, bench.plain):
+            result = with_comparison(Result(Status.PASS), comparison)
+            return Trial(
+                variation, Fate.FAILED, result, Evidence(None, comparison.first_wrong_values)
+            )
+        if self.graphs > graphs:
+            self.history.append(variation)
+        return Trial(variation, Fate.ILL_CONDITIONED if comparison.fails else Fate.PASSED)
+
+    def after_history(self, variation: Variation) -> Variation:
+        calls = tuple(call for each in (*self.history, variation) for call in each.calls)
+        return dataclasses.replace(variation, calls=calls)
+
+
+def _writes_to_an_expanded_input(check: StrictCheck, variation: Variation) -> bool:
+    """torch leaves the result of that undefined, though eager does not always refuse it."""
+    expanded = {
+        f"inputs{path}" for c in variation.changes if c.how in EXPANDED for path in c.inputs
+    }
+    return any(expanded & snapshot.mutated for snapshot in check.eager)
