@@ -16,7 +16,7 @@ import torch
 from pytest_inductor_accuracy.check.capture import what_was_compiled
 from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
-from pytest_inductor_accuracy.check.explore.search import explore, name_added_calls
+from pytest_inductor_accuracy.check.explore.outcome import explore, name_added_calls
 from pytest_inductor_accuracy.check.explore.trials import NoteVariation
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import (

@@ -63,14 +63,14 @@ def sharing(tensors: Tensors) -> list[Changes]:
     ]
 
 
-def repeated(subject: Subject, tensors: Tensors, base: Changes) -> Calls:
+def repeated(subject: Subject, tensors: Tensors) -> Calls:
     """Six calls, in which the values alternate, so that a stale result shows."""
-    if len(subject.calls) > 1 and not base:
+    if len(subject.calls) > 1:
         return tuple(Call(given=number % len(subject.calls)) for number in range(_REPEATS))
     floats = [path for path, tensor in tensors.items() if tensor.is_floating_point()]
     paths = [path for path in floats or tensors if VALUES[REVERSED].fits(tensors[path])]
-    other = (*base, *(Change(REVERSED, (path,)) for path in paths))
-    return tuple(Call(other if number % 2 else base) for number in range(_REPEATS))
+    other = tuple(Change(REVERSED, (path,)) for path in paths)
+    return tuple(Call(other if number % 2 else ()) for number in range(_REPEATS))
 
 
 def back_and_forth(base: Changes, others: Sequence[Changes]) -> Calls:
@@ -79,16 +79,25 @@ def back_and_forth(base: Changes, others: Sequence[Changes]) -> Calls:
     return tuple(map(Call, (base, first, base, second, first)))
 
 
-def switches(subject: Subject, base: Changes) -> Iterator[Calls]:
+def switches(subject: Subject) -> Iterator[Calls]:
     """Five calls between train and eval, and five with and without gradients."""
-    in_train_mode = any(module.training for module in subject.model.modules())
-    mode = EVAL_MODE if in_train_mode else TRAIN_MODE
-    gradients = WITHOUT_GRADIENTS if subject.config.training else WITH_GRADIENTS
-    for how in (mode, gradients):
-        yield back_and_forth(base, [(*base, Change(how))])
+    gradients = Change(WITHOUT_GRADIENTS if subject.config.training else WITH_GRADIENTS)
+    for change in (_other_mode(subject), gradients):
+        yield back_and_forth((), [(change,)])
 
 
-def _placement(tensor: object) -> tuple[object, ...]:
-    assert isinstance(tensor, torch.Tensor)
+def served_and_trained(subject: Subject, base: Changes, sizes: Sequence[Changes]) -> Calls:
+    """Five calls between two sizes and both modes, which need only one more graph."""
+    # Inference does not switch gradients on, since their graph takes the longest to compile.
+    other = [_other_mode(subject), *[Change(WITHOUT_GRADIENTS)] * subject.config.training]
+    resized = sizes[0] if sizes else base
+    return tuple(map(Call, (resized, (*base, *other), base, (*resized, *other), resized)))
+
+
+def _other_mode(subject: Subject) -> Change:
+    return Change(EVAL_MODE if any(m.training for m in subject.model.modules()) else TRAIN_MODE)
+
+
+def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
     strides = (step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
     return tensor.storage_offset(), *strides

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -40,7 +41,8 @@ class Recipe:
     """Which tensors a change is for, and what it makes of them."""
 
     fits: Callable[..., bool]
-    make: Callable[..., Tensor | list[Tensor]]
+    # From one tensor it makes one, and from a pair a pair.
+    make: Callable[..., Any]
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -175,7 +177,9 @@ def _inputs(given: Inputs, call: Call) -> Inputs:
     originals = changeable_tensors(inputs)
     changed: dict[str, Tensor] = {}
     # Sharing comes last and sizes first, so that no change undoes another.
-    for change in sorted(call.changes, key=lambda c: (c.how in SHARING, c.how in LAYOUTS)):
+    for change in sorted(
+        call.changes, key=lambda c: (c.how in SHARING, c.how in LAYOUTS, c.how in VALUES)
+    ):
         for path in change.inputs:
             changed.setdefault(path, originals[path].detach())
         _make(change, changed)
@@ -202,7 +206,6 @@ def _make(change: Change, tensors: dict[str, Tensor]) -> None:
         recipes: Mapping[str, Recipe] = VALUES | LAYOUTS
         for path in change.inputs:
             made = recipes[change.how].make(tensors[path])
-            assert isinstance(made, Tensor)
             is_layout = change.how in LAYOUTS
             tensors[path] = (
                 made

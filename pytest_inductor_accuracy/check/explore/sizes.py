@@ -1,5 +1,6 @@
 """Finds the dimensions that a model lets change, and draws sizes for them."""
 
+import copy
 import itertools
 import math
 import random
@@ -57,6 +58,15 @@ class Sizes:
                 by_size[size].append((path, dim))
         self.axes = [axis for size, all_ in by_size.items() for axis in self._find_axes(size, all_)]
 
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return tuple(place for axis in self.axes for place in axis.places)
+
+    def without(self, axes: Sequence[Axis]) -> "Sizes":
+        fewer = copy.copy(self)
+        fewer.axes = [axis for axis in self.axes if axis not in axes]
+        return fewer
+
     def above_one(self) -> Changes:
         """What a symbolic graph must be compiled with, since torch takes a 1 for a constant."""
         return self.fitted(tuple(axis.at(axis.accepted) for axis in self.axes if axis.given == 1))
@@ -101,17 +111,16 @@ class Sizes:
         """`bounds` has the sizes next to a graph's guards, by the size that it was compiled at."""
         found = []
         for axis in self.axes:
-            others = tuple(change for change in compiled_with if change.places != axis.places)
-            hint = next((c.size for c in compiled_with if c not in others), axis.given)
+            hint = next((c.size for c in compiled_with if c.places == axis.places), axis.given)
             sizes = sorted(
                 bounds.get(hint, set()) - {hint}, key=lambda size: (abs(size - hint), size)
             )
-            found.append([(axis.at(size), *others) for size in sizes])
+            found.append([(axis.at(size),) for size in sizes])
         return list(in_turn(*found))
 
     def affordable(self, changes: Changes) -> Changes:
         """Without the changes that would make the inputs too large, and those that do nothing."""
-        real = [change for change in changes if change.size != self._size(change.places[0])]
+        real = [c for c in changes if c.how == RESIZED and c.size != self._size(c.places[0])]
         kept = [change for change in real if change.size < self._size(change.places[0])]
         for change in real:
             if change not in kept and self._elements([*kept, change]) <= self._most_elements:

@@ -24,10 +24,9 @@ def train_with_adamw(model: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
 
 def _take_steps(optimizer: Any, model: Any, args: Any, kwargs: Any) -> Iterator[Any]:
     step = torch.compile(optimizer.step)
-    for number in range(1, _STEPS + 1):
+    for _ in range(_STEPS):
         optimizer.zero_grad()
         outputs = model(*args, **kwargs)
         backpropagate(outputs, None)
         step()
-        # The optimizer's state is as large as the weights, and its last value sums up the others.
-        yield (outputs, optimizer.state) if number == _STEPS else outputs
+        yield outputs

@@ -1,0 +1,130 @@
+"""Which variations are tried, and in what order.
+
+Compiling is what costs. So a plan goes in rounds. Each starts a fresh compiler on one variation,
+and then tries others that its graph accepts as it is.
+"""
+
+from pytest_inductor_accuracy.check.explore import candidates
+from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
+from pytest_inductor_accuracy.check.explore.sizes import Changes, in_turn
+from pytest_inductor_accuracy.check.explore.trials import Bench
+from pytest_inductor_accuracy.check.runs.plan import batch_size
+from pytest_inductor_accuracy.core.variation import Call, Variation
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+# A model gets as many shares of the budget as its operators go into this number, within limits.
+_OPERATORS_TO_SHARE = 360
+_FEWEST_SHARES, _MOST_SHARES = 3, 12
+# The inputs may grow by this factor, or for a model with few weights to this many elements.
+_MOST_GROWTH, _BRIEF_GROWTH = 3, 1.6
+_FEW_WEIGHTS = 1 << 20
+_ELEMENTS_WITH_FEW_WEIGHTS = 1 << 17
+
+
+def search_thoroughly(bench: Bench) -> Search:
+    """For a user's own model. The smaller it is, the more is tried."""
+    shares = _OPERATORS_TO_SHARE // max(1, bench.plain.counters["calls_captured"])
+    shares = max(_FEWEST_SHARES, min(_MOST_SHARES, shares))
+    elements = _MOST_GROWTH * _input_elements(bench)
+    if sum(weight.numel() for weight in bench.given.model.parameters()) < _FEW_WEIGHTS:
+        elements = max(elements, _ELEMENTS_WITH_FEW_WEIGHTS)
+    search = Search(bench, Budget(3 * shares, 5 * shares, 2 * shares, elements))
+    tensors, sizes = search.tensors, search.sizes
+    singly = candidates.layouts_of_one(tensors)
+    layouts = [
+        *in_turn(singly[::2], candidates.sharing(tensors), singly[1::2]),
+        *candidates.layouts_of_all(tensors),
+    ]
+    _static_round(search, layouts)
+    if sizes.axes:
+        _symbolic_round(search)
+    static_sizes = map(sizes.affordable, in_turn(sizes.uniform(), sizes.ones(), sizes.neighbours()))
+    openings = in_turn(
+        map(single, layouts), map(single, filter(None, static_sizes)), search.beyond_guards
+    )
+    for number, opening in enumerate(dict.fromkeys(openings)):
+        _short_round(search, opening, number)
+    return search
+
+
+def search_briefly(bench: Bench) -> Search:
+    """For a built-in model, as a suite has many. Each seed draws other variations.
+
+    One graph takes a layout, other sizes and values all at once, and a second the other mode.
+    """
+    # A batch of 1 must grow further, since torch takes it for a constant.
+    growth = _MOST_GROWTH if batch_size(bench.given.calls[0]) == 1 else _BRIEF_GROWTH
+    search = Search(bench, Budget(2, 3, 2, int(growth * _input_elements(bench))))
+    tensors, draw = search.tensors, search.draw
+    # Symbolic heights and widths take several times as long to compile. They get one other size.
+    inner = [axis for axis in search.sizes.axes if all(dim for _, dim in axis.places)]
+    fixed = inner if len(inner) > 1 else []
+    sizes = search.sizes.without(fixed)
+    base = search.fitted((*sizes.above_one(), *(axis.at(axis.accepted) for axis in fixed)))
+    layouts = [*candidates.layouts_of_all(tensors), *candidates.sharing(tensors)]
+    draw.shuffle(layouts)
+    layout = next((each for each in layouts if search.accepts((*base, *each))), ())
+    search.leave_out(single(each) for each in layouts if each != layout)
+    opening = single((*base, *layout), sizes.places)
+    with bench.session() as session:
+        if search.attempt(session, opening):
+            passed = search.try_sizes(session, opening, sizes)
+            values = candidates.values_of_all(tensors)
+            search.try_values(session, opening, draw.sample(values, len(values)))
+            calls = candidates.served_and_trained(bench.given, opening.calls[0].changes, passed)
+            search.attempt(session, Variation(calls, opening.symbolic))
+    return search
+
+
+def _static_round(search: Search, layouts: list[Changes]) -> None:
+    subject, tensors = search.bench.given, search.tensors
+    with search.bench.session() as session:
+        search.attempt(session, Variation(candidates.repeated(subject, tensors)))
+        if not session.graphs:  # The model takes no more calls than it was given.
+            search.attempt(session, single(()))
+        search.try_values(session, single(()), candidates.values_of_all(tensors))
+        search.try_values(session, single(()), candidates.values_of_one(tensors))
+        # The graph's guards must turn away every layout that it cannot handle.
+        for changes in layouts[: search.budget.sizes]:
+            search.attempt(session, Variation((Call(), Call(changes))), may_compile=False)
+        for calls in candidates.switches(subject):
+            search.attempt(session, Variation(calls))
+        # Here Dynamo makes sizes symbolic by itself, as it does for a user who marks none.
+        if others := list(filter(None, map(search.fitted, search.sizes.neighbours()[:2]))):
+            search.attempt(session, Variation(candidates.back_and_forth((), others)))
+
+
+def _symbolic_round(search: Search) -> None:
+    base, marks = search.sizes.above_one(), search.sizes.places
+    with search.bench.session() as session:
+        if not search.attempt(session, single(base, marks)):
+            return
+        if passed := search.try_sizes(session, single(base, marks), search.sizes):
+            search.try_values(
+                session, single(passed[0], marks), candidates.values_of_all(search.tensors)
+            )
+            search.attempt(session, Variation(candidates.back_and_forth(base, passed), marks))
+
+
+def _short_round(search: Search, opening: Variation, number: int) -> None:
+    if not search.can_compile:
+        search.leave_out([opening])
+        return
+    if (changes := opening.changes)[0].size and not opening.symbolic:
+        if not (fitted := search.fitted(tuple(changes))):
+            return
+        opening = single(fitted)
+    with search.bench.session() as session:
+        if not search.attempt(session, opening):
+            return
+        # Where the budget allows only some values, each round starts with others.
+        values = candidates.values_of_all(search.tensors)
+        start = number * search.budget.values % max(1, len(values))
+        search.try_values(session, opening, values[start:] + values[:start])
+        back = Variation((*opening.calls, Call()))
+        for variation in search.beyond_guards if opening.symbolic else [back]:
+            search.attempt(session, variation, may_compile=False)
+
+
+def _input_elements(bench: Bench) -> int:
+    return sum(tensor.numel() for _, tensor in tensors_in(bench.given.calls[0]))
