@@ -21,6 +21,7 @@ configurations = st.builds(
     backend=st.sampled_from(["inductor", "aot_eager", "my.backends:fast"]),
     scale=st.sampled_from(["full", "small"]),
     protocol=st.sampled_from(["strict", "upstream"]),
+    optimizer=st.sampled_from([None, "sgd", "adamw"]),
 )
 
 
@@ -40,10 +41,14 @@ def test_variants_stand_in_a_fixed_order():
         scale="small",
         protocol="upstream",
         fullgraph=True,
+        kv_cache=True,
+        optimizer="adamw",
+        explore=True,
     )
     assert config.name == (
         "inference-float32-static-default-cpu-freezing-max_autotune-cudagraphs-channels_last"
         "-pretrained-threads1-batch64-backend_a_b_c-small-upstream-fullgraph"
+        "-kv_cache-adamw-explore"
     )
 
 

@@ -29,7 +29,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.tensors import calls, internals, leaves
+from pytest_inductor_accuracy.tensors import calls, dynamo, internals, leaves
 from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
@@ -111,10 +111,12 @@ def _builder(job: Job) -> str:
 def _copied_modules(modules: Iterable[ModuleType]) -> str:
     """They go inside one function, so that their names cannot clash with those of the model."""
     code = "".join(_standalone_source(module) for module in modules)
+    code += f"from unittest import mock\n\n{inspect.getsource(dynamo.standing_in_for_inductor)}\n"
     body = textwrap.indent(
         f"{code}import types\n\nreturn types.SimpleNamespace(**locals())", "    "
     )
-    return f"\n\ndef _the_checks_code():\n{body}\n\n\n{' = '.join(_COPIED)} = _the_checks_code()\n"
+    names = " = ".join([*_COPIED, "_checks_dynamo"])
+    return f"\n\ndef _the_checks_code():\n{body}\n\n\n{names} = _the_checks_code()\n"
 
 
 def _standalone_source(module: ModuleType) -> str:

@@ -20,6 +20,7 @@ import torch._inductor.config
 
 from pytest_inductor_accuracy.check.runs import program as _checks_program
 from pytest_inductor_accuracy.tensors import calls as _checks_calls
+from pytest_inductor_accuracy.tensors import dynamo as _checks_dynamo
 from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
 
 _Any = _typing.Any
@@ -104,6 +105,7 @@ class _Reproduction:
             with (
                 torch._dynamo.config.patch(self.settings["dynamo_config"]),
                 torch._inductor.config.patch(self.settings["inductor_config"]),
+                self.replacing_inductor(),
             ):
                 compiled = self.observe("compiled")[0]
         except Exception as error:
@@ -126,6 +128,14 @@ class _Reproduction:
 
     def compiles_itself(self) -> bool:
         return bool(self.settings["arrives_compiled"] or self.settings["has_program"])
+
+    def replacing_inductor(self) -> _Any:
+        """The cell's backend also serves the model's own calls of torch.compile."""
+        backend = self.settings["backend"]
+        if backend in ("inductor", "aoti"):
+            return _contextlib.nullcontext()
+        function = _pkgutil.resolve_name(backend) if ":" in backend else backend
+        return _checks_dynamo.standing_in_for_inductor(function)
 
     def build(self, how: str) -> tuple[_Any, list[_Any], list[_Any]]:
         """The model, its calls, and the workload's loss, compile and program."""

@@ -182,3 +182,23 @@ def test_own_models_take_their_keywords_where_the_command_line_is_silent(project
     misspelt = project.collect(file, "--model=poled")
     assert misspelt.code == pytest.ExitCode.USAGE_ERROR
     assert "Did you mean pooled" in misspelt.output
+
+
+def test_built_in_programs_choose_their_models_and_mode(project):
+    cell = ("--shape=static", "--wrapper=default")
+    ids = project.collect("--kv-cache", *cell).ids
+    assert {each.rpartition("::")[2] for each in ids} == {
+        "inference-float32-static-default-cpu-kv_cache"
+    }
+    models = {each.split("::")[1] for each in ids}
+    assert {"DistillGPT2", "T5Small", "openai/whisper-tiny", "hf_GPT2"} <= models
+    assert not {"BertForMaskedLM", "resnet50", "hf_Whisper"} & models
+    assert project.collect("--optimizer=AdamW", "--model=alexnet", *cell).ids == [
+        "torchbench::alexnet::training-float32-static-default-cpu-adamw"
+    ]
+    for options, words in (
+        (("--kv-cache", "--model=alexnet"), "alexnet is not one"),
+        (("--optimizer=sgd", "--mode=inference"), "for training only"),
+    ):
+        refused = project.collect(*options)
+        assert refused.code == 4 and words in refused.output

@@ -201,3 +201,39 @@ def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
         script = project.folder / "out" / record["diagnosis"]["script"]
         mended = subprocess.run([sys.executable, script], env=project.environment | {"MENDED": "1"})
         assert mended.returncode == 0, record["id"]
+
+
+def test_a_trigger_is_named_even_for_a_crash_and_the_script_replays_it(project):
+    project.write(
+        "vendor.py",
+        """
+        import os
+        def backend(graph, inputs):
+            def run(x):
+                if x.shape[0] == 5 and not x.any():
+                    os.abort()
+                wrong = x.shape[0] == 4 and x.stride(0) == 1
+                return [output * 1.01 if wrong else output for output in graph(x)]
+            return lambda *args: run(*args) if len(args) == 1 else graph(*args)
+        """,
+    )
+    file = project.models("""
+    @accuracy_model
+    def wrong():
+        import torch
+        return Workload(torch.sigmoid, (torch.randn(4, 3),))
+
+    @accuracy_model
+    def dies():
+        import torch
+        return Workload(torch.sigmoid, (torch.randn(5, 3),))
+    """)
+    options = ("--explore", "--backend=vendor:backend", "--shape=static", "--results-dir=out")
+    run = project.run(file, *options, "--diagnose", PYTHONPATH=str(project.folder))
+    wrong, dies = run.by_model["wrong"], run.by_model["dies"]
+    assert wrong["id"].endswith("-explore") and wrong["exploration"]["tried"]
+    assert wrong["reason"].endswith("; trigger: input 0 transposed, on call 1")
+    assert dies["status"] == "crash"
+    assert "trigger: " in dies["reason"] and "input 0 all zero" in dies["reason"]
+    assert wrong["diagnosis"]["stage"] == "the backend vendor:backend"
+    assert wrong["diagnosis"]["script_fails"] and dies["diagnosis"]["script_fails"]

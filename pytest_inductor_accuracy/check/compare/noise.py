@@ -92,9 +92,10 @@ class Noise:
     def add_jittered(self, steps: int, run: Observation) -> None:
         self._jittered[steps].append(self._sample(leaves_of(run), self._weight))
 
-    def add_other_inputs(self, run: Observation) -> None:
+    def add_other_inputs(self, run: Observation, with_integers: bool) -> None:
         """A run on inputs that were moved by a rounding step or a few."""
-        self._other_inputs.append(self._sample(leaves_of(run), self._weight))
+        sample = self._sample(leaves_of(run), self._weight)
+        self._other_inputs.append(sample if with_integers else Sample(sample.deviations))
 
     def _sample(self, leaves: Mapping[Key, Leaf], weight: float = 1.0) -> Sample:
         sample = Sample()

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from pytest_inductor_accuracy.check.explore.changes import LAYOUTS, REVERSED, SHARING, VALUES
+from pytest_inductor_accuracy.check.explore.changes import (
+    LAYOUTS,
+    PERMUTED,
+    REVERSED,
+    SHARING,
+    VALUES,
+)
 from pytest_inductor_accuracy.check.explore.sizes import Changes, in_turn
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.variation import (
@@ -50,8 +56,13 @@ def layouts_of_all(tensors: Tensors) -> list[Changes]:
     return list(filter(None, found.values()))
 
 
-def layouts_of_one(tensors: Tensors) -> list[Changes]:
-    return list(in_turn(*(layouts_of_all({path: tensor}) for path, tensor in tensors.items())))
+def layouts(tensors: Tensors) -> list[Changes]:
+    """For all inputs at once, for each alone, and for pairs that share memory."""
+    together = layouts_of_all(tensors)
+    singly = list(in_turn(*(layouts_of_all({path: tensor}) for path, tensor in tensors.items())))
+    permuted = [changes for changes in (*together, *singly) if changes[0].how in PERMUTED]
+    first = in_turn(permuted, [c for c in together if c not in permuted], sharing(tensors))
+    return list(dict.fromkeys([*permuted[:2], *first, *singly]))
 
 
 def sharing(tensors: Tensors) -> list[Changes]:
@@ -67,7 +78,11 @@ def repeated(subject: Subject, tensors: Tensors) -> Calls:
     """Six calls, in which the values alternate, so that a stale result shows."""
     if len(subject.calls) > 1:
         return tuple(Call(given=number % len(subject.calls)) for number in range(_REPEATS))
-    floats = [path for path, tensor in tensors.items() if tensor.is_floating_point()]
+    floats = [
+        path
+        for path, tensor in tensors.items()
+        if tensor.is_floating_point() or tensor.is_complex()
+    ]
     paths = [path for path in floats or tensors if VALUES[REVERSED].fits(tensors[path])]
     other = tuple(Change(REVERSED, (path,)) for path in paths)
     return tuple(Call(other if number % 2 else ()) for number in range(_REPEATS))
@@ -86,12 +101,12 @@ def switches(subject: Subject) -> Iterator[Calls]:
         yield back_and_forth((), [(change,)])
 
 
-def served_and_trained(subject: Subject, base: Changes, sizes: Sequence[Changes]) -> Calls:
-    """Five calls between two sizes and both modes, which need only one more graph."""
-    # Inference does not switch gradients on, since their graph takes the longest to compile.
-    other = [_other_mode(subject), *[Change(WITHOUT_GRADIENTS)] * subject.config.training]
-    resized = sizes[0] if sizes else base
-    return tuple(map(Call, (resized, (*base, *other), base, (*resized, *other), resized)))
+def cheap_switch(subject: Subject) -> Changes:
+    """Of the other mode and gradients, what does not take far longer to compile than the cell."""
+    if subject.config.training:
+        return _other_mode(subject), Change(WITHOUT_GRADIENTS)
+    keeps_statistics = any(hasattr(module, "running_mean") for module in subject.model.modules())
+    return () if keeps_statistics else (_other_mode(subject),)
 
 
 def _other_mode(subject: Subject) -> Change:

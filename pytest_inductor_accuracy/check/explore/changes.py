@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from pytest_inductor_accuracy.core.variation import (
 )
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import layouts
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, dress_like, has_plain_storage
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 
@@ -49,17 +49,21 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.dtype in ORDINARY_FLOATS
 
 
+def _is_scalable(tensor: Tensor) -> bool:
+    return _is_float(tensor) or tensor.dtype in (torch.complex64, torch.complex128)
+
+
 def _is_integer(tensor: Tensor) -> bool:
     return tensor.dtype in _INTEGERS
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return _is_float(tensor) or _is_integer(tensor) or tensor.dtype == torch.bool
+    return _is_scalable(tensor) or _is_integer(tensor) or tensor.dtype == torch.bool
 
 
 def _scaled(factor: float) -> Recipe:
     def fits(tensor: Tensor) -> bool:
-        return _is_float(tensor) and max(factor, 1 / factor) < torch.finfo(tensor.dtype).max
+        return _is_scalable(tensor) and max(factor, 1 / factor) < torch.finfo(tensor.dtype).max
 
     return Recipe(fits, lambda tensor: tensor * factor)
 
@@ -108,7 +112,7 @@ VALUES = {
         lambda t: t.abs().clamp(min=0.5 if _is_float(t) else 1),
     ),
     "all zero": Recipe(_is_plain, torch.zeros_like),
-    "all equal": Recipe(_is_plain, lambda t: t.max().expand(t.shape)),
+    "all equal": Recipe(_is_plain, lambda t: t.flatten()[t.real.double().argmax()].expand(t.shape)),
     "times 1e4": _scaled(1e4),
     "plus 1000": Recipe(_is_float, lambda t: t + 1000),
     "times 1e-9": _scaled(1e-9),
@@ -117,6 +121,7 @@ VALUES = {
     REVERSED: Recipe(_is_plain, lambda t: t.flip(list(range(t.ndim)))),
 }
 EXPANDED = {"expanded along its first dimension": 0, "expanded along its last dimension": -1}
+PERMUTED = ("transposed", "channels-last")
 LAYOUTS = {
     "transposed": Recipe(lambda t: t.ndim > 1, layouts.transposed),
     "channels-last": Recipe(lambda t: t.ndim > 3, layouts.channels_last),
@@ -130,6 +135,17 @@ LAYOUTS = {
     "sliced from wider rows": Recipe(lambda t: t.ndim > 1, layouts.from_wider_rows),
     "column-major": Recipe(lambda t: t.ndim > 2, layouts.column_major),
 }
+# These make a row, or a whole input, constant or nearly so.
+WITHOUT_SPREAD = {
+    "with rows of zeros",
+    "with ties",
+    "all zero",
+    "all equal",
+    "plus 1000",
+    *EXPANDED,
+}
+# The squares of these are out of float32's range. Few real inputs are, so such a fault is lesser.
+EXTREMES = {"times 1e20", "times 1e-25"}
 # These are for two inputs.
 SHARING = {
     "as the same tensor": Recipe(_have_same_form, lambda a, b: [a, a]),
@@ -184,12 +200,16 @@ def _inputs(given: Inputs, call: Call) -> Inputs:
             changed.setdefault(path, originals[path].detach())
         _make(change, changed)
     memo = {id(tensor): tensor for _, tensor in tensors_in(inputs)}
-    for path, tensor in changed.items():
-        if originals[path].requires_grad and not tensor.requires_grad:
+    dressed: dict[int, Tensor] = {}
+    # If two inputs have become one tensor, it takes a gradient if either did.
+    for path in sorted(changed, key=lambda path: not originals[path].requires_grad):
+        original, tensor = originals[path], changed[path]
+        if id(tensor) not in dressed:
             # Detaching keeps the memory, and lets a view have a gradient of its own.
-            is_shared = sum(tensor is other for other in changed.values()) > 1
-            tensor = (tensor if is_shared else tensor.detach()).requires_grad_()
-        memo[id(originals[path])] = tensor
+            dressed[id(tensor)] = dress_like(
+                original, tensor.detach() if original.requires_grad else tensor
+            )
+        memo[id(original)] = dressed[id(tensor)]
     return copy.deepcopy(inputs, memo)
 
 
@@ -202,23 +222,25 @@ def _make(change: Change, tensors: dict[str, Tensor]) -> None:
         pair, recipe = [tensors[path] for path in change.inputs], SHARING[change.how]
         if recipe.fits(*pair):
             tensors.update(zip(change.inputs, recipe.make(*pair), strict=True))
+    elif change.how in LAYOUTS:
+        tensors.update({path: LAYOUTS[change.how].make(tensors[path]) for path in change.inputs})
     else:
-        recipes: Mapping[str, Recipe] = VALUES | LAYOUTS
         for path in change.inputs:
-            made = recipes[change.how].make(tensors[path])
-            is_layout = change.how in LAYOUTS
-            tensors[path] = (
-                made
-                if is_layout
-                else layouts.laid_out_like(tensors[path], made.to(tensors[path].dtype))
-            )
+            tensors[path] = _refilled(tensors[path], VALUES[change.how].make(tensors[path]))
+
+
+def _refilled(tensor: Tensor, values: Tensor) -> Tensor:
+    """With the same strides, so that the same graph takes it, unless its elements share memory."""
+    if 0 in tensor.stride():
+        return layouts.laid_out_like(tensor, values.to(tensor.dtype))
+    return Copier().copy(tensor).copy_(values)
 
 
 def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
     """It is cut short or repeated. Each repetition of floats is scaled, so that none ties."""
     positions = torch.arange(size, device=tensor.device)
     data = tensor.index_select(dim, positions % tensor.shape[dim])
-    if _is_float(tensor):
+    if _is_scalable(tensor):
         repetition = positions // tensor.shape[dim]
         scale = 1 - (repetition * _GOLDEN_RATIO * (dim + 1) ** 0.5).frac() / 4
         data = data * scale.to(data.dtype).view(-1, *[1] * (tensor.ndim - dim - 1))

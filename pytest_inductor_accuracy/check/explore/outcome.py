@@ -27,7 +27,7 @@ def explore(
         notes.append(f"{WEAK}no variation of the calls could be tried")
     if search.failure:
         found, after_history = search.failure
-        if (simplest := shrink(found, after_history, bench.try_alone)) is None:
+        if (simplest := shrink(found, after_history, bench)) is None:
             simplest = dataclasses.replace(found, variation=after_history)
             notes.append("the trigger did not fail again with a fresh compiler, and was not shrunk")
         evidence.error, evidence.values = simplest.evidence.error, simplest.evidence.values

@@ -4,17 +4,20 @@ Compiling is what costs. So a plan goes in rounds. Each starts a fresh compiler 
 and then tries others that its graph accepts as it is.
 """
 
+import itertools
+
 from pytest_inductor_accuracy.check.explore import candidates
+from pytest_inductor_accuracy.check.explore.changes import PERMUTED
 from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
-from pytest_inductor_accuracy.check.explore.sizes import Changes, in_turn
-from pytest_inductor_accuracy.check.explore.trials import Bench
+from pytest_inductor_accuracy.check.explore.sizes import Changes, Sizes, in_turn
+from pytest_inductor_accuracy.check.explore.trials import Bench, Session
 from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.core.variation import Call, Variation
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # A model gets as many shares of the budget as its operators go into this number, within limits.
 _OPERATORS_TO_SHARE = 360
-_FEWEST_SHARES, _MOST_SHARES = 3, 12
+_FEWEST_SHARES, _MOST_SHARES = 4, 12
 # The inputs may grow by this factor, or for a model with few weights to this many elements.
 _MOST_GROWTH, _BRIEF_GROWTH = 3, 1.6
 _FEW_WEIGHTS = 1 << 20
@@ -29,18 +32,15 @@ def search_thoroughly(bench: Bench) -> Search:
     if sum(weight.numel() for weight in bench.given.model.parameters()) < _FEW_WEIGHTS:
         elements = max(elements, _ELEMENTS_WITH_FEW_WEIGHTS)
     search = Search(bench, Budget(3 * shares, 5 * shares, 2 * shares, elements))
-    tensors, sizes = search.tensors, search.sizes
-    singly = candidates.layouts_of_one(tensors)
-    layouts = [
-        *in_turn(singly[::2], candidates.sharing(tensors), singly[1::2]),
-        *candidates.layouts_of_all(tensors),
-    ]
+    layouts = candidates.layouts(search.tensors)
     _static_round(search, layouts)
-    if sizes.axes:
+    if search.sizes.axes:
         _symbolic_round(search)
-    static_sizes = map(sizes.affordable, in_turn(sizes.uniform(), sizes.ones(), sizes.neighbours()))
     openings = in_turn(
-        map(single, layouts), map(single, filter(None, static_sizes)), search.beyond_guards
+        map(single, layouts[::2]),
+        map(single, _static_sizes(search)),
+        map(single, layouts[1::2]),
+        list(search.beyond_guards),
     )
     for number, opening in enumerate(dict.fromkeys(openings)):
         _short_round(search, opening, number)
@@ -50,7 +50,7 @@ def search_thoroughly(bench: Bench) -> Search:
 def search_briefly(bench: Bench) -> Search:
     """For a built-in model, as a suite has many. Each seed draws other variations.
 
-    One graph takes a layout, other sizes and values all at once, and a second the other mode.
+    One graph takes a layout, other sizes and values. A second takes a size of 1 and the other mode.
     """
     # A batch of 1 must grow further, since torch takes it for a constant.
     growth = _MOST_GROWTH if batch_size(bench.given.calls[0]) == 1 else _BRIEF_GROWTH
@@ -63,17 +63,30 @@ def search_briefly(bench: Bench) -> Search:
     base = search.fitted((*sizes.above_one(), *(axis.at(axis.accepted) for axis in fixed)))
     layouts = [*candidates.layouts_of_all(tensors), *candidates.sharing(tensors)]
     draw.shuffle(layouts)
-    layout = next((each for each in layouts if search.accepts((*base, *each))), ())
-    search.leave_out(single(each) for each in layouts if each != layout)
-    opening = single((*base, *layout), sizes.places)
+    search.leave_out(map(single, layouts))
+    accepted = (each for each in layouts if search.accepts((*base, *each)))
     with bench.session() as session:
-        if search.attempt(session, opening):
-            passed = search.try_sizes(session, opening, sizes)
-            values = candidates.values_of_all(tensors)
-            search.try_values(session, opening, draw.sample(values, len(values)))
-            calls = candidates.served_and_trained(bench.given, opening.calls[0].changes, passed)
-            search.attempt(session, Variation(calls, opening.symbolic))
+        # If eager is ill-conditioned on one opening, the next is plainer.
+        for changes in itertools.chain(
+            ((*base, *each) for each in itertools.islice(accepted, 2)), [base, ()]
+        ):
+            if search.attempt(session, opening := single(changes, sizes.places)):
+                _follow_briefly(search, session, opening, sizes)
+            if session.compiler:
+                break
     return search
+
+
+def _follow_briefly(search: Search, session: Session, opening: Variation, sizes: Sizes) -> None:
+    passed = search.try_sizes(session, opening, sizes)
+    values = candidates.values_of_all(search.tensors)
+    search.try_values(session, opening, search.draw.sample(values, len(values)))
+    batch = sizes.axes[:1]
+    one = search.fitted(tuple(axis.at(1) for axis in batch))
+    kept = (c for c in opening.changes if all(c.places != axis.places for axis in batch))
+    other = (*one, *kept, *candidates.cheap_switch(search.bench.given))
+    calls = candidates.back_and_forth(tuple(opening.changes), [other, *passed[:1]])
+    search.attempt(session, Variation(calls, opening.symbolic))
 
 
 def _static_round(search: Search, layouts: list[Changes]) -> None:
@@ -106,24 +119,37 @@ def _symbolic_round(search: Search) -> None:
             search.attempt(session, Variation(candidates.back_and_forth(base, passed), marks))
 
 
+def _static_sizes(search: Search) -> list[Changes]:
+    """A kernel that reads across a layout works in tiles, so those layouts get odd sizes too."""
+    sizes = search.sizes
+    odd = [sizes.affordable(each) for each in (sizes.all_at(17), sizes.neighbours()[0])]
+    tiled = [each for each in candidates.layouts_of_all(search.tensors) if each[0].how in PERMUTED]
+    plain = map(sizes.affordable, in_turn(sizes.ones(), sizes.uniform(), sizes.neighbours()))
+    combined = ((*size, *layout) for size in filter(None, odd) for layout in tiled)
+    return list(in_turn(combined, filter(None, plain)))
+
+
 def _short_round(search: Search, opening: Variation, number: int) -> None:
     if not search.can_compile:
         search.leave_out([opening])
         return
-    if (changes := opening.changes)[0].size and not opening.symbolic:
-        if not (fitted := search.fitted(tuple(changes))):
+    if opening.changes[0].size and not opening.symbolic:
+        if not (fitted := search.fitted(tuple(opening.changes))):
             return
-        opening = single(fitted)
+        opening = single((*fitted, *(change for change in opening.changes if not change.size)))
     with search.bench.session() as session:
         if not search.attempt(session, opening):
+            return
+        if opening in search.beyond_guards:
+            for variation in search.beyond_guards:
+                if variation.symbolic == opening.symbolic:
+                    search.attempt(session, variation, may_compile=False)
             return
         # Where the budget allows only some values, each round starts with others.
         values = candidates.values_of_all(search.tensors)
         start = number * search.budget.values % max(1, len(values))
         search.try_values(session, opening, values[start:] + values[:start])
-        back = Variation((*opening.calls, Call()))
-        for variation in search.beyond_guards if opening.symbolic else [back]:
-            search.attempt(session, variation, may_compile=False)
+        search.attempt(session, Variation((*opening.calls, Call())), may_compile=False)
 
 
 def _input_elements(bench: Bench) -> int:

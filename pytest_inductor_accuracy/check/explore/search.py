@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.check.explore.changes import DTYPE_ENDS, changeable_tensors
+from pytest_inductor_accuracy.check.explore.changes import DTYPE_ENDS, EXTREMES, changeable_tensors
 from pytest_inductor_accuracy.check.explore.sizes import Changes, Sizes, in_turn
 from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, Session, Trial
 from pytest_inductor_accuracy.core.result import Status
@@ -29,7 +29,7 @@ class Budget:
 
 
 class Search:
-    """A plan drives it. Only a wrong value ends it early: after an error, it looks on for one."""
+    """A plan drives it. It ends early at a failure of the gravest kind, and else keeps the worst."""
 
     def __init__(self, bench: Bench, budget: Budget) -> None:
         self.bench = bench
@@ -43,14 +43,14 @@ class Search:
         self.record = Exploration()
         # The trial, and its variation after the calls that its graphs were compiled for.
         self.failure: tuple[Trial, Variation] | None = None
-        # Sizes that a symbolic graph did not accept.
+        # Sizes and values that took another way through the model than their graph's.
         self.beyond_guards: list[Variation] = []
         self._settled: set[Variation] = set()
         self._left_out: set[Variation] = set()
 
     @property
     def is_over(self) -> bool:
-        return self.failure is not None and self.failure[0].result.status is Status.FAIL_ACCURACY
+        return self.failure is not None and _gravity(self.failure[0]) == (True, True)
 
     @property
     def can_compile(self) -> bool:
@@ -74,8 +74,8 @@ class Search:
             self.leave_out([variation])
         else:
             self._settle(variation, trial.fate)
-        wrong = trial.result.status is Status.FAIL_ACCURACY
-        if trial.fate is Fate.FAILED and (wrong or not self.failure):
+        graver = not self.failure or _gravity(trial) > _gravity(self.failure[0])
+        if trial.fate is Fate.FAILED and graver:
             self.failure = trial, session.after_history(variation)
         return trial.fate is Fate.PASSED
 
@@ -109,9 +109,13 @@ class Search:
     def try_values(self, session: Session, opening: Variation, values: Sequence[Changes]) -> None:
         """On the graph that `opening` has compiled."""
         base = opening.calls[0].changes
+        if base or opening.symbolic:
+            values = [changes for changes in values if changes[0].how not in EXTREMES]
         wanted = (single((*base, *changes), opening.symbolic) for changes in self._safe(values))
         for variation in itertools.islice(wanted, self.budget.values):
             self.attempt(session, variation, may_compile=False)
+            if not base and variation not in self._settled:
+                self.beyond_guards.append(variation)
         self.leave_out(wanted)
 
     def fitted(self, changes: Changes) -> Changes:
@@ -130,18 +134,25 @@ class Search:
         self.leave_out(())
 
     def _safe(self, values: Iterable[Changes]) -> Iterable[Changes]:
-        """Where a graph breaks, Python may loop or allocate by an integer, so none may be huge."""
+        """Outside a graph, Python may loop or allocate by an integer, so none may be huge."""
 
         def is_huge(change: Change) -> bool:
             return change.how == DTYPE_ENDS and self.tensors[change.inputs[0]].element_size() > 1
 
-        if not self.bench.plain.graph_break_reasons:
+        plain, program = self.bench.plain, self.bench.given.workload.program
+        if plain.compiled_share == 1 and not (plain.graph_break_reasons or program):
             return values
         return filter(None, (tuple(itertools.filterfalse(is_huge, each)) for each in values))
 
 
 def single(changes: Changes, symbolic: tuple[Place, ...] = ()) -> Variation:
     return Variation((Call(changes),), symbolic)
+
+
+def _gravity(trial: Trial) -> tuple[bool, bool]:
+    """A wrong value is graver than an error, and ordinary inputs are graver than extreme ones."""
+    is_ordinary = all(change.how not in EXTREMES for change in trial.variation.changes)
+    return trial.result.status is Status.FAIL_ACCURACY, is_ordinary
 
 
 def _instead_of(base: Sequence[Change], sizes: Changes) -> Changes:

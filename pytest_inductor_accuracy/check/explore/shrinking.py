@@ -1,39 +1,58 @@
 """Shrinks a failing variation to the simplest one that fails in the same way."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
-from pytest_inductor_accuracy.check.explore.trials import Fate, Trial
+from pytest_inductor_accuracy.check.explore.changes import changeable_tensors
+from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, Trial
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.signatures import error_signature
-from pytest_inductor_accuracy.core.variation import RESIZED, Call, Variation
+from pytest_inductor_accuracy.core.variation import RESIZED, Call, Change, Variation
 
 # Each try costs a compilation.
 _MOST_TRIES = 24
 
 
-def shrink(
-    failure: Trial, after_history: Variation, try_alone: Callable[[Variation], Trial]
-) -> Trial | None:
+def shrink(failure: Trial, after_history: Variation, bench: Bench) -> Trial | None:
     """The simplest failure with a fresh compiler, or None if there it does not fail again.
 
     `after_history` is the failing variation, after the calls for which its graphs were compiled.
     """
     tried: set[Variation] = set()
 
-    def first_failing(candidates: Iterator[Variation]) -> Trial | None:
+    def first_failing(candidates: Iterable[Variation]) -> Trial | None:
         for candidate in candidates:
             if candidate not in tried and len(tried) < _MOST_TRIES:
                 tried.add(candidate)
-                if _fails_alike(trial := try_alone(candidate), failure):
+                if _fails_alike(trial := bench.try_alone(candidate), failure):
                     return trial
         return None
 
     simplest = None
-    found = first_failing(iter([failure.variation, after_history]))
+    found = first_failing([failure.variation, after_history])
     while found:
         simplest, found = found, first_failing(_simpler(found.variation))
+    resized = {c for c in simplest.variation.changes if c.how == RESIZED} if simplest else set()
+    if simplest and len(resized) == 1:  # Bisect for the failing size that is nearest the given one.
+        (change,), variation = resized, simplest.variation
+        path, dim = change.places[0]
+        good, bad = changeable_tensors(bench.given.calls[0])[path].shape[dim], change.size
+        while abs(bad - good) > 1:
+            middle = (good + bad) // 2
+            if nearer := first_failing([_resized(variation, change, middle)]):
+                simplest, bad = nearer, middle
+            else:
+                good = middle
     return simplest
+
+
+def _resized(variation: Variation, old: Change, size: int) -> Variation:
+    new = dataclasses.replace(old, size=size)
+    calls = (
+        dataclasses.replace(call, changes=tuple(new if c == old else c for c in call.changes))
+        for call in variation.calls
+    )
+    return dataclasses.replace(variation, calls=tuple(calls))
 
 
 def _fails_alike(trial: Trial, failure: Trial) -> bool:

@@ -84,7 +84,7 @@ class Sizes:
 
     def uniform(self) -> list[Changes]:
         """All axes at one size, which also keeps a square input square."""
-        return [self._all_at(size) for size in (5, 17, 2, 7, 3, 33, 9, 15, 31, 65)]
+        return [self.all_at(size) for size in (5, 17, 2, 7, 3, 33, 9, 15, 31, 65)]
 
     def mixed(self, draw: random.Random) -> list[Changes]:
         """Each axis goes through the sizes in an order of its own."""
@@ -138,7 +138,7 @@ class Sizes:
                 kept = tried
         return kept
 
-    def _all_at(self, size: int) -> Changes:
+    def all_at(self, size: int) -> Changes:
         return tuple(axis.at(size) for axis in self.axes)
 
     def _size(self, place: Place) -> int:

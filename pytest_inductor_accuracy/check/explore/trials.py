@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,8 +11,19 @@ import torch
 
 from pytest_inductor_accuracy.check.blame import recompile_limit_reached
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
-from pytest_inductor_accuracy.check.explore.changes import EXPANDED, LAYOUTS, SHARING, varied
-from pytest_inductor_accuracy.check.explore.conditioning import is_excused, is_ill_conditioned
+from pytest_inductor_accuracy.check.explore.changes import (
+    EXPANDED,
+    REVERSED,
+    SHARING,
+    VALUES,
+    varied,
+)
+from pytest_inductor_accuracy.check.explore.conditioning import (
+    Usual,
+    is_excused,
+    is_ill_conditioned,
+)
+from pytest_inductor_accuracy.check.explore.screening import Screen
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.eager import run_once
@@ -19,8 +31,13 @@ from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.variation import Variation
+from pytest_inductor_accuracy.core.variation import RESIZED, Variation
 from pytest_inductor_accuracy.tensors import dynamo
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+# Eager may run this many times the operators of the given calls on a variation, and some more.
+_MOST_WORK = 100
+_SPARE_OPERATORS = 10_000
 
 # Told each variation before it is tried, and None at the end, so that a crash can be blamed on it.
 NoteVariation = Callable[[Variation | None], None]
@@ -52,12 +69,22 @@ class Bench:
     announce: Announce
     note_variation: NoteVariation
 
+    @functools.cached_property
+    def usual(self) -> Usual:
+        screen = Screen()
+        return Usual.of(run_once(self.given, watch=screen), screen.count)
+
     def accepts(self, variation: Variation) -> bool:
         """Whether eager runs it. On an accelerator, an index out of range would end the process."""
         self.note_variation(variation)
         self.announce("eager run")
         host = torch.device("cpu") if self.given.device.type.is_accelerator else None
-        return bool(run_once(varied(self.given, variation), host))
+        has_indices = any(not t.is_floating_point() for _, t in tensors_in(self.given.calls))
+        # A model that does not run under the screen is screened without it.
+        operators = self.usual.operators * len(variation.calls)
+        screen = Screen(_SPARE_OPERATORS + _MOST_WORK * operators) if self.usual.sizes else None
+        ran = run_once(varied(self.given, variation), host if has_indices else None, screen)
+        return bool(ran) and not (screen and screen.has_refused)
 
     @contextlib.contextmanager
     def session(self) -> Iterator["Session"]:
@@ -69,8 +96,10 @@ class Bench:
             return session.attempt(variation)
 
     def prepare(self, variation: Variation) -> StrictCheck | Fate:
-        may_index = any(c.inputs and c.how not in LAYOUTS | SHARING for c in variation.changes)
-        if self.given.device.type.is_accelerator and may_index and not self.accepts(variation):
+        # On an accelerator, sizes are screened too, as an index may then be out of range.
+        risky = {RESIZED} if self.given.device.type.is_accelerator else set()
+        risky |= (VALUES.keys() - {REVERSED}) | SHARING.keys() | EXPANDED.keys()
+        if any(change.how in risky for change in variation.changes) and not self.accepts(variation):
             return Fate.REFUSED
         try:
             check = prepare_strict(varied(self.given, variation), SharedRuns(), self.announce)
@@ -79,8 +108,6 @@ class Bench:
                 raise
             unsteady = ended.result.status is Status.EAGER_TWO_RUNS_DIFFER
             return Fate.ILL_CONDITIONED if unsteady else Fate.REFUSED
-        if _writes_to_an_expanded_input(check, variation):
-            return Fate.REFUSED
         return Fate.ILL_CONDITIONED if is_ill_conditioned(check, self.plain) else check
 
 
@@ -116,6 +143,8 @@ class Session:
         except CheckEnded as ended:
             if missed or (ended.error and recompile_limit_reached(ended.error)):
                 return Trial(variation, Fate.NEEDS_A_GRAPH)
+            if "ConstraintViolationError" in ended.result.reason:  # Of the user's own mark_dynamic.
+                return Trial(variation, Fate.REFUSED)
             if not ended.result.status.recordable:
                 raise
             return Trial(variation, Fate.FAILED, ended.result, Evidence(ended.error))
@@ -123,7 +152,9 @@ class Session:
             return Trial(variation, Fate.NEEDS_A_GRAPH)
         bench.announce("comparing")
         comparison = check.compare(run)
-        if comparison.fails and not is_excused(check, run, comparison, bench.plain):
+        if comparison.fails and not is_excused(
+            check, run, comparison, variation, bench.plain, bench.usual
+        ):
             result = with_comparison(Result(Status.PASS), comparison)
             return Trial(
                 variation, Fate.FAILED, result, Evidence(None, comparison.first_wrong_values)
@@ -135,11 +166,3 @@ class Session:
     def after_history(self, variation: Variation) -> Variation:
         calls = tuple(call for each in (*self.history, variation) for call in each.calls)
         return dataclasses.replace(variation, calls=calls)
-
-
-def _writes_to_an_expanded_input(check: StrictCheck, variation: Variation) -> bool:
-    """torch leaves the result of that undefined, though eager does not always refuse it."""
-    expanded = {
-        f"inputs{path}" for c in variation.changes if c.how in EXPANDED for path in c.inputs
-    }
-    return any(expanded & snapshot.mutated for snapshot in check.eager)

@@ -16,7 +16,12 @@ from pytest_inductor_accuracy.check.compare.comparison import Finding, KernelRep
 from pytest_inductor_accuracy.check.kernels.findings import describe_origins
 from pytest_inductor_accuracy.check.kernels.judging import Judge
 from pytest_inductor_accuracy.check.kernels.placing import first_departure
-from pytest_inductor_accuracy.check.kernels.rewrites import Capture, Difference, Rewrites, Unsteady
+from pytest_inductor_accuracy.check.kernels.rewrites import (
+    Capture,
+    Difference,
+    Rewrites,
+    Uncheckable,
+)
 from pytest_inductor_accuracy.check.kernels.tally import Tally
 from pytest_inductor_accuracy.check.kernels.watch import Graph, Watch
 from pytest_inductor_accuracy.core.errors import describe_error
@@ -108,12 +113,8 @@ class Audit:
                     self._rewrites_passed.add(key)
             except Exception as error:
                 log.info("cannot check the rewrites of a graph", exc_info=True)
-                random = isinstance(error, Unsteady)
-                unchecked.append(
-                    "it draws random numbers"
-                    if random
-                    else clip(describe_error(error), _LONGEST_ERROR)
-                )
+                why = str(error) if isinstance(error, Uncheckable) else describe_error(error)
+                unchecked.append(clip(why, _LONGEST_ERROR))
         self._captures.clear()
         notes += [f"the rewrites of a graph were not checked: {why}" for why in unchecked]
         resolutions = tally.resolutions

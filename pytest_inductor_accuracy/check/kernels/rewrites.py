@@ -58,8 +58,8 @@ class Difference:
     limit: float
 
 
-class Unsteady(Exception):
-    """The captured graph gives other results each time, so nothing can be held to it."""
+class Uncheckable(Exception):
+    """Its message says why nothing can be held to the captured graph."""
 
 
 class Rewrites:
@@ -72,6 +72,11 @@ class Rewrites:
 
     def first_difference(self, references: Sequence[torch.Tensor]) -> Difference | None:
         """`references` are the flat outputs of the model's fp64 run. Raises if it cannot tell."""
+        nodes = self._capture.graph.graph
+        if nodes.find_nodes(op="get_attr") and not nodes.find_nodes(op="output")[0].all_input_nodes:
+            raise Uncheckable(
+                "it only updates tensors that are built into it, as an optimizer does"
+            )
         final = self.run_final(arithmetic.in_float64)
         # A graph that is the whole model need not be run in fp64 once more.
         outputs = [value for name, value in final.items() if name.startswith("output")]
@@ -87,7 +92,7 @@ class Rewrites:
             if not doubts:
                 return None
         if doubts and _doubts(self.run_captured(seed=1), self.run_captured()):
-            raise Unsteady
+            raise Uncheckable("it draws random numbers")
         return next((Difference(name, d.error, d.limit) for name, d in doubts.items()), None)
 
     def run_captured(self, dtype: torch.dtype = torch.float64, seed: int = 0) -> Values:

@@ -78,11 +78,16 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
         return []
 
 
-def run_once(subject: Subject, device: torch.device | None = None) -> Observation:
+def run_once(
+    subject: Subject,
+    device: torch.device | None = None,
+    watch: contextlib.AbstractContextManager[object] | None = None,
+) -> Observation:
     """It is empty if eager refuses the calls."""
+    instance = subject.instance(device=device)
     try:
-        with uncompiled():
-            return observe(subject, subject.instance(device=device))
+        with uncompiled(), watch or contextlib.nullcontext():
+            return observe(subject, instance)
     except Exception:
         log.debug("eager refuses these calls", exc_info=True)
         return []

@@ -38,7 +38,7 @@ class Copier:
         """With `share_weights`, parameters keep their memory and dtype but get their own grad."""
         if share_weights:
             for weight in model.parameters():
-                self._memo[id(weight)] = _dress_like(weight, weight.detach())
+                self._memo[id(weight)] = dress_like(weight, weight.detach())
         self._register(tensors_of(model))
         self._memo |= {id(context): context for context in dynamo.compile_contexts(model)}
         copied = self.copy(model)
@@ -88,13 +88,13 @@ class Copier:
             if id(tensor) in self._memo:
                 continue
             if base is tensor or relatives[id(base)] == 1:
-                self._memo[id(tensor)] = _dress_like(tensor, self._convert(tensor))
+                self._memo[id(tensor)] = dress_like(tensor, self._convert(tensor))
                 continue
             self._register([base])
             view = self._memo[id(base)].as_strided(
                 tensor.shape, tensor.stride(), tensor.storage_offset()
             )
-            self._memo[id(tensor)] = _dress_like(tensor, view)
+            self._memo[id(tensor)] = dress_like(tensor, view)
 
     def _convert(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = tensor.dtype
@@ -184,7 +184,7 @@ def _converted_wrapper(
     return copied
 
 
-def _dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data`, as a parameter if the original is one, and with the original's attributes."""
     if issubclass(type(original), torch.nn.Parameter):
         data = data.as_subclass(type(original))
