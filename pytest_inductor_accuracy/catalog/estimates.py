@@ -22,6 +22,8 @@ _UNKNOWN_MODEL_TRAINING_FACTOR = 2
 
 # Memory for weights, in copies of the float32 weights.
 _COPIES_IN_TRAINING = 11.0
+# An optimizer's state, and the weights and gradients that are kept from its steps.
+_COPIES_FOR_OPTIMIZER = 14.0
 _COPIES_FOR_FP64 = 2
 _COPIES_FOR_AOTI = 2
 _COPIES_OF_LARGEST_WEIGHT = 2

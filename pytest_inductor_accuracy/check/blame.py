@@ -50,10 +50,10 @@ _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\
 # last of our frames in a traceback is anywhere else, the error is our own. A test checks the names.
 HANDING_OVER = (
     *("tensors/calls.py", "check/runs/program.py", "check/runs/upstream_steps.py"),
-    *("check/runs/compiler.py", "check/runs/float64.py", "core/workload.py"),
+    *("check/runs/compiler.py", "check/runs/float64.py", "check/runs/optimizer.py"),
     *("tensors/internals.py", "tensors/dynamo.py", "tensors/devices.py", "tensors/seeding.py"),
     *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
-    *("child/sources.py", "child/fixtures.py"),
+    *("child/sources.py", "child/fixtures.py", "core/workload.py"),
 )
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 

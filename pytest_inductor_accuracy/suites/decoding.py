@@ -22,7 +22,8 @@ def decode(
     import transformers
 
     cache: Any = transformers.StaticCache(model.config, max_cache_len=capacity)
-    caches, given = {"cache": cache}, dict(source)
+    caches = {"cache": cache}
+    given: dict[str, Any] = dict(source)
     if source:
         # An audio encoder gives fewer positions than it reads, and its config has their number.
         text = source.get("input_ids")

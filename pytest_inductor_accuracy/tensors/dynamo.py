@@ -78,7 +78,7 @@ def uncompiled() -> Iterator[set[int]]:
 def without_new_graphs() -> Iterator[list[BaseException]]:
     """A call that no compiled graph accepts raises. The list gets the error, even a caught one."""
     refusals: list[BaseException] = []
-    by_stance = eval_frame._callback_from_stance
+    by_stance: Any = eval_frame._callback_from_stance
 
     def callback_for(callback: Any) -> Any:
         if not (failing := by_stance(callback)):

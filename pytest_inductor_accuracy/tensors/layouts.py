@@ -7,7 +7,8 @@ import torch
 
 def laid_out(data: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A dense copy, with its dimensions in memory in this order, from the outermost."""
-    return torch.empty_permuted(data.shape, order, dtype=data.dtype, device=data.device).copy_(data)
+    empty = torch.empty_permuted(data.shape, list(order), dtype=data.dtype, device=data.device)
+    return empty.copy_(data)
 
 
 def laid_out_like(example: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

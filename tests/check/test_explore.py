@@ -127,8 +127,8 @@ def test_a_wrong_side_of_a_boundary_is_not_taken_for_rounding():
     assert str(result.trigger) == "input 0 with ties, on call 1"
 
 
-def fate_of(model, inputs, *made):
-    options = CheckOptions(Configuration(backend="aot_eager"))
+def fate_of(model, inputs, *made, backend="aot_eager", **config):
+    options = CheckOptions(Configuration(backend=backend, **config))
     with open_subject(lambda: Loaded(Workload(model, inputs)), options) as given:
         bench = Bench(
             given, Result(Status.PASS, reference="fp64"), announce_nothing, lambda _: None
@@ -180,6 +180,35 @@ FIRST, BOTH = ("[0]",), ("[0]", "[1]")
 )
 def test_what_cannot_be_judged_is_dropped(model, shapes, change, fate):
     assert fate_of(model, [randn(*shape) for shape in shapes], change) is fate
+
+
+@pytest.mark.parametrize(
+    ("dtype", "crossings", "cut", "fate"),
+    [
+        ("bfloat16", 2, 100, Fate.ILL_CONDITIONED),
+        ("bfloat16", 20, 100, Fate.FAILED),
+        ("bfloat16", 2, 0, Fate.FAILED),
+        ("float32", 2, 100, Fate.FAILED),
+    ],
+)
+def test_only_half_precision_may_put_a_few_elements_across_a_cut(dtype, crossings, cut, fate):
+    def filtered(x):
+        dropped = cut + crossings * compiling()
+        return x.masked_fill(torch.arange(len(x)) < dropped, -torch.inf)
+
+    assert fate_of(filtered, [randn(500)], Change("times 100", FIRST), dtype=dtype) is fate
+
+
+@pytest.mark.parametrize("dtype", ["float32", "amp_bf16"])
+def test_the_rounding_that_a_norm_finds_in_equal_values_is_no_alarm(dtype):
+    def forward(self, x):
+        latent = self.norm(x.permute(0, 3, 1, 2))
+        return functional.mse_loss(latent + self.noise, -latent)
+
+    model = Stateful(forward, norm=nn.GroupNorm(2, 4), noise=randn(4, 4, 17, 17, seed=1))
+    settings = {"backend": "inductor", "mode": "training", "dtype": dtype}
+    fate = fate_of(model, [randn(4, 17, 17, 4)], Change("all equal", FIRST), **settings)
+    assert fate in (Fate.ILL_CONDITIONED, Fate.PASSED)
 
 
 def test_a_users_own_marks_stay_on_a_changed_input():

@@ -29,7 +29,7 @@ class Budget:
 
 
 class Search:
-    """A plan drives it. It ends early at a failure of the gravest kind, and else keeps the worst."""
+    """A plan drives it. It ends at a failure of the gravest kind, and else keeps the worst."""
 
     def __init__(self, bench: Bench, budget: Budget) -> None:
         self.bench = bench

@@ -18,11 +18,8 @@ from pytest_inductor_accuracy.check.explore.changes import (
     VALUES,
     varied,
 )
-from pytest_inductor_accuracy.check.explore.conditioning import (
-    Usual,
-    is_excused,
-    is_ill_conditioned,
-)
+from pytest_inductor_accuracy.check.explore.conditioning import is_ill_conditioned
+from pytest_inductor_accuracy.check.explore.excuses import Usual, is_excused
 from pytest_inductor_accuracy.check.explore.screening import Screen
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
@@ -136,7 +133,9 @@ class Session:
             self._active.enter_context(self.compiler.active())
         bench.note_variation(self.after_history(variation))
         graphs = self.graphs
-        limit = contextlib.nullcontext([]) if may_compile else dynamo.without_new_graphs()
+        limit: contextlib.AbstractContextManager[list[BaseException]] = (
+            contextlib.nullcontext([]) if may_compile else dynamo.without_new_graphs()
+        )
         try:
             with limit as missed, phase(bench.announce, "compiled run", Status.FAIL_TO_RUN):
                 run = check.run_compiled(self.compiler)

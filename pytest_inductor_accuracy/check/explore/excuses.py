@@ -1,0 +1,133 @@
+"""Says whether a variation failed only because eager was lucky on an ill-conditioned value.
+
+Among hundreds of variations, some have a value that nearly cancels or lies at a cut, and that eager
+happens to get right. Such a variation is dropped, and never counted as a pass.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Finding, Mismatch
+from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
+from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
+from pytest_inductor_accuracy.check.explore.conditioning import most_noise, noise_of
+from pytest_inductor_accuracy.check.runs.eager import run_once
+from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
+from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
+from pytest_inductor_accuracy.core.result import Result
+from pytest_inductor_accuracy.core.variation import Variation
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+# A normalisation divides the rounding error of equal values by the root of its eps, and eager's own
+# way may be exact there. So on such inputs a float fails only beyond this share of its usual RMS,
+# and beyond this many times its limit. Normalisations work in float32, so half needs less room.
+_ERROR_WITHOUT_SPREAD = 1e-3
+_MARGIN_WITHOUT_SPREAD_IN_FLOAT32, _MARGIN_WITHOUT_SPREAD_IN_HALF = 100, 3
+# A kernel's result counts as what is left of a zero if the true value is this much smaller.
+_ZERO_BESIDE_RESIDUE = 1e-6
+# In half precision, this share of a tensor may lie across a cut to infinity, or else two elements.
+_FEW_CROSSINGS = 0.01
+# By how many rounding steps the inputs are scaled, in each of the runs that sample their effect.
+_STEPS_IN_FLOAT32 = (1, -2, 3, -5, 8, -13)
+_STEPS_IN_HALF = (1, -1, 2, -2)
+
+
+@dataclass(frozen=True)
+class Usual:
+    """What eager does on the given calls: the RMS of each float by name, and its operators."""
+
+    sizes: dict[str, float]
+    operators: int
+
+    @classmethod
+    def of(cls, run: Observation, operators: int) -> "Usual":
+        sizes = {
+            name: float(leaf.numbers.float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+            for (_, name), leaf in leaves_of(run).items()
+            if leaf.numbers is not None and leaf.numbers.numel()
+        }
+        return cls(sizes, operators)
+
+
+def is_excused(
+    check: StrictCheck,
+    run: CompiledRun,
+    failed: Comparison,
+    variation: Variation,
+    plain: Result,
+    usual: Usual,
+) -> bool:
+    """Whether ill-conditioning explains all that is wrong."""
+    hows = {change.how for change in variation.changes}
+    lacks_spread = not hows.isdisjoint(WITHOUT_SPREAD)
+    in_float32 = check.subject.precision.compute == torch.float32
+    if not in_float32 and _is_at_a_cut(check, run, failed):
+        return True
+    if (finding := failed.kernels.finding) and not (lacks_spread and _is_residue(finding)):
+        return False
+    if failed.mismatches and may_be_rounding(failed):
+        # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
+        # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
+        with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})
+        for steps in _STEPS_IN_FLOAT32 if in_float32 else _STEPS_IN_HALF:
+            check.noise.add_other_inputs(_run_on_scaled_inputs(check, steps), with_integers)
+        failed = check.compare(run)
+    compiled, most = leaves_of(run.observation), most_noise(check, plain)
+    room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF
+
+    def is_explained(mismatch: Mismatch) -> bool:
+        target = check.targets.get(mismatch.key)
+        if target is None or not target.is_float:
+            return False
+        if noise_of(target) > most:
+            return True
+        if not (mismatch.inexact and lacks_spread):
+            return False
+        stick, numbers = target.yardsticks[0], compiled[mismatch.key].numbers
+        assert numbers is not None
+        size = max(stick.rms, usual.sizes.get(mismatch.key[1], 0.0))
+        is_small = stick.measure(numbers).rmse <= _ERROR_WITHOUT_SPREAD * size
+        return is_small or (failed.margin or 0.0) <= room
+
+    return all(map(is_explained, failed.mismatches))
+
+
+def _is_at_a_cut(check: StrictCheck, run: CompiledRun, failed: Comparison) -> bool:
+    """Had eager made these crossings, the variation would have been dropped before it was run."""
+    if finding := failed.kernels.finding:
+        return bool(finding.values) and _has_few_crossings(finding.values[0], finding.values[-1])
+    compiled = leaves_of(run.observation)
+    return any(
+        _has_few_crossings(numbers, check.targets[key].reference)
+        for key in {m.key for m in failed.mismatches} & check.targets.keys() & compiled.keys()
+        if (numbers := compiled[key].numbers) is not None
+    )
+
+
+def _has_few_crossings(run: torch.Tensor, reference: torch.Tensor) -> bool:
+    """Only a reference with infinities of its own has a cut. Elsewhere one is an overflow."""
+    if run.shape != reference.shape or run.isnan().any() or not reference.isinf().any():
+        return False
+    return 0 < int((run.isinf() != reference.isinf()).sum()) <= max(2, _FEW_CROSSINGS * run.numel())
+
+
+def _is_residue(finding: Finding) -> bool:
+    """As the variance of equal values is. Its size says nothing, so end to end must decide."""
+    if not finding.values or not finding.values[0].is_floating_point():
+        return False
+    kernel, _, reference = (value.double().abs().max() for value in finding.values)
+    return bool(kernel.isfinite() and reference <= _ZERO_BESIDE_RESIDUE * kernel)
+
+
+def _run_on_scaled_inputs(check: StrictCheck, steps: int) -> Observation:
+    subject = check.subject
+    calls = Copier().copy(subject.calls)
+    floats = [t for _, t in tensors_in(calls) if t.is_floating_point() and has_plain_storage(t)]
+    # Each storage is scaled once and as a whole, since inputs may overlap or be expanded.
+    for tensor in {t.untyped_storage().data_ptr(): t for t in floats}.values():
+        length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        step = max(torch.finfo(tensor.dtype).eps, torch.finfo(subject.precision.compute).eps)
+        tensor.data.as_strided((length,), (1,), 0).mul_(1 + steps * step)
+    return run_once(subject.with_calls(calls)) if floats else []
