@@ -17,6 +17,7 @@ from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.core.variation import Call, Change, Variation
 from pytest_inductor_accuracy.core.workload import Loaded
+from tests.check.generated_code import after_the_tanh_kernel
 from tests.checking import Stateful, check, compiling, off_by_a_percent, randn
 
 on_the_torch_with_these_faults = pytest.mark.skipif(
@@ -199,16 +200,26 @@ def test_only_half_precision_may_put_a_few_elements_across_a_cut(dtype, crossing
     assert fate_of(filtered, [randn(500)], Change("times 100", FIRST), dtype=dtype) is fate
 
 
-@pytest.mark.parametrize("dtype", ["float32", "amp_bf16"])
-def test_the_rounding_that_a_norm_finds_in_equal_values_is_no_alarm(dtype):
-    def forward(self, x):
-        latent = self.norm(x.permute(0, 3, 1, 2))
-        return functional.mse_loss(latent + self.noise, -latent)
+@pytest.mark.parametrize(
+    ("how", "factor", "fate"),
+    [
+        ("all equal", 1.08, Fate.ILL_CONDITIONED),
+        ("all equal", 1.5, Fate.FAILED),
+        ("all positive", 1.08, Fate.FAILED),
+    ],
+)
+def test_only_inputs_without_spread_get_more_room(how, factor, fate):
+    def model(x):
+        return x.float() * (factor if compiling() else 1.0)
 
-    model = Stateful(forward, norm=nn.GroupNorm(2, 4), noise=randn(4, 4, 17, 17, seed=1))
-    settings = {"backend": "inductor", "mode": "training", "dtype": dtype}
-    fate = fate_of(model, [randn(4, 17, 17, 4)], Change("all equal", FIRST), **settings)
-    assert fate in (Fate.ILL_CONDITIONED, Fate.PASSED)
+    assert fate_of(model, [randn(2000)], Change(how, FIRST), dtype="bfloat16") is fate
+
+
+@pytest.mark.parametrize(("residue", "fate"), [(1e-9, Fate.ILL_CONDITIONED), (1, Fate.FAILED)])
+def test_what_a_kernel_leaves_of_a_zero_is_judged_end_to_end(residue, fate):
+    model = nn.Sequential(nn.Tanh(), nn.Linear(8, 8))
+    with after_the_tanh_kernel(f"rest[0].add_({residue})"):
+        assert fate_of(model, [randn(4, 8)], Change("all zero", FIRST), backend="inductor") is fate
 
 
 def test_a_users_own_marks_stay_on_a_changed_input():

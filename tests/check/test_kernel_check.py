@@ -1,6 +1,5 @@
 """The check of each kernel and of the rewrites, on Inductor's real output."""
 
-import contextlib
 import re
 from unittest import mock
 
@@ -9,13 +8,13 @@ import torch
 from torch import nn
 from torch._inductor import config, lowering
 from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.graph import GraphLowering
 from torch._inductor.select_algorithm import extern_kernels
 
 from benchmarks import kernel_faults
 from pytest_inductor_accuracy.check.kernels import memory
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.tensors.graphs.recording import Recording
+from tests.check.generated_code import after_the_tanh_kernel, editing_generated_code
 from tests.check.idioms import IDIOMS
 from tests.checking import Stateful, check, compiling, randn
 
@@ -36,29 +35,6 @@ class Damped(nn.Module):
 
 def check_damped(**changes):
     return check(Damped(), randn(40, 32), **HALF | changes)
-
-
-@contextlib.contextmanager
-def editing_generated_code(edit):
-    original = GraphLowering._compile_to_module_lines
-
-    def edited(graph, wrapper):
-        wrapper.value = edit(wrapper.value)
-        return original(graph, wrapper)
-
-    with mock.patch.object(GraphLowering, "_compile_to_module_lines", edited):
-        yield
-
-
-def after_the_tanh_kernel(statement):
-    """Makes the kernel itself run this on `out`, its first argument."""
-
-    def edit(source):
-        name = re.search(r"^(cpp_\w*tanh\w*) = ", source, re.M)[1]
-        faulty = f"def {name}(out, *rest, kernel={name}):\n    kernel(out, *rest)\n    {statement}"
-        return source.replace("del async_compile", f"del async_compile\n{faulty}")
-
-    return editing_generated_code(edit)
 
 
 def wrong_tanh():
