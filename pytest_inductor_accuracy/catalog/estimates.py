@@ -22,8 +22,8 @@ _UNKNOWN_MODEL_TRAINING_FACTOR = 2
 
 # Memory for weights, in copies of the float32 weights.
 _COPIES_IN_TRAINING = 11.0
-# An optimizer's state, and the weights and gradients that are kept from its steps.
-_COPIES_FOR_OPTIMIZER = 14.0
+# Each run keeps the weights and gradients of every step, and has the optimizer's state.
+_COPIES_WITH_OPTIMIZER = 38.0
 _COPIES_FOR_FP64 = 2
 _COPIES_FOR_AOTI = 2
 _COPIES_OF_LARGEST_WEIGHT = 2
@@ -49,6 +49,8 @@ _MAX_AUTOTUNE_SLOWDOWN = 3
 _ACCELERATOR_SPEEDUP = 10
 _CPU_HALF_PRECISION_SLOWDOWN = 3
 _TRAINING_SLOWDOWN = 3
+_PROGRAM_SLOWDOWN = 2
+_EXPLORING_SLOWDOWN = 3.5
 
 
 def estimate_memory(cell: Cell) -> int:
@@ -68,7 +70,7 @@ def estimate_memory(cell: Cell) -> int:
 
 
 def _for_weights(config: Configuration, weights: int, largest: int) -> float:
-    copies = _COPIES_IN_TRAINING
+    copies = _COPIES_WITH_OPTIMIZER if config.optimizer else _COPIES_IN_TRAINING
     if not config.training:
         copies = 1 + _COPIES_FOR_FP64 * (
             config.protocol == "upstream" and weights * _MIB <= LARGEST_COPIED_TO_FP64
@@ -112,7 +114,9 @@ def estimate_seconds(cell: Cell) -> int:
         running /= _ACCELERATOR_SPEEDUP
     elif config.dtype != "float32":
         running *= _CPU_HALF_PRECISION_SLOWDOWN
-    return round((compiling + running) * (_TRAINING_SLOWDOWN if config.training else 1))
+    seconds = (compiling + running) * (_TRAINING_SLOWDOWN if config.training else 1)
+    seconds *= _PROGRAM_SLOWDOWN if config.optimizer or config.kv_cache else 1
+    return round(seconds * (_EXPLORING_SLOWDOWN if config.explore else 1))
 
 
 def _batches(cell: Cell) -> float:

@@ -22,9 +22,10 @@ from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # A normalisation divides the rounding error of equal values by the root of its eps, and eager's own
 # way may be exact there. So on such inputs a float fails only beyond this share of its usual RMS,
-# and beyond this many times its limit. Normalisations work in float32, so half needs less room.
+# and beyond this many times its limit, which is about what the usual eps of 1e-5 does to an error.
+# Normalisations work in float32, so half precision needs less room.
 _ERROR_WITHOUT_SPREAD = 1e-3
-_MARGIN_WITHOUT_SPREAD_IN_FLOAT32, _MARGIN_WITHOUT_SPREAD_IN_HALF = 100, 3
+_MARGIN_WITHOUT_SPREAD_IN_FLOAT32, _MARGIN_WITHOUT_SPREAD_IN_HALF = 300, 3
 # A kernel's result counts as what is left of a zero if the true value is this much smaller.
 _ZERO_BESIDE_RESIDUE = 1e-6
 # In half precision, this share of a tensor may lie across a cut to infinity, or else two elements.
@@ -67,7 +68,7 @@ def is_excused(
         return True
     if (finding := failed.kernels.finding) and not (lacks_spread and _is_residue(finding)):
         return False
-    if failed.mismatches and may_be_rounding(failed):
+    if failed.mismatches and (lacks_spread or may_be_rounding(failed)):
         # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
         # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
         with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})
