@@ -26,6 +26,21 @@ def off_by_a_percent(graph, example_inputs):
     return lambda *inputs: tuple(map(scaled, graph(*inputs)))
 
 
+def wrong_when(condition):
+    """A backend that is off by 1% on just those tensors that meet the condition."""
+
+    def backend(graph, example_inputs):
+        wrong = off_by_a_percent(graph, example_inputs)
+
+        def run(*args):
+            tensors = [arg for arg in args if type(arg) is torch.Tensor]
+            return wrong(*args) if condition(*tensors) else graph(*args)
+
+        return run
+
+    return backend
+
+
 def mlp():
     return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
 

@@ -1,4 +1,4 @@
-"""`--kv-cache` and `--optimizer` reach faults that a built-in model's plain calls do not."""
+"""`--kv-cache`, `--optimizer` and `--explore` reach faults that a built-in model's calls do not."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script
 from pytest_inductor_accuracy.suites import huggingface
-from tests.checking import check, mlp, randn
+from tests.checking import check, mlp, randn, wrong_when
 
 LLAMA = "meta-llama/Llama-3.2-1B"
 
@@ -37,6 +37,10 @@ def stale_step_count(graph, example_inputs):
         return outputs
 
     return run
+
+
+def wrong_unless_one_row(graph, example_inputs):
+    return wrong_when(lambda ids, *rest: len(ids) > 1)(graph, example_inputs)
 
 
 def job(model, backend="eager", **config):
@@ -109,3 +113,19 @@ def test_a_script_brings_the_program_along(tmp_path, variant):
     )
     steps = {index for index, _ in names["made"].observe("eager")[0]}
     assert len(steps) == (5 if "kv_cache" in variant else 3)
+
+
+@pytest.mark.parametrize(("mode", "compilations"), [("inference", 1), ("training", 2)])
+def test_a_built_in_model_is_explored_briefly(mode, compilations):
+    result = check_cell(job("ElectraForQuestionAnswering", mode=mode, explore=True))
+    assert result.status is Status.PASS
+    assert result.exploration.compilations == compilations
+    assert any("on calls" in words for words in result.exploration.tried)
+
+
+def test_a_brief_exploration_leaves_a_batch_of_one():
+    backend = f"{__name__}:wrong_unless_one_row"
+    assert check_cell(job("ElectraForCausalLM", backend)).status is Status.PASS
+    result = check_cell(job("ElectraForCausalLM", backend, explore=True))
+    assert result.status is Status.FAIL_ACCURACY
+    assert str(result.trigger).endswith("at size 2, on call 1")

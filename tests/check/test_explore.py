@@ -18,26 +18,11 @@ from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.core.variation import Call, Change, Variation
 from pytest_inductor_accuracy.core.workload import Loaded
 from tests.check.generated_code import after_the_tanh_kernel
-from tests.checking import Stateful, check, compiling, off_by_a_percent, randn
+from tests.checking import Stateful, check, compiling, randn, wrong_when
 
 on_the_torch_with_these_faults = pytest.mark.skipif(
     torch.__version__.partition("+")[0] != "2.14.1", reason="another torch may not have them"
 )
-
-
-def wrong_when(condition):
-    """A backend that is off by 1% on just those tensors that meet the condition."""
-
-    def backend(graph, example_inputs):
-        wrong = off_by_a_percent(graph, example_inputs)
-
-        def run(*args):
-            tensors = [arg for arg in args if type(arg) is torch.Tensor]
-            return wrong(*args) if condition(*tensors) else graph(*args)
-
-        return run
-
-    return backend
 
 
 def explored(model, *inputs, backend=None, explore=True, seed=1, **config):

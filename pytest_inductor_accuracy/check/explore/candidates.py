@@ -101,12 +101,9 @@ def switches(subject: Subject) -> Iterator[Calls]:
         yield back_and_forth((), [(change,)])
 
 
-def cheap_switch(subject: Subject) -> Changes:
-    """Of the other mode and gradients, what does not take far longer to compile than the cell."""
-    if subject.config.training:
-        return _other_mode(subject), Change(WITHOUT_GRADIENTS)
-    keeps_statistics = any(hasattr(module, "running_mean") for module in subject.model.modules())
-    return () if keeps_statistics else (_other_mode(subject),)
+def evaluation(subject: Subject) -> Changes:
+    """What a training loop changes when it validates."""
+    return _other_mode(subject), Change(WITHOUT_GRADIENTS)
 
 
 def _other_mode(subject: Subject) -> Change:
