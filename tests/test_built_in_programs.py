@@ -115,11 +115,10 @@ def test_a_script_brings_the_program_along(tmp_path, variant):
     assert len(steps) == (5 if "kv_cache" in variant else 3)
 
 
-@pytest.mark.parametrize(("mode", "compilations"), [("inference", 1), ("training", 2)])
-def test_a_built_in_model_is_explored_briefly(mode, compilations):
-    result = check_cell(job("ElectraForQuestionAnswering", mode=mode, explore=True))
+def test_a_built_in_model_is_explored_briefly():
+    result = check_cell(job("ElectraForQuestionAnswering", explore=True))
     assert result.status is Status.PASS
-    assert result.exploration.compilations == compilations
+    assert result.exploration.compilations == 1
     assert any("on calls" in words for words in result.exploration.tried)
 
 

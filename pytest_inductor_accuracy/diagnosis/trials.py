@@ -72,13 +72,9 @@ def check_of(
     options = reconfigured(whole.options, channels_last=False)
     subject = build_subject(lambda: loaded, options)
     if whole.dynamic is not None and len(calls) == len(whole.calls):  # It replays a variation.
-        dynamic = (
-            whole.dynamic
-            if calls is whole.calls
-            else dynamic_dimensions(calls)
-            if whole.dynamic
-            else {}
-        )
+        dynamic = whole.dynamic
+        if dynamic and calls is not whole.calls:  # A part has inputs of its own.
+            dynamic = dynamic_dimensions(calls)
         subject = dataclasses.replace(subject, dynamic=dynamic, manners=whole.manners)
     return prepare_strict(subject, SharedRuns())
 

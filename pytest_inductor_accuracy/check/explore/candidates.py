@@ -97,17 +97,9 @@ def back_and_forth(base: Changes, others: Sequence[Changes]) -> Calls:
 def switches(subject: Subject) -> Iterator[Calls]:
     """Five calls between train and eval, and five with and without gradients."""
     gradients = Change(WITHOUT_GRADIENTS if subject.config.training else WITH_GRADIENTS)
-    for change in (_other_mode(subject), gradients):
+    mode = Change(EVAL_MODE if any(m.training for m in subject.model.modules()) else TRAIN_MODE)
+    for change in (mode, gradients):
         yield back_and_forth((), [(change,)])
-
-
-def evaluation(subject: Subject) -> Changes:
-    """What a training loop changes when it validates."""
-    return _other_mode(subject), Change(WITHOUT_GRADIENTS)
-
-
-def _other_mode(subject: Subject) -> Change:
-    return Change(EVAL_MODE if any(m.training for m in subject.model.modules()) else TRAIN_MODE)
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:

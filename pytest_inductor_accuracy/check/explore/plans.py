@@ -50,12 +50,13 @@ def search_thoroughly(bench: Bench) -> Search:
 def search_briefly(bench: Bench) -> Search:
     """For a built-in model, as a suite has many. Each seed draws other variations.
 
-    One graph takes a layout, other sizes and values. It alone costs about two plain cells.
+    One graph takes a layout, other sizes and values. A second would take the cell past
+    four times its plain cost.
     """
     # A batch of 1 must grow further, since torch takes it for a constant.
     is_single = batch_size(bench.given.calls[0]) == 1
     growth = _MOST_GROWTH if is_single else _BRIEF_GROWTH
-    search = Search(bench, Budget(2, 3, 2, int(growth * _input_elements(bench))))
+    search = Search(bench, Budget(1, 3, 2, int(growth * _input_elements(bench))))
     tensors, draw = search.tensors, search.draw
     # Symbolic heights and widths take several times as long to compile. They get one other size.
     inner = [axis for axis in search.sizes.axes if all(dim for _, dim in axis.places)]
@@ -85,16 +86,9 @@ def _follow_briefly(search: Search, session: Session, opening: Variation, sizes:
     passed = search.try_sizes(session, opening, sizes)
     values = candidates.values_of_all(search.tensors)
     search.try_values(session, opening, search.draw.sample(values, len(values)))
-    base, others = tuple(opening.changes), passed[:1]
-    training = search.bench.given.config.training
-    if training:  # A second graph is affordable here, as it has no backward pass.
-        batch = sizes.axes[:1]
-        one = search.fitted(tuple(axis.at(1) for axis in batch))
-        kept = (c for c in base if all(c.places != axis.places for axis in batch))
-        others.insert(0, (*one, *kept, *candidates.evaluation(search.bench.given)))
-    if others:
-        calls = candidates.back_and_forth(base, others)
-        search.attempt(session, Variation(calls, opening.symbolic), may_compile=training)
+    if passed:
+        calls = candidates.back_and_forth(tuple(opening.changes), passed[:1])
+        search.attempt(session, Variation(calls, opening.symbolic), may_compile=False)
 
 
 def _static_round(search: Search, layouts: list[Changes]) -> None:
