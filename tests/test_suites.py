@@ -64,6 +64,7 @@ def test_full_size_is_the_published_size(suite, model, millions):
     assert round(sum(weight.numel() for weight in weights) / 1e6) == millions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "model", "mode"),
     [
@@ -125,6 +126,7 @@ def test_a_deep_model_that_normalises_after_its_activations_does_not_drown_in_ro
     assert (rounded - precise).norm() / precise.norm() < 1e-5
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_padding_leaves_each_chunk_of_local_attention_a_real_token():
     workload = build("torchbench", "hf_Reformer", shape="dynamic", scale="small")
@@ -235,6 +237,7 @@ def test_numbered_layers_are_repeats_too():
     assert len(model.encoder.layer) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "model"),
     [

@@ -50,6 +50,7 @@ def test_threads(threads, parallel):
     ) == parallel
 
 
+@pytest.mark.slow
 def test_aoti_builds_one_package_for_both_sizes_and_carries_state(monkeypatch):
     monkeypatch.setattr(torch, "compile", None)
 

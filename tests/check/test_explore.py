@@ -275,6 +275,7 @@ def test_a_fault_at_extreme_values_gives_way_to_one_at_ordinary_ones():
     assert "size 33" in str(explored(halved, randn(4), backend=backend).trigger)
 
 
+@pytest.mark.slow
 def test_a_pass_says_what_was_tried_and_dropped_and_repeats_exactly():
     def model(ids, x):
         # Far from zero, this way to a variance cancels, and eager's own result means nothing.

@@ -130,7 +130,12 @@ def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(projec
 @posix_only
 @pytest.mark.parametrize(
     ("how", "workers", "forks"),
-    [("ctrl-c", 0, True), ("kill", 0, False), ("ctrl-c", 2, True), ("kill", 2, True)],
+    [
+        ("ctrl-c", 0, True),
+        pytest.param("kill", 0, False, marks=pytest.mark.slow),
+        pytest.param("ctrl-c", 2, True, marks=pytest.mark.slow),
+        pytest.param("kill", 2, True, marks=pytest.mark.slow),
+    ],
 )
 def test_a_stopped_run_leaves_no_process_and_resumes(project, how, workers, forks):
     if not forks:
@@ -177,6 +182,7 @@ def test_a_cell_is_stopped_before_the_machine_runs_out_of_memory(project):
     assert "ran out of memory" in record["reason"]
 
 
+@pytest.mark.slow
 def test_a_lost_worker_still_gives_its_cell_a_result(project):
     project.write("conftest.py", "import os\ndef pytest_runtest_call(): os._exit(1)")
     run = project.run(project.models("@accuracy_model\ndef lost(): ..."), *QUICK, "-n1")
@@ -201,7 +207,15 @@ DETACHING_MODEL = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
-@pytest.mark.parametrize("ending", ["normal", "keeper terminated", "all terminated", "killed"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        pytest.param("normal", marks=pytest.mark.slow),
+        pytest.param("keeper terminated", marks=pytest.mark.slow),
+        pytest.param("all terminated", marks=pytest.mark.slow),
+        "killed",
+    ],
+)
 def test_no_process_or_folder_outlives_a_cell(project, ending):
     scratch = project.folder / "tmp"
     scratch.mkdir()
@@ -228,6 +242,7 @@ def test_no_process_or_folder_outlives_a_cell(project, ending):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_run_removes_what_dead_runs_left_but_nothing_of_a_live_one(project):
     scratch, dead = project.folder / "tmp", 2**22 + 1  # Above any process id.
     project.write(f"tmp/inductor-accuracy-dead/tenants/{dead}-a", "")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import execnet.script.socketserver
+import pytest
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
@@ -76,6 +77,7 @@ def test_shards_of_a_run_add_up_even_if_one_is_empty(project):
     assert "1 cell: 1 passed" in (project.folder / "out/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_remote_worker_needs_no_shared_disk(project, tmp_path_factory):
     remote = tmp_path_factory.mktemp("remote")
     name = "expected/huggingface/inference-float32-static-default-cpu-backend_eager-small.csv"
