@@ -71,6 +71,25 @@ def warm_up_inductor() -> None:
         CacheBase.get_system()
 
 
+@contextlib.contextmanager
+def without_dynamos_rule_for_seed() -> Iterator[None]:
+    """Keep Dynamo from putting a stand-in for `torch.seed` into a graph.
+
+    Dynamo finds torch's functions by name, and again whenever a process group starts. It would take
+    the stand-in for the real one, and use up a seed by running it while tracing.
+    """
+    from torch._dynamo import trace_rules
+
+    rules = trace_rules.get_torch_obj_rule_map
+    try:
+        with mock.patch.dict(trace_rules.torch_non_c_binding_in_graph_functions) as names:
+            names.pop("torch.random.seed", None)
+            yield
+    finally:
+        if torch.random.seed not in rules():  # They were found again meanwhile.
+            rules.cache_clear()
+
+
 def build_identity() -> list[Any]:
     """A value that identifies this build of torch, and differs between two builds of one commit."""
     from torch._inductor.codecache import torch_key

@@ -30,6 +30,7 @@ def borrowed_generators() -> Iterator[None]:
     seed, state = torch.initial_seed(), torch.get_rng_state()
     # Some models, such as Reformer, call torch.seed() for a fresh seed in every training step.
     with (
+        internals.without_dynamos_rule_for_seed(),
         mock.patch.object(torch, "seed", _repeatable_seed),
         mock.patch.object(torch.random, "seed", _repeatable_seed),
         contextlib.ExitStack() as cards,

@@ -155,6 +155,17 @@ def mesh():
     distributed.destroy_process_group()
 
 
+def test_fresh_seeds_repeat_once_a_process_group_has_made_dynamo_forget_its_rules(mesh):
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+    def forward(x):
+        torch.seed()
+        return x.sin() + torch.rand(64)
+
+    assert assert_compiles_accurately(forward, (randn(64),), backend="eager").resolution < 2e-5
+    assert torch.seed in get_torch_obj_rule_map()
+
+
 def test_a_tensor_parallel_model(mesh):
     from torch.distributed.tensor import parallel
 
