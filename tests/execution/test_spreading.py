@@ -49,11 +49,13 @@ def test_the_cpp_wrapper_of_a_long_graph_counts():
     assert 1.5 < cpp / default < 2.5
 
 
+@pytest.mark.slow
 def test_a_run_of_hours_is_announced():
     assert "--scale small" in long_run_warning(CELLS, 2)
     assert long_run_warning(CELLS[:1], 2) is None
 
 
+@pytest.mark.slow
 def test_cells_that_will_be_skipped_are_not_announced(project):
     """At this batch, either would take days if it ran."""
     run = project.run("--model=vgg16,moco", *QUICK, "--batch-size=1000000")
@@ -62,6 +64,7 @@ def test_cells_that_will_be_skipped_are_not_announced(project):
     assert "take roughly" not in run.output
 
 
+@pytest.mark.slow
 def test_a_run_of_hours_is_announced_at_its_start(project):
     project.write("stop.py", "import pytest\ndef pytest_runtest_setup(): pytest.exit('enough')")
     assert "take roughly" in project.run("-pstop", "--suite=timm", "--mode=training").output

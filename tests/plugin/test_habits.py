@@ -51,6 +51,7 @@ def test_each_parameter_set_has_its_own_id_and_row(project):
     assert collected("--lf") == [ids[1]]
 
 
+@pytest.mark.slow
 def test_fixtures_take_effect_in_the_cells_own_process(project):
     project.write(
         "conftest.py",
@@ -107,6 +108,7 @@ def test_fixtures_take_effect_in_the_cells_own_process(project):
     assert resumed.by_model["TestModels::method"]["status"] == "model_fail_to_load"
 
 
+@pytest.mark.slow
 def test_a_conftests_hooks_reach_built_in_cells(project):
     project.write(
         "tests/conftest.py",

@@ -101,6 +101,7 @@ def test_an_absent_device_skips_its_cells_and_fails_the_run(project):
     assert not (project.folder / "expected").exists()
 
 
+@pytest.mark.slow
 def test_a_run_in_which_every_cell_is_skipped_fails(project):
     run = project.run(
         "--model=Speech2Text2ForCausalLM,moco,openai/gpt-oss-20b", *QUICK, "--batch-size=9999"
