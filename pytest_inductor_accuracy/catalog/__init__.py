@@ -1,6 +1,5 @@
 """The models of each built-in suite, from the TOML lists in this folder. It imports no torch."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
@@ -95,7 +94,7 @@ def is_importable(checkout: Checkout) -> bool:
 
 def upstream_rules(cell: Cell) -> UpstreamRules:
     """Each setting comes from the first `[[upstream]]` rule that matches the cell and sets it."""
-    facts = dataclasses.asdict(cell.config) | {"model": cell.model if cell.built_in else None}
+    facts = vars(cell.config) | {"model": cell.model if cell.built_in else None}
     settings: dict[str, Any] = {}
     for rule in _read(cell.suite if cell.built_in else _RULES_FOR_OWN_MODELS)["upstream"]:
         if all(facts[name] in values for name, values in rule.get("when", {}).items()):

@@ -1,6 +1,5 @@
 """The pytest nodes: suite, model, cell."""
 
-import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,8 @@ class CellItem(pytest.Item):
         self.attachments: Attachments = {}
         self._runner = runner
         self._source = own.source if own else None
-        facts = {"suite": cell.suite, "model": cell.model, **dataclasses.asdict(cell.config)}
+        # `dataclasses.asdict` copies each value, which is slow over thousands of cells.
+        facts = {"suite": cell.suite, "model": cell.model, **vars(cell.config)}
         self.add_marker(getattr(pytest.mark, MARKER)(**facts))
         for mark in own.marks if own else ():
             self.add_marker(pytest.MarkDecorator(mark, _ispytest=True))

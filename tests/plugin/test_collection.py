@@ -32,7 +32,8 @@ def test_the_whole_matrix_is_collected_quickly_and_without_torch(project):
         """,
     )
     axes = ("suite", "mode", "dtype", "shape", "wrapper", "device")
-    run = project.collect("-q", *(f"--{axis}=all" for axis in axes))
+    matrix = [f"--{axis}=all" for axis in axes]
+    run = project.collect("-q", *matrix)
     assert f"torchbench: {106 * 150}" in run.output
     assert "heavy=[]" in run.output
 
@@ -46,9 +47,18 @@ def test_the_whole_matrix_is_collected_quickly_and_without_torch(project):
         def test_nothing(number): pass
         """,
     )
-    plain = project.collect("-q", "test_plain.py")
-    assert f"test_plain.py: {count}" in plain.output
-    ours, pytests = (float(re.search(r"seconds=([\d.]+)", r.output)[1]) for r in (run, plain))
+
+    def seconds(arguments, collected):
+        output = project.collect("-q", *arguments).output
+        assert collected in output
+        return float(re.search(r"seconds=([\d.]+)", output)[1])
+
+    # Other work on the machine slows a run even in CPU time, so each side's best run counts.
+    rounds = [
+        (seconds(matrix, "torchbench: "), seconds(["test_plain.py"], f"test_plain.py: {count}"))
+        for _ in range(3)
+    ]
+    ours, pytests = map(min, zip(*rounds, strict=True))
     assert ours < 2 * pytests
 
 
