@@ -49,7 +49,6 @@ def test_the_cpp_wrapper_of_a_long_graph_counts():
     assert 1.5 < cpp / default < 2.5
 
 
-@pytest.mark.slow
 def test_a_run_of_hours_is_announced():
     assert "--scale small" in long_run_warning(CELLS, 2)
     assert long_run_warning(CELLS[:1], 2) is None
