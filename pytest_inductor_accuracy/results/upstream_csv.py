@@ -74,7 +74,7 @@ class UpstreamRow:
     facts: Mapping[str, object]
 
     def describes(self, cell: Cell) -> bool:
-        known = {"suite": cell.suite, **dataclasses.asdict(cell.config)}
+        known = {"suite": cell.suite, **vars(cell.config)}
         return all(known[name] == value for name, value in self.facts.items())
 
 
