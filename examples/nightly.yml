@@ -6,6 +6,11 @@ on:
     - cron: "17 2 * * *"
   workflow_dispatch:
 
+env:
+  # What pip installs the plugin from, such as git+https://HOST/PATH.git@TAG or a wheel's address.
+  # Set it as a variable of your repository.
+  PLUGIN: ${{ vars.INDUCTOR_ACCURACY_SOURCE }}
+
 permissions:
   contents: read
 
@@ -21,7 +26,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install . # Or your torch build, and then this plugin.
+      # Install your own build of torch before this step, or it brings the latest release.
+      - run: pip install "${PLUGIN:?set the variable INDUCTOR_ACCURACY_SOURCE}"
       - run: >-
           pytest --suite huggingface,timm --scale small -n auto
           --shard ${{ matrix.shard }}/4 --confirm 2 --diagnose --results-dir=results
@@ -40,7 +46,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install --no-deps . charset-normalizer filelock msgspec # Reports need no torch.
+      - run: pip install --no-deps "$PLUGIN" charset-normalizer filelock msgspec # Reports need no torch.
       - uses: actions/download-artifact@v4
         with:
           pattern: shard-*

@@ -19,6 +19,7 @@ from pytest_inductor_accuracy.results.baseline import read_baseline
 from pytest_inductor_accuracy.results.findings import LOST, Findings, absent_devices
 from pytest_inductor_accuracy.results.folder import HTML_REPORT, find_folders
 from pytest_inductor_accuracy.results.saved import read_records, read_saved
+from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
 
 _USAGE_ERROR = 2
 # The exit codes that `git bisect run` understands. It would take 2 for "bad", so the bisect command
@@ -46,6 +47,8 @@ def _report(options: argparse.Namespace) -> int:
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path())
     output.mkdir(parents=True, exist_ok=True)
     write_reports(output, findings)
+    if options.output:
+        write_upstream_csvs(output, saved.records)
     unchecked = _unchecked(saved.records)
     _show(*summary(findings), *unchecked, f"report: {output / HTML_REPORT}")
     return 1 if saved.lost or findings.environment_faults or unchecked else 0

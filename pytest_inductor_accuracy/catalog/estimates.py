@@ -1,16 +1,17 @@
-"""Estimates the host memory and the time that a cell needs.
+"""Estimates the memory and the time that a cell needs.
 
 The estimates start from sizes.csv, which benchmarks/model_sizes.py writes. Sizes are in MiB.
 """
 
 import csv
+import dataclasses
 import functools
 from pathlib import Path
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.devices import HOST, device_type
 from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64
 
 SIZES_FILE = Path(__file__).with_name("sizes.csv")
@@ -18,6 +19,8 @@ SIZES_FILE = Path(__file__).with_name("sizes.csv")
 _MIB = 1 << 20
 _TORCH_AND_COMPILERS = 1200
 _UNKNOWN_MODEL = 800
+# On a card, the allocator's fragments and the libraries' workspaces come on top of the tensors.
+_CARD_OVERHEAD_FACTOR = 2
 _UNKNOWN_MODEL_TRAINING_FACTOR = 2
 
 # Memory for weights, in copies of the float32 weights.
@@ -51,6 +54,7 @@ _CPU_HALF_PRECISION_SLOWDOWN = 3
 _TRAINING_SLOWDOWN = 3
 _PROGRAM_SLOWDOWN = 2
 _EXPLORING_SLOWDOWN = 3.5
+_BITWISE_COMPILATIONS = {"rerun": 2, "warm": 1, "batch": 3, "eager": 1}
 
 
 def estimate_memory(cell: Cell) -> int:
@@ -67,6 +71,12 @@ def estimate_memory(cell: Cell) -> int:
         needed = _for_weights(config, sizes["weights"], sizes["largest_weight"])
         needed += _batches(cell) * _for_a_batch(config, sizes)
     return int((_TORCH_AND_COMPILERS + needed) * _MIB)
+
+
+def estimate_card_memory(cell: Cell) -> int:
+    """A guess from the CPU's figure, in which torch's own memory stands for a card's context."""
+    on_host = dataclasses.replace(cell, config=dataclasses.replace(cell.config, device=HOST.name))
+    return _CARD_OVERHEAD_FACTOR * estimate_memory(on_host)
 
 
 def _for_weights(config: Configuration, weights: int, largest: int) -> float:
@@ -116,6 +126,7 @@ def estimate_seconds(cell: Cell) -> int:
         running *= _CPU_HALF_PRECISION_SLOWDOWN
     seconds = (compiling + running) * (_TRAINING_SLOWDOWN if config.training else 1)
     seconds *= _PROGRAM_SLOWDOWN if config.optimizer or config.kv_cache else 1
+    seconds *= 1 + sum(_BITWISE_COMPILATIONS[kind] for kind in config.bitwise)
     return round(seconds * (_EXPLORING_SLOWDOWN if config.explore else 1))
 
 

@@ -34,16 +34,26 @@ _ENVIRONMENT_ERRORS = {
     **{client: {"HTTPError"} for client in ("urllib3", "httpx", "httpx2")},
     "requests": {"RequestException"},
     "huggingface_hub": {"HfHubHTTPError", "LocalEntryNotFoundError"},
-    "torch": {"InvalidCxxCompiler", "TritonMissing"},
+    "torch": {"InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton"},
 }
 _ENVIRONMENT_MESSAGES = re.compile(
     r"No space left on device|Disk quota exceeded|Killed signal terminated program"
     r"|virtual memory exhausted|(Python|omp)\.h'?:? (No such file|file not found)"
     r"|cannot open shared object file|version `GLIBC\w*_[\d.]+' not found|DLL load failed"
+    # A GPU's toolchain or driver.
+    r"|CUDA_HOME environment variable is not set|Failed to find C(\+\+)? compiler"
+    r"|libcuda\.so(\.1)? cannot( be)? found|Intel GPU driver is not properly installed"
+    r"|(_utils|__triton_launcher)\.c(pp)?'.* returned non-zero exit status"
+    r"|cuda(_runtime(_api)?)?\.h'?:? (No such file|file not found)|cannot find -lcuda"
+    r"|device\(s\) is/are busy or unavailable|driver version is insufficient"
+    # transformers hides why a download failed. torchvision checks what it got.
+    r"|does not appear to have (a file|files) named|invalid hash value"
 )
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
-    r"|(CUDA|HIP|XPU)( error:)? out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
+    # As in "NPU out of memory", "CUDA driver error: out of memory" and "Triton Error [CUDA]: ...".
+    r"|\b[A-Z]{3,4}( backend|( driver)? error:|\]:( +Code: \d+, Mess+age:)?)? out of memory"
+    r"|_ALLOC_FAILED|_ALLOCATION_FAILED|_ERROR_OUT_OF_(DEVICE_)?MEMORY"
 )
 _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
 # The parts of this package that hand over to the model, to its loader or to the compiler. If the
@@ -53,6 +63,12 @@ HANDING_OVER = (
     *("check/runs/compiler.py", "check/runs/float64.py", "check/runs/optimizer.py"),
     *("tensors/internals.py", "tensors/dynamo.py", "tensors/devices.py", "tensors/seeding.py"),
     *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
+    *(
+        "check/runs/randomness.py",
+        "check/runs/exported.py",
+        "tensors/draws.py",
+        "tensors/claims.py",
+    ),
     *("child/sources.py", "child/fixtures.py", "core/workload.py"),
 )
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")

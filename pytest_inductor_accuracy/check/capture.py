@@ -1,11 +1,14 @@
 """Says how much of a model was compiled, and what kept the rest in eager."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.eager import count_operators
 from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.result import MOSTLY_EAGER, RECOMPILED, Result, Status
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.result import MOSTLY_EAGER, RECOMPILED, UNPROVEN, Result, Status
 from pytest_inductor_accuracy.tensors import dynamo
 
 # With a smaller share of its operators in graphs, a model ran mostly in eager.
@@ -30,6 +33,7 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         result.notes.append("no size stayed symbolic, so this cell ran static code")
     if config.cudagraphs and result.counters["cudagraph_skips"]:
         result.notes.append("Inductor ran some graphs without cudagraphs")
+    result.notes += [UNPROVEN + claim for claim in _unproven(config, result.counters)]
     named = compiler.census.named_backends - {config.backend}
     if named and _compiles_itself(subject):
         result.notes.append(f"the model chose its own backend: {', '.join(sorted(named))}")
@@ -54,6 +58,18 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
             why = f"{breaks[0]}{more}"
         result.notes.append(f"{MOSTLY_EAGER}{share:.0%} of its operators ran compiled; {why}")
     return result
+
+
+def _unproven(config: Configuration, counters: Mapping[str, int]) -> Iterator[str]:
+    if config.max_autotune and not counters["autotunings"]:
+        needs_constants = not (device_type(config.device).is_accelerator or config.freezing)
+        hint = "; on the CPU, linear layers are tuned only with --freezing" * needs_constants
+        yield f"max-autotune tuned nothing{hint}"
+    if config.freezing and not counters["frozen_constants"]:
+        yield "freezing folded no weight into a constant"
+    if config.cudagraphs and not counters["graph_replays"]:
+        hint = "; the upstream protocol makes too few calls" * (config.protocol == "upstream")
+        yield f"no CUDA graph was replayed{hint}"
 
 
 def _compiles_itself(subject: Subject) -> bool:

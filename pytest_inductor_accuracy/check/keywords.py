@@ -8,12 +8,12 @@ import torch
 from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.runs.compiler import why_no_backend
 from pytest_inductor_accuracy.check.subject import why_it_does_not_fit
-from pytest_inductor_accuracy.core.configuration import AXIS_CHOICES, Configuration, parse_choice
+from pytest_inductor_accuracy.core.configuration import Configuration, parse_value
 from pytest_inductor_accuracy.core.devices import HOST
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.workload import Workload
 from pytest_inductor_accuracy.tensors.calls import as_module
-from pytest_inductor_accuracy.tensors.devices import open_device
+from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # What `Configuration.backend` says if the backend was given as a function.
@@ -30,7 +30,7 @@ def options_from_keywords(
     target = _where_it_is(workload) if device is None else _named_device(device)
     values: dict[str, Any] = {
         # A torch.dtype will do for its name.
-        axis: parse_choice(axis, str(value).removeprefix("torch."), AXIS_CHOICES[axis])
+        axis: parse_value(axis, str(value).removeprefix("torch."))
         for axis, value in {**axes, "device": target.type}.items()
     }
     function = backend if callable(backend) else None
@@ -59,6 +59,7 @@ def _where_it_is(workload: Workload) -> torch.device:
 
 def _named_device(device: Any) -> torch.device:
     if isinstance(device, str):
-        parse_choice("device", device.partition(":")[0], AXIS_CHOICES["device"])
+        if problem := why_unknown(parse_value("device", device.partition(":")[0])):
+            raise InputError(problem)
         return torch.device(device.strip().lower())
     return torch.device(device)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED, Configuration
+from pytest_inductor_accuracy.core.devices import device_type
 from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
 
 
@@ -41,6 +42,16 @@ class CheckOptions:
     def __post_init__(self) -> None:
         if (self.config.protocol == "upstream") != (self.upstream_rules is not None):
             raise ValueError("give upstream_rules if and only if the protocol is upstream")
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether to demand deterministic algorithms, without which a card's bits do not repeat.
+
+        They change what Inductor generates, so they are on only where bits must be equal.
+        """
+        rules = self.upstream_rules
+        needs_equal_bits = rules.deterministic if rules else bool(self.config.bitwise)
+        return needs_equal_bits and device_type(self.config.device).is_accelerator
 
     @property
     def forced_dtype(self) -> str | None:

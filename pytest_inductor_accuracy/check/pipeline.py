@@ -3,7 +3,7 @@
 1. `open_subject` sets torch up, and builds the model.
 2. `prepare` plans the calls, and makes the eager and reference runs.
 3. `compile_and_compare` makes the compiled run, compares it, and words the result.
-4. If that passes, `explore` may go on to variations of the calls.
+4. If that passes, `compare_bits` and `explore` may go on, with further compiled runs.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from pytest_inductor_accuracy.check.bitwise import compare_bits
 from pytest_inductor_accuracy.check.capture import what_was_compiled
 from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
@@ -29,18 +30,20 @@ from pytest_inductor_accuracy.check.phases import (
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import prepare_strict
+from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
 from pytest_inductor_accuracy.check.upstream import prepare_upstream
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.result import WEAK, Result, Status
+from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import as_module
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import open_device
-from pytest_inductor_accuracy.tensors.seeding import borrowed_generators, draws_by_position
+from pytest_inductor_accuracy.tensors.draws import draws_by_position
+from pytest_inductor_accuracy.tensors.flags import deterministic_algorithms
+from pytest_inductor_accuracy.tensors.seeding import borrowed_generators
 
 
 class PreparedCheck(Protocol):
@@ -111,7 +114,12 @@ def check_loaded(
     evidence = evidence or Evidence()
     try:
         with open_subject(load, options, announce) as subject:
-            result = compile_and_compare(prepare(subject, shared, announce), announce, evidence)
+            check = prepare(subject, shared, announce)
+            result = compile_and_compare(check, announce, evidence)
+            if options.config.bitwise and result.status is Status.PASS:
+                assert isinstance(check, StrictCheck)
+                result = compare_bits(check, result)
+            del check
             if options.config.explore and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
             return result
@@ -134,6 +142,10 @@ def open_subject(
             undo.enter_context(borrowed_generators())
             if options.upstream_rules is None:
                 undo.enter_context(draws_by_position(kind))
+            if options.is_deterministic:
+                # Only the upstream protocol ends a cell whose eager runs differ in the last bit.
+                warn_only = options.upstream_rules is None
+                undo.enter_context(deterministic_algorithms(True, warn_only))
         undo.enter_context(internals.borrowed_compiler())
         undo.enter_context(internals.patched_settings(options.torch_config))
         # The caller's own regions must not reach the reference run, or a backward pass.
@@ -187,7 +199,7 @@ def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,
-        notes=[note for note in notes if passed or not note.startswith(WEAK)],
+        notes=[note for note in notes if passed or not note.startswith((WEAK, UNPROVEN))],
         reference=check.reference,
         reused=list(check.shared.reused),
         source=subject.loaded.source,

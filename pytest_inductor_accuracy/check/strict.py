@@ -1,6 +1,7 @@
 """The strict protocol: two eager runs and a reference, and then a comparison of every value."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from pytest_inductor_accuracy.check.compare.pairing import (
     without_state,
 )
 from pytest_inductor_accuracy.check.compare.preconditions import (
+    depends_on_the_seed,
     weakness,
     why_eager_is_unsteady,
     why_nothing_is_trained,
@@ -36,7 +38,14 @@ from pytest_inductor_accuracy.check.phases import (
     phase,
 )
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
-from pytest_inductor_accuracy.check.runs.eager import run_eager_twice, run_jittered
+from pytest_inductor_accuracy.check.runs.eager import (
+    input_scalings,
+    run_eager_twice,
+    run_jittered,
+    run_on_scaled_inputs,
+    run_once,
+)
+from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights
 from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
 from pytest_inductor_accuracy.check.runs.recorder import observe
@@ -66,6 +75,8 @@ class StrictCheck:
     # It grows when a comparison needs more samples, and later comparisons use those too.
     noise: Noise
     announce: Announce
+    # How many of the calls a cell without cudagraphs would make.
+    usual_calls: int
 
     def compiler(
         self, options: CheckOptions | None = None, replayed: str | None = None
@@ -79,7 +90,8 @@ class StrictCheck:
             )
         judge = Judge(subject.precision.compute, subject.loaded.multiplier)
         audit = Audit(judge, subject.loaded.read_only_weights, replayed)
-        return Compiler(options, dimensions, audit=audit if options.kernel_check else None)
+        is_audited = options.kernel_check and subject.device.has_fp64
+        return Compiler(options, dimensions, audit=audit if is_audited else None)
 
     def run_compiled(self, compiler: Compiler) -> CompiledRun:
         subject, audit = self.subject, compiler.audit
@@ -119,9 +131,17 @@ class StrictCheck:
 
     def _twins_report(self, compiler: Compiler, observation: Observation) -> KernelReport:
         """Kernels that are called from C++ or replayed cannot be watched, but a twin's can."""
-        if not self.subject.options.kernel_check or compiler.calls_kernels_from_python:
+        subject = self.subject
+        if not subject.options.kernel_check or subject.config.export:
             return KernelReport()
-        if report := self.shared.from_twin(self.subject, observation):
+        if subject.config.uses_inductor and not subject.device.has_fp64:
+            return KernelReport(notes=["no kernel was checked, since the device has no fp64"])
+        if compiler.calls_kernels_from_python:
+            return KernelReport()
+        if self.usual_calls < len(subject.calls):
+            subject = subject.with_calls(subject.calls[: self.usual_calls])
+            observation = observation[: self.usual_calls]
+        if report := self.shared.from_twin(subject, observation):
             note = "the kernel figures are those of the default wrapper, which gave the same bits"
             return dataclasses.replace(report, notes=[*report.notes, note])
         note = "no kernel was checked, and no checked cell of the default wrapper has these bits"
@@ -129,8 +149,8 @@ class StrictCheck:
 
     def compare(self, compiled: CompiledRun) -> Comparison:
         eager, run = self.eager, compiled.observation
-        if self.subject.config.wrapper == "aoti":
-            # An AOTInductor package keeps its buffers to itself. They show only in later outputs.
+        if self.subject.config.is_exported:
+            # An exported model keeps its state to itself. It shows only in later outputs.
             eager, run = without_state(eager), without_state(run)
         measurements = measure(pair_with_targets(self.targets, run))
         assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
@@ -168,12 +188,17 @@ def prepare_strict(
     )
     eager = runs.first
 
+    @functools.cache
+    def draws_matter() -> bool:
+        reseeded = run_once(subject, other_seed=True)
+        return depends_on_the_seed(eager, runs.second, reseeded, subject.precision.compute)
+
     with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
             subject,
             eager,
-            runs.random_dtypes,
-            lambda: run_reference(subject, runs.random_dtypes),
+            runs.draws,
+            lambda: run_reference(subject, runs.draws, draws_matter),
             worth_keeping=lambda made: made.note is None and not made.has_casts,
         )
 
@@ -194,7 +219,13 @@ def prepare_strict(
         notes.append(f"the reference is {reference.name}: {reference.note}")
     notes += filter(None, [weakness(eager)])
     noise = Noise(targets, runs.second, reference.nudged)
-    return StrictCheck(subject, shared, reference.name, notes, eager, targets, noise, announce)
+    if reference.replaces_blind_one and not jitterable_weights(subject.model):
+        # Eager shows no noise against itself, and here there is no weight to move.
+        for steps in input_scalings(subject):
+            noise.add_other_inputs(run_on_scaled_inputs(subject, steps), with_integers=False)
+    return StrictCheck(
+        subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
+    )
 
 
 def _as_it_is(model: object) -> None:

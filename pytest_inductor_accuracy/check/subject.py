@@ -87,7 +87,7 @@ class Subject:
     @property
     def arrives_compiled(self) -> bool:
         """Whether it is to run as it is. Export and the upstream protocol take a model whole."""
-        whole = self.config.wrapper == "aoti" or self.config.protocol == "upstream"
+        whole = self.config.is_exported or self.config.protocol == "upstream"
         keeps = self.options.is_users_own and not whole and self.workload.compile is None
         return keeps and self.calls_compiled_parts and dynamo.has_compiled_parts(self.model)
 
@@ -206,8 +206,9 @@ def try_to_copy(
 
 def why_it_does_not_fit(workload: Workload, config: Configuration) -> str | None:
     for name in ("compile", "program"):
-        if getattr(workload, name) is not None and config.wrapper == "aoti":
-            return f"the aoti wrapper exports single calls, and cannot take {name}="
+        if getattr(workload, name) is not None and config.is_exported:
+            exporter = "--export" if config.export else "the aoti wrapper"
+            return f"{exporter} exports single calls, and cannot take {name}="
         if getattr(workload, name) is not None and config.protocol == "upstream":
             return f"the upstream protocol makes its own steps, and cannot take {name}="
     return None

@@ -52,13 +52,15 @@ class UpstreamCheck:
     def run_compiled(self, compiler: Compiler) -> Any:
         subject = self.subject
         instance = instance_for_steps(subject, self.rules)
-        if subject.config.wrapper != "aoti":
+        if not subject.config.is_exported:
             return run_steps(
                 subject, self.rules, instance, lambda step: compiler.compile(step, instance.calls)
             )
         seed_everything(subject.options.seed)
         with torch.no_grad(), subject.device.autocast(subject.precision.autocast):
-            return invoke(compiler.compile(instance.model, instance.calls), instance.calls[0])
+            results = invoke(compiler.compile(instance.model, instance.calls), instance.calls[0])
+        subject.device.synchronize()
+        return results
 
     def compare(self, run: Any) -> Comparison:
         config, rules = self.subject.config, self.rules

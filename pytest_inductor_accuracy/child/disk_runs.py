@@ -49,9 +49,11 @@ class DiskRuns(SharedRuns):
         # Only our own recipes are known not to read state that the key leaves out, like a global.
         if not subject.loaded.read_only_weights:
             return make()
-        # Under the strict protocol, a dynamic cell may add calls of its own.
+        # Under the strict protocol, dynamic shapes and cudagraphs may add calls.
         shape = subject.config.shape if subject.config.protocol == "strict" else None
-        return self._share("eager", subject, [subject.precision.autocast, shape], make)
+        return self._share(
+            "eager", subject, [subject.precision.autocast, shape, subject.config.cudagraphs], make
+        )
 
     def reference(
         self,

@@ -45,11 +45,11 @@ def digest(*values: Any) -> str:
 def model_fingerprint(job: Job, subject: Subject) -> str:
     """A digest of all that decides the runs, except for the inputs and autocast."""
     config = subject.config
-    machine = [subject.device.kind, subject.device.hardware(), job.threads]
+    machine = [subject.device.kind, subject.device.hardware(), job.platform, job.threads]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_VARIABLES))
     return digest(
         [job.cell.suite, job.cell.model, config.mode, config.protocol, job.seed, job.torch_config],
-        [config.kv_cache, config.optimizer],
+        [config.kv_cache, config.optimizer, subject.options.is_deterministic],
         [machine, variables, internals.build_identity(), np.__version__],
         [path.read_bytes() for path in _sources(job, subject)],
         subject.model,

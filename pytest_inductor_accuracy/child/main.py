@@ -61,6 +61,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from pytest_inductor_accuracy.child.cells import Loader, check_cell, with_loader
     from pytest_inductor_accuracy.core.workload import Loaded
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
+    from pytest_inductor_accuracy.tensors.devices import open_device
     from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
     checked = Job.from_dict(job)
@@ -98,6 +99,8 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         except FixtureTrouble as error:
             result = Result(Status.INFRA_ERROR, str(error))
     result.notes += notes
+    if open_device(checked.cell.config.device, checked.card).ran_out_of_memory():
+        (folder / handoff.CARD_WAS_FULL).touch()
     write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read, folder))
     return result.clipped().to_dict()
 
@@ -134,7 +137,13 @@ def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
     return describe_device(kind)
 
 
-def _find_option_problem(folder: Path, **options: list[str]) -> str | None:
+def _why_nothing_compiles(folder: Path, **arguments: Any) -> str | None:
+    from pytest_inductor_accuracy.child.probe import why_nothing_compiles
+
+    return why_nothing_compiles(**arguments)
+
+
+def _find_option_problem(folder: Path, **options: Any) -> str | None:
     from pytest_inductor_accuracy.child.probe import find_option_problem
 
     return find_option_problem(**options)
@@ -154,6 +163,7 @@ _TASKS: dict[str, Any] = {
     "diagnose": _diagnose,
     "precompile": _precompile,
     "describe_device": _describe_device,
+    "why_nothing_compiles": _why_nothing_compiles,
     "find_option_problem": _find_option_problem,
     "known_names": _known_names,
 }

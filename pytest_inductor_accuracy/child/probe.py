@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import platform
 import subprocess
 import sysconfig
@@ -11,21 +12,30 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.compiler import why_no_backend
+from pytest_inductor_accuracy.check.blame import result_of_exception
+from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.runs.compiler import Compiler, why_no_backend
+from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError, describe_error, suggest
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.devices import open_device
+from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."
+_VALIDATION = "fx.experimental._config.translation_validation"
 _STDERR_LIMIT = 300
+_PROBE_ELEMENTS = 64
 
 
 def describe_device(kind: str) -> dict[str, Any]:
     """Return {"absent": reason} if this machine has no such device.
 
-    Otherwise return "platform" (versions and hardware), "cards" (the number of devices) and
-    "compiler_problem" (why the C++ compiler is unusable, or None).
+    "unknown" then says whether torch does not even know the name. Otherwise return "platform"
+    (versions and hardware), "cards" (the number of devices), "free_memory" (that of the fullest
+    card, or None) and "compiler_problem" (why the C++ compiler is unusable, or None).
     """
+    if reason := why_unknown(kind):
+        return {"absent": reason, "unknown": True}
     device = open_device(kind)
     if reason := device.why_absent():
         return {"absent": reason}
@@ -40,21 +50,47 @@ def describe_device(kind: str) -> dict[str, Any]:
         "compiler": compiler,
         **device.platform(),
     }
-    return {"platform": described, "cards": device.count(), "compiler_problem": problem}
+    free = [open_device(kind, card).free_memory() or 0 for card in range(device.count())]
+    return {
+        "platform": described,
+        "cards": len(free),
+        "free_memory": min(free) or None,
+        "compiler_problem": problem,
+    }
+
+
+def why_nothing_compiles(kind: str, wrapper: str, inductor_config: dict[str, Any]) -> str | None:
+    """Build and run one small kernel. Only that tries a card's whole toolchain and its driver."""
+    device = open_device(kind)
+    options = CheckOptions(
+        Configuration(device=kind, wrapper=wrapper), inductor_config=inductor_config
+    )
+    compiler = Compiler(options, {})
+    try:
+        with internals.empty_caches(), device.activated(), compiler.active():
+            inputs = (torch.ones(_PROBE_ELEMENTS).to(device.target),)
+            compiler.compile(torch.nn.Softsign(), [inputs])(*inputs)
+            device.synchronize()
+    except Exception as error:
+        why = result_of_exception(error, Status.FAIL_TO_RUN).reason
+        return f"Inductor cannot run any kernel on {kind} with the {wrapper} wrapper: {why}"
+    return None
 
 
 def find_option_problem(
-    config_keys: list[str], torch_paths: list[str], backends: list[str]
+    config_keys: list[str], torch_config: dict[str, Any], backends: list[str]
 ) -> str | None:
     known = internals.inductor_config_keys()
     for key in config_keys:
         if key not in known:
             return f"--inductor-config: Inductor has no setting {key!r}.{suggest(key, known)}"
-    for path in torch_paths:
+    for path in torch_config:
         try:
             internals.find_setting(path)
         except InputError as error:
             return f"--torch-config: {error}"
+    if torch_config.get(_VALIDATION) and importlib.util.find_spec("z3") is None:
+        return "--torch-config: translation validation needs Z3: pip install z3-solver"
     for backend in backends:
         if problem := why_no_backend(backend):
             return f"--backend: {problem}"

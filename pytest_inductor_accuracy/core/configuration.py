@@ -17,7 +17,7 @@ AXES: dict[str, tuple[str, ...]] = {
     "dtype": ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16"),
     "shape": ("static", "dynamic"),
     "wrapper": ("default", "cpp", "aoti"),
-    "device": tuple(DEVICE_TYPES),
+    "device": tuple(name for name, known in DEVICE_TYPES.items() if known.is_in_all),
 }
 # The dtype that casts nothing. It is for users' own models, so `all` does not include it.
 AS_GIVEN = "as_given"
@@ -33,9 +33,12 @@ SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # The variants that are either on or off, in the order of their tokens in an id.
 SWITCHES = ("freezing", "max_autotune", "cudagraphs", "channels_last", "pretrained")
 # These are switches too, but their tokens stand at the end of an id.
-LAST_SWITCHES = ("fullgraph", "kv_cache", "explore")
+LAST_SWITCHES = ("fullgraph", "export", "kv_cache", "explore")
 OPTIMIZERS = ("sgd", "adamw")
-_LAST_TOKENS = ("fullgraph", "kv_cache", *OPTIMIZERS, "explore")
+BITWISE_KINDS = ("rerun", "warm", "batch", "eager")
+_BITWISE_TOKENS = {f"bitwise_{kind}": kind for kind in BITWISE_KINDS}
+_LAST_TOKENS = ("fullgraph", "export", "kv_cache", *OPTIMIZERS, "explore")
+_DEVICE_NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,22 @@ class Configuration:
     kv_cache: bool = False
     optimizer: str | None = None
     explore: bool = False
+    export: bool = False
+    # In the order of `BITWISE_KINDS`.
+    bitwise: tuple[str, ...] = ()
 
     @property
     def training(self) -> bool:
         return self.mode == "training"
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether the model goes through torch.export, and not through torch.compile."""
+        return self.export or self.wrapper == "aoti"
+
+    @property
+    def uses_inductor(self) -> bool:
+        return self.backend == "inductor" and not self.export
 
     @property
     def name(self) -> str:
@@ -87,6 +102,7 @@ class Configuration:
             tokens.append(self.protocol)
         chosen = {self.optimizer, *(switch for switch in LAST_SWITCHES if getattr(self, switch))}
         tokens += [token for token in _LAST_TOKENS if token in chosen]
+        tokens += [token for token, kind in _BITWISE_TOKENS.items() if kind in self.bitwise]
         return "-".join(tokens)
 
     @property
@@ -108,15 +124,23 @@ class Configuration:
             return "an optimizer is for training only"
         if self.optimizer and self.fullgraph:
             return "fullgraph does not go with an optimizer, whose step always breaks the graph"
+        if self.export and self.training:
+            return "export is for inference only"
+        if self.export and self.backend != "inductor":
+            return "export runs the exported graph as it is, with no backend"
+        if self.bitwise and self.protocol == "upstream":
+            return "bitwise needs the strict protocol"
+        if "batch" in self.bitwise and self.training:
+            return "bitwise batch is for inference only, since gradients are sums over the batch"
+        if "warm" in self.bitwise and self.is_exported:
+            return "bitwise warm needs torch.compile, since an exported graph is never cached"
         if self.kv_cache or self.optimizer or self.explore:
             if self.protocol == "upstream":
                 return "kv-cache, optimizer and explore need the strict protocol"
-            if self.wrapper == "aoti":
-                return (
-                    "kv-cache and explore need torch.compile, which the aoti wrapper does not use"
-                )
+            if self.is_exported:
+                return "kv-cache and explore need torch.compile, which aoti and export do not use"
         tunes_inductor = self.freezing or self.max_autotune or self.cudagraphs
-        if self.backend != "inductor" and (self.wrapper != "default" or tunes_inductor):
+        if not self.uses_inductor and (self.wrapper != "default" or tunes_inductor):
             return "wrappers, freezing, max-autotune and cudagraphs are for the inductor backend"
         return None
 
@@ -131,12 +155,20 @@ class Configuration:
         if len(tokens) < len(AXES):
             raise InputError(f"{name!r} is not of the form <{'>-<'.join(AXES)}>")
         fields: dict[str, Any] = {
-            axis: parse_choice(axis, token, AXIS_CHOICES[axis])
-            for axis, token in zip(AXES, tokens, strict=False)
+            axis: parse_value(axis, token) for axis, token in zip(AXES, tokens, strict=False)
         }
-        for token in tokens[len(AXES) :]:
-            fields.update(_parse_variant(token, backend))
-        return cls(**fields)
+        variants = tokens[len(AXES) :]
+        for token in variants:
+            fields.update({} if token in _BITWISE_TOKENS else _parse_variant(token, backend))
+        bitwise = tuple(kind for token, kind in _BITWISE_TOKENS.items() if token in variants)
+        return cls(**fields, bitwise=bitwise)
+
+
+def parse_value(axis: str, word: str) -> str:
+    """Only torch knows which devices there are, so any name will do for one here."""
+    if axis == "device" and _DEVICE_NAME.fullmatch(name := word.strip().lower()):
+        return name
+    return parse_choice(axis, word, AXIS_CHOICES[axis])
 
 
 def parse_choice(what: str, word: str, choices: Sequence[str]) -> str:
@@ -158,10 +190,17 @@ def parse_choices(what: str, given: str | Iterable[str], choices: Sequence[str])
 
 
 def parse_axis(axis: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    """`all` stands for the values in `AXES`. Others may be named beside it."""
     words = split_list(given)
-    named = parse_choices(axis, words, AXIS_CHOICES[axis])
-    asked_as_given = AS_GIVEN in map(str.lower, words)
-    return tuple(value for value in named if value != AS_GIVEN or asked_as_given)
+    if not words:
+        raise InputError(f"no {axis} given. Choose from {', '.join(AXIS_CHOICES[axis])}.")
+    named = [parse_value(axis, word) for word in words if word.lower() != "all"]
+    return tuple(dict.fromkeys([*AXES[axis], *named] if len(named) < len(words) else named))
+
+
+def parse_bitwise(given: Iterable[str]) -> tuple[str, ...]:
+    named = parse_choices("kind", given, BITWISE_KINDS)
+    return tuple(kind for kind in BITWISE_KINDS if kind in named)
 
 
 def split_list(given: str | Iterable[str]) -> list[str]:
@@ -202,5 +241,5 @@ def _parse_variant(token: str, backend: str) -> dict[str, Any]:
         return {"scale": token}
     if token == "upstream":
         return {"protocol": token}
-    hint = suggest(token, (*SWITCHES, "small", "upstream", *_LAST_TOKENS))
+    hint = suggest(token, (*SWITCHES, "small", "upstream", *_LAST_TOKENS, *_BITWISE_TOKENS))
     raise InputError(f"unknown variant {token!r}.{hint}")

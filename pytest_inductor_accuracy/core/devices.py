@@ -1,4 +1,4 @@
-"""The values of the device axis, with the facts about each that can be known without torch.
+"""The well-known values of the device axis, and what can be known of each without torch.
 
 What needs torch is in `tensors/devices.py`. Other modules ask one of the two, and never test a
 device's name.
@@ -15,7 +15,11 @@ class DeviceType:
     name: str
     # An accelerator has cards with their own memory. Its cells each get a card, and are not forked.
     is_accelerator: bool = True
+    # Whether `--device all` includes it.
+    is_in_all: bool = False
     has_cudagraphs: bool = False
+    # Whether its driver lets several processes use one card.
+    shares_cards: bool = True
     # Environment variables that hide its cards from the cells that run on the host.
     hidden_by: Mapping[str, str] = field(default_factory=dict)
     # What `--amp` means to the upstream harness here, and whether its training steps an optimizer.
@@ -23,7 +27,7 @@ class DeviceType:
     upstream_steps_optimizer: bool = False
 
 
-HOST = DeviceType("cpu", is_accelerator=False, upstream_amp="amp_bf16")
+HOST = DeviceType("cpu", is_accelerator=False, is_in_all=True, upstream_amp="amp_bf16")
 
 DEVICE_TYPES = {
     device.name: device
@@ -31,15 +35,19 @@ DEVICE_TYPES = {
         HOST,
         DeviceType(
             "cuda",
+            is_in_all=True,
             has_cudagraphs=True,
-            hidden_by={"CUDA_VISIBLE_DEVICES": "-1"},
+            hidden_by={"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"},
             upstream_steps_optimizer=True,
         ),
-        DeviceType("xpu"),
+        # torch ignores a negative mask, so this names a card that no machine has.
+        DeviceType("xpu", is_in_all=True, hidden_by={"ZE_AFFINITY_MASK": "127"}),
+        DeviceType("mps"),
+        DeviceType("hpu", shares_cards=False),
     )
 }
 
 
 def device_type(name: str) -> DeviceType:
-    """A name that is not listed, as in another tool's results, counts as a plain accelerator."""
+    """A name that is not listed, such as a vendor's, counts as a plain accelerator."""
     return DEVICE_TYPES.get(name) or DeviceType(name)

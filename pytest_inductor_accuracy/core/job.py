@@ -24,7 +24,7 @@ class PytestSetup(PlainData):
 class Job(PlainData):
     """A cell and the conditions of its run.
 
-    `Runner` makes it from the options. `Machine` fills in the last three fields when the cell is
+    `Runner` makes it from the options. `Machine` fills in the last four fields when the cell is
     admitted, and sends it to the child.
     """
 
@@ -47,5 +47,7 @@ class Job(PlainData):
     torch_config: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 1
     card: int = 0
+    # The versions and hardware, as a result records them.
+    platform: Mapping[str, str] = field(default_factory=dict)
     # The folder in which cells keep eager and fp64 runs for each other.
     shared_runs: str | None = None

@@ -20,7 +20,10 @@ OWN_FAULT = "the check itself failed"
 # In the reason for a failure that exploring found, this stands before the variation's words.
 TRIGGER = "; trigger: "
 # A note starts with one of these if a pass says less than it seems to. The reports list those.
-WEAK, MOSTLY_EAGER, RECOMPILED = CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ")
+CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ", "unproven: ")
+WEAK, MOSTLY_EAGER, RECOMPILED, UNPROVEN = CAUTIONS
+# These words are in a reason if only `--bitwise` failed.
+OTHER_BITS = " has other bits "
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000

@@ -24,6 +24,8 @@ class UpstreamRules:
     optimizer: str = "adam"
     # Whether a dynamic cell marks the batch dimension of its inputs as dynamic.
     mark_batch: bool = True
+    # Whether an accelerator must use deterministic algorithms, and raise where it has none.
+    deterministic: bool = True
     # Turns on Inductor's setting of the same name.
     emulate_precision_casts: bool = False
     # If set, the model runs in this dtype instead of the cell's.

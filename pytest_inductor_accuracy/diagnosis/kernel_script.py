@@ -34,6 +34,8 @@ saved = torch.load(Path(__file__).with_name("{data}"))
 zones = {{}}
 for name, value in saved["variables"].items():
     if isinstance(value, torch.Tensor) and value.numel():
+        if value.device.index:  # A kernel is launched on the current card.
+            torch.accelerator.set_device_index(value.device.index)
         old = value.untyped_storage()
         if old.data_ptr() not in zones:
             size = old.nbytes()

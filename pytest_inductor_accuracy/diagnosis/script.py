@@ -29,7 +29,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.tensors import calls, dynamo, internals, leaves
+from pytest_inductor_accuracy.tensors import calls, draws, dynamo, internals, leaves
 from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
@@ -37,7 +37,12 @@ from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
 # The modules of the check that the script runs too, by the names that `script_body` gives them.
-_COPIED = {"_checks_leaves": leaves, "_checks_calls": calls, "_checks_program": program}
+_COPIED = {
+    "_checks_leaves": leaves,
+    "_checks_calls": calls,
+    "_checks_program": program,
+    "_checks_draws": draws,
+}
 
 
 class CannotWrite(Exception):
@@ -59,6 +64,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
+    vendors = {f"torch_{job.cell.config.device}"} & sys.modules.keys()
     variables = inherited_variables()
     variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     head = [
@@ -68,7 +74,8 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         "import os\nimport sys\n",
     ]
     head += [f"os.environ.update({variables!r})"] * bool(variables)
-    head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages)]
+    head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages | vendors)]
+    head += [f"import {package}" for package in vendors]
     embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
     text = [
         *head,
@@ -182,7 +189,10 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "device": config.device,
         "dtype": precision.cast_to and str(precision.cast_to).removeprefix("torch."),
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
-        "backend": "aoti" if config.wrapper == "aoti" else config.backend,
+        "card": part.options.card,
+        "deterministic": part.options.is_deterministic and not config.max_autotune,
+        "backend": config.backend,
+        "exported": config.is_exported and ("alone" if config.export else "aoti"),
         "fullgraph": config.fullgraph,
         "arrives_compiled": part.arrives_compiled,
         "has_program": part.workload.program is not None,

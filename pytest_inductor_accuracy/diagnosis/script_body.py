@@ -8,6 +8,7 @@ import base64 as _base64
 import contextlib as _contextlib
 import io as _io
 import numbers as _numbers
+import os as _os
 import pathlib as _pathlib
 import pkgutil as _pkgutil
 import random as _random
@@ -20,6 +21,7 @@ import torch._inductor.config
 
 from pytest_inductor_accuracy.check.runs import program as _checks_program
 from pytest_inductor_accuracy.tensors import calls as _checks_calls
+from pytest_inductor_accuracy.tensors import draws as _checks_draws
 from pytest_inductor_accuracy.tensors import dynamo as _checks_dynamo
 from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
 
@@ -88,12 +90,37 @@ class _Reproduction:
         self.data = _base64.b64decode(data) if isinstance(data, str) else data.read_bytes()
         self.bounds: dict[tuple[int, str], _Any] = {}
 
+        self.module = getattr(torch, settings["device"])
+        # The cell's card, or another if this machine has fewer.
+        card = settings["card"] and settings["card"] % self.module.device_count()
+        self.device = torch.device(f"{settings['device']}:{card}" if card else settings["device"])
+
     def run(self) -> int:
+        self.set_flags()
+        with _checks_draws.draws_by_position(self.device.type):
+            return self.reproduce()
+
+    def set_flags(self) -> None:
+        """As the cell had them."""
+        if self.device.index:
+            self.module.set_device(self.device.index)
         torch.set_num_threads(self.settings["threads"])
-        torch.backends.cudnn.allow_tf32 = False
+        _os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        backends: _Any = torch.backends
+        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+        backends.cudnn.deterministic = backends.mkldnn.deterministic = True
+        if self.settings["deterministic"]:
+            torch.use_deterministic_algorithms(True, warn_only=True)
         for path, value in self.settings["torch_config"].items():
             owner, _, setting = f"torch.{path}".rpartition(".")
             setattr(_pkgutil.resolve_name(owner), setting, value)
+
+    def random_state(self) -> list[list[int]]:
+        """Of the host's generator, and of the card's own."""
+        owners = (torch, self.module)
+        return [each.get_rng_state().tolist() for each in owners if hasattr(each, "get_rng_state")]
+
+    def reproduce(self) -> int:
         with torch.compiler.set_stance("force_eager" if self.compiles_itself() else "default"):
             eager, random = self.observe("eager")
             try:  # One seed draws other numbers in fp64.
@@ -132,7 +159,7 @@ class _Reproduction:
     def replacing_inductor(self) -> _Any:
         """The cell's backend also serves the model's own calls of torch.compile."""
         backend = self.settings["backend"]
-        if backend in ("inductor", "aoti"):
+        if backend == "inductor":
             return _contextlib.nullcontext()
         function = _pkgutil.resolve_name(backend) if ":" in backend else backend
         return _checks_dynamo.standing_in_for_inductor(function)
@@ -140,13 +167,13 @@ class _Reproduction:
     def build(self, how: str) -> tuple[_Any, list[_Any], list[_Any]]:
         """The model, its calls, and the workload's loss, compile and program."""
         settings, functions = self.settings, [None] * 3
-        data = torch.load(_io.BytesIO(self.data), settings["device"], weights_only=False)
+        data = torch.load(_io.BytesIO(self.data), self.device, weights_only=False)
         model, self.bounds = data.get("model"), data["bounds"]
         if model is None:
             self.seed()
             model, *functions = self.builder()
             model = _checks_calls.as_module(model).get_submodule(settings["submodule"])
-            model.to(settings["device"], settings["dtype"] and getattr(torch, settings["dtype"]))
+            model.to(self.device, settings["dtype"] and getattr(torch, settings["dtype"]))
             model.load_state_dict(data["weights"], assign=not self.holds_optimizer(model))
             for module, training in zip(model.modules(), data["training"], strict=True):
                 module.training = training
@@ -172,11 +199,11 @@ class _Reproduction:
         for inputs in calls:
             for name, tensor in _checks_leaves.tensors_in(inputs, "inputs"):
                 dims = self.settings["dynamic"].get(name, [])
-                if backend == "aoti":
+                if self.settings["exported"]:
                     shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
                 else:
                     torch._dynamo.maybe_mark_dynamic(tensor, dims)
-        if backend != "aoti":
+        if not self.settings["exported"]:
             if own or self.settings["arrives_compiled"]:
                 return _checks_program.compiled_by(own, model) if own else model
             backend = _pkgutil.resolve_name(backend) if ":" in backend else backend
@@ -188,8 +215,10 @@ class _Reproduction:
             key = "" if self.settings["dynamic"] else str(sizes)
             if key not in packages:
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
-                package = torch._inductor.aoti_compile_and_package(program)
-                packages[key] = torch._inductor.aoti_load_package(package)
+                packages[key] = program.module()
+                if self.settings["exported"] == "aoti":
+                    package = torch._inductor.aoti_compile_and_package(program)
+                    packages[key] = torch._inductor.aoti_load_package(package)
             return packages[key](*args, **kwargs)
 
         return exported
@@ -201,7 +230,7 @@ class _Reproduction:
         forward = self.compile(model, calls, own_compile) if how == "compiled" else model
         amp = getattr(torch, settings["autocast"]) if settings["autocast"] else None
         self.seed()
-        before, seen = torch.get_rng_state(), {}
+        before, seen = self.random_state(), {}
         earlier: dict[str, _Any] = {}
         started: list[_Any] = []
         in_turn = _checks_program.in_manners(model, calls, settings["manners"])
@@ -241,7 +270,7 @@ class _Reproduction:
                     earlier = {
                         f"the previous step's {name}": value for name, value in outputs.items()
                     }
-        return seen, not before.equal(torch.get_rng_state())
+        return seen, before != self.random_state()
 
     def sharers(self, value: _Any, others: dict[str, _Any]) -> list[str]:
         """Separate results may lie in one buffer, so their ranges of addresses must overlap."""

@@ -27,6 +27,7 @@ _SUBSYSTEMS = {
     "inductor_comprehensive_padding": "gone with comprehensive_padding=False",
 }
 _WRAPPERS = {"cpp": "Inductor's C++ wrapper", "aoti": "AOTInductor"}
+_EXPORT = "torch.export"
 _LONGEST_STAGE = 300
 _OVERLOAD = re.compile(r"<OpOverload\(op='(.*?)', overload='(.*?)'\)>")
 _CACHE = "the graph cache: gone under the bisector, which bypasses it"
@@ -41,6 +42,11 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
     `found` is called with each answer, and a later answer replaces an earlier one.
     """
     config = check.subject.config
+    if config.export:
+        suspect(_EXPORT)
+        if try_compiled(check).repeats(failure):
+            found(_EXPORT)
+        return
     if config.backend != "inductor":
         named = _STAGES.get(config.backend, f"the backend {config.backend}")
         for backend, name in (("eager", _STAGES["eager"]), (config.backend, named)):

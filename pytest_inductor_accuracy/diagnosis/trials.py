@@ -22,6 +22,10 @@ from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.dynamo import uncompiled
 
 
+class CardSpoilt(BaseException):
+    """It ends a step of the diagnosis. As no `Exception`, it passes through torch's bisector."""
+
+
 @dataclass(frozen=True)
 class Trial:
     """The outcome of one more compiled run."""
@@ -42,6 +46,8 @@ class Trial:
 
 def try_compiled(check: StrictCheck, **changes: Any) -> Trial:
     """Compile and compare once more, with `changes` made to the configuration."""
+    if check.subject.device.is_broken():  # Every trial would now fail, whatever it tried.
+        raise CardSpoilt("a kernel's fault left the card unusable for further trials")
     compiler = check.compiler(reconfigured(check.subject.options, **changes))
     try:
         with blaming(Status.FAIL_TO_RUN), compiler.active():

@@ -1,4 +1,4 @@
-"""Lets a cell start only when a core, enough memory and, if it needs one, a GPU are free."""
+"""Lets a cell start only when a core, enough memory and enough of a card, if any, are free."""
 
 import contextlib
 import dataclasses
@@ -25,15 +25,17 @@ _POLL_SECONDS = 0.1
 class Ticket(PlainData):
     """One cell's place in the `Queue`.
 
-    `Machine` makes it with the cell's estimated `memory` in bytes, and the number of GPUs that the
-    machine has (`cards`). On admission, the queue picks a GPU (`card`) and resets `since`. Once the
-    child starts, `Machine` sets `folder`, where any process can find its phase and process id.
+    `Machine` makes it with the cell's estimated `memory` in bytes, the number of `cards` that the
+    machine has, and the `share` of one that the cell needs. On admission, the queue picks a `card`
+    and resets `since`. Once the child starts, `Machine` sets `folder`, where any process can find
+    its phase and process id.
     """
 
     cell_id: str
     memory: int
     device: str
     cards: int = 1
+    share: float = 1.0
     owner: int = dataclasses.field(default_factory=os.getpid)
     since: float = dataclasses.field(default_factory=time.time)
     serial: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
@@ -73,6 +75,11 @@ class Queue:
         finally:
             with self._lock():
                 self._path(ticket).unlink(missing_ok=True)
+                self._company_mark(ticket).unlink(missing_ok=True)
+
+    def has_had_company(self, ticket: Ticket) -> bool:
+        """Whether another cell has been on its card at any time since it was admitted."""
+        return self._company_mark(ticket).exists()
 
     def post(self, ticket: Ticket) -> None:
         with self._lock():
@@ -90,17 +97,15 @@ class Queue:
             first = next(t for t in tickets if not t.admitted and t.device == ticket.device)
             if first != ticket or len(running) >= self._cores:
                 return False
-            free = [0]
-            if device_type(ticket.device).is_accelerator:
-                # Give each cell a GPU to itself, so that no other cell can cause it an OOM.
-                taken = {other.card for other in running if other.device == ticket.device}
-                free = [card for card in range(ticket.cards) if card not in taken]
-                if not free:
-                    return False
+            card, company = _emptiest_card(ticket, running)
+            if company and _load([*company, ticket]) > 1:
+                return False
             held = sum(max(other.memory, other.memory_in_use()) for other in running)
             if running and held + ticket.memory > self._memory:
                 return False
-            ticket.card = free[0]
+            for each in (*company, ticket) if company else ():
+                self._company_mark(each).touch()
+            ticket.card = card
             ticket.admitted, ticket.since = True, time.time()
             self._write(ticket)
             return True
@@ -116,5 +121,24 @@ class Queue:
     def _path(self, ticket: Ticket) -> Path:
         return self._folder / f"{ticket.serial}.ticket"
 
+    def _company_mark(self, ticket: Ticket) -> Path:
+        """A file of its own, since only a ticket's owner writes the ticket."""
+        return self._folder / f"{ticket.serial}.company"
+
     def _lock(self) -> FileLock:
         return FileLock(self._folder / "lock")
+
+
+def _emptiest_card(ticket: Ticket, running: list[Ticket]) -> tuple[int, list[Ticket]]:
+    """Its number, and the cells that are on it."""
+    if not device_type(ticket.device).is_accelerator:
+        return 0, []
+    on_card = [
+        [other for other in running if (other.device, other.card) == (ticket.device, card)]
+        for card in range(ticket.cards)
+    ]
+    return min(enumerate(on_card), key=lambda entry: _load(entry[1]))
+
+
+def _load(tickets: list[Ticket]) -> float:
+    return sum(ticket.share for ticket in tickets)

@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import importlib.util
 import os
+import shutil
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -84,9 +86,17 @@ class Caches:
             listed = dict(read_json(self._inventory) or {})
         except (TypeError, ValueError):
             listed = {}
-        for path, status in self._files().items():
-            if listed.get(self._name(path)) != _stamp(status):
-                path.unlink(missing_ok=True)
+        found = {self._name(path): _stamp(status) for path, status in self._files().items()}
+        changed = [name for name in found if listed.get(name) != found[name]]
+        for name in changed:
+            (self.compiled / name).unlink(missing_ok=True)
+        self._drop_incomplete([*changed, *listed.keys() - found.keys()])
+
+    def _drop_incomplete(self, lost: Iterable[str]) -> None:
+        """An entry of Triton's is a folder. Triton raises if it finds only a part of one."""
+        for name in map(Path, lost):
+            if "triton" in name.parts[:-2] and not name.is_absolute() and ".." not in name.parts:
+                shutil.rmtree(self.compiled / name.parent, ignore_errors=True)
 
     def _take_inventory(self) -> None:
         # If another pytest process was killed at an unknown time, any new file may be incomplete.
@@ -94,12 +104,14 @@ class Caches:
             self._drop_unlisted()
         kills = {path: path.stat().st_mtime for path in self._kills.iterdir()}
         files = self._files()
+        before = set(files)
         for path, status in list(files.items()):
             if any(0 <= kill - status.st_mtime < _WRITING_SECONDS for kill in kills.values()):
                 path.unlink(missing_ok=True)
                 del files[path]
         kept = evict_oldest(files, self._limit)
-        write_json(self._inventory, {self._name(path): _stamp(files[path]) for path in kept})
+        self._drop_incomplete(map(self._name, before.difference(kept)))
+        write_json(self._inventory, {self._name(p): _stamp(files[p]) for p in kept if p.exists()})
         for leftover in (*kills, *self.runs.glob("*.lock"), *self.runs.glob("*.tmp")):
             leftover.unlink(missing_ok=True)
 

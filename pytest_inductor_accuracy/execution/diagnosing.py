@@ -13,9 +13,9 @@ from pytest_inductor_accuracy.core.plumbing.handoff import (
     SCRIPT_DATA,
     SUSPECT,
 )
-from pytest_inductor_accuracy.core.result import REWRITE, Diagnosis, Result, Status
+from pytest_inductor_accuracy.core.result import OTHER_BITS, REWRITE, Diagnosis, Result, Status
 
-DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
+_DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # Each step's share of the time that is left when it starts.
 _STEPS = {"isolate_kernel": 0.5, "localise": 0.5, "run_script": 0.5, "find_stage": 1.0}
 _DOING = {
@@ -49,6 +49,11 @@ def diagnose(
     pairs = ((SCRIPT, SCRIPT_DATA), (KERNEL_SCRIPT, KERNEL_DATA))
     names = [name for pair in pairs if (work / pair[0]).exists() for name in pair]
     return found, {name: (work / name).read_bytes() for name in names if (work / name).exists()}
+
+
+def can_be_diagnosed(failure: Result) -> bool:
+    """Trials compare within limits, and so cannot see a failure of `--bitwise`."""
+    return failure.status in _DIAGNOSED and OTHER_BITS not in failure.reason
 
 
 def _is_due(step: str, failure: Result, work: Path) -> bool:

@@ -5,7 +5,11 @@ import sys
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, device_type
-from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE, ignored_variables
+from pytest_inductor_accuracy.core.plumbing.variables import (
+    CACHE_VARIABLE,
+    TRITON_CACHE_VARIABLE,
+    ignored_variables,
+)
 
 
 def python_path() -> str:
@@ -14,7 +18,11 @@ def python_path() -> str:
 
 
 def child_environment(device: str, cache: Path, compile_threads: int) -> dict[str, str]:
-    ignored = ignored_variables()
+    ignored = {*ignored_variables(), TRITON_CACHE_VARIABLE}
+    # On Windows, Inductor's pool of compilers cannot start, and so its own default is one thread.
+    pool = (
+        {} if sys.platform == "win32" else {"TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads)}
+    )
     environment = {
         # Cells share cores, so an idle thread must not spin.
         "OMP_WAIT_POLICY": "passive",
@@ -24,7 +32,7 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         "PYTHONIOENCODING": "utf-8",
         # Make torch allocate large tensors in huge pages, which avoids most page faults.
         "THP_MEM_ALLOC_ENABLE": "1",
-        "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
+        **pool,
         **{n: v for n, v in os.environ.items() if n not in ignored and not n.startswith("PYTEST_")},
         CACHE_VARIABLE: str(cache),
         "PYTHONPATH": python_path(),

@@ -86,6 +86,10 @@ class Child:
     def used_fast_build(self) -> bool:
         return (self.folder / handoff.FAST_BUILD).exists()
 
+    @property
+    def found_card_full(self) -> bool:
+        return (self.folder / handoff.CARD_WAS_FULL).exists()
+
     def wait(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether the keeper has ended. It outlives the child."""
         if isinstance(self._lifeline, socket.socket):

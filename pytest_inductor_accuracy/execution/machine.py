@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import os
 import shutil
 import tempfile
@@ -22,7 +23,7 @@ from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.execution import diagnosing, janitor, resources, stamps
+from pytest_inductor_accuracy.execution import cards, diagnosing, janitor, resources, stamps
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
@@ -62,6 +63,13 @@ class RunStopped(Exception):
     """The run was stopped while this cell waited for its turn."""
 
 
+class _Lack(enum.Enum):
+    """What a cell must have to itself in a second try."""
+
+    CARD = enum.auto()
+    MACHINE = enum.auto()
+
+
 class Machine:
     """Runs cells in child processes, within this machine's cores and memory.
 
@@ -88,7 +96,7 @@ class Machine:
         self._terminal = (0, 2 if in_worker else 1) if streams else ()
         self._cores = resources.usable_cores()
         self._total_memory = resources.total_memory()
-        self._compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // max(2, workers)))
+        self._workers = workers
         self._janitor = janitor.Janitor(self._scratch)
         self._tenancy = Tenancy(self._scratch, self._janitor.start)
         self._caches = self._open_caches(cold)
@@ -140,12 +148,16 @@ class Machine:
 
     def _run_once(self, job: Job, timeout: float) -> tuple[Result, str]:
         cell = job.cell
-        cards = self.describe(cell.config.device)["cards"]
-        ticket = Ticket(cell.id, estimate_memory(cell), cell.config.device, cards)
-        result, log, unlucky = self._attempt(job, ticket, timeout)
-        if unlucky:
-            alone = Ticket(cell.id, self._total_memory, cell.config.device, cards)
+        device = cell.config.device
+        described = self.describe(device)
+        share = cards.share_for(job, described["free_memory"])
+        ticket = Ticket(cell.id, estimate_memory(cell), device, described["cards"], share)
+        result, log, lacked = self._attempt(job, ticket, timeout)
+        if lacked:
+            memory = ticket.memory if lacked is _Lack.CARD else self._total_memory
+            alone = Ticket(cell.id, memory, device, ticket.cards)
             result, log, _ = self._attempt(job, alone, timeout)
+            result.notes += [cards.RAN_ALONE] * (lacked is _Lack.CARD)
         return result, log
 
     def diagnose(
@@ -214,18 +226,22 @@ class Machine:
             # the number of workers.
             threads=job.cell.config.threads or max(2, self._cores),
             card=ticket.card,
+            platform=self.describe(ticket.device)["platform"],
             shared_runs=str(self._caches.runs) if job.reuse else None,
         )
         arguments = {"job": job.to_dict(), **arguments}
-        with self._start(task, arguments, ticket.device, _needs(job.cell)) as child:
+        at_once = cards.most_at_once(ticket)
+        with self._start(task, arguments, ticket.device, _needs(job.cell), at_once) as child:
             ticket.folder = str(child.folder)
             self.queue.post(ticket)
             yield child
 
-    def _attempt(self, job: Job, ticket: Ticket, timeout: float) -> tuple[Result, str, bool]:
-        """Run the cell once. Return its result, its log, and whether it deserves a second try.
+    def _attempt(
+        self, job: Job, ticket: Ticket, timeout: float
+    ) -> tuple[Result, str, _Lack | None]:
+        """Run the cell once. Return its result, its log, and what it needs in a second try.
 
-        It does if memory ran out while other cells were running, or if its keeper was lost, as
+        It gets one if memory ran out while other cells were running, or if its keeper was lost, as
         happens when another worker is closing the fork server.
         """
         with (
@@ -248,7 +264,12 @@ class Machine:
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
             result.fast_build = child.used_fast_build
             result.sources = stamps.stamp_all(child.sources, self._started)
-            return result, child.log(), crowded_out or child.exit_code is None
+            lacked = None
+            if crowded_out or child.exit_code is None:
+                lacked = _Lack.MACHINE
+            elif child.found_card_full or cards.may_come_of_sharing(result):
+                lacked = _Lack.CARD if self.queue.has_had_company(ticket) else None
+            return result, child.log(), lacked
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
         """Wait for the child, and return a result and its peak memory.
@@ -286,9 +307,17 @@ class Machine:
 
     @contextlib.contextmanager
     def _start(
-        self, task: str, arguments: dict[str, Any], device: str, needs: Needs
+        self,
+        task: str,
+        arguments: dict[str, Any],
+        device: str,
+        needs: Needs,
+        at_once: int | None = None,
     ) -> Iterator[Child]:
-        environment = child_environment(device, self._caches.for_this_torch, self._compile_threads)
+        """`at_once` is how many such children the cards can hold, which then divide the cores."""
+        sharers = max(2, min(self._workers, at_once or self._workers))
+        compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // sharers))
+        environment = child_environment(device, self._caches.for_this_torch, compile_threads)
         forked = not device_type(device).is_accelerator
         terminal = self._terminal if task == "check" else ()
         started = self._launcher.start(task, arguments, environment, forked, needs, terminal)
@@ -316,4 +345,4 @@ class Machine:
 
 def _needs(cell: Cell) -> Needs:
     library = catalog.recipe(cell.suite, cell.model).library if cell.built_in else None
-    return Needs(_PRELOADS.get(library or "", []), uses_inductor=cell.config.backend == "inductor")
+    return Needs(_PRELOADS.get(library or "", []), uses_inductor=cell.config.uses_inductor)

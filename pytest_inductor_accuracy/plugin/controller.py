@@ -8,8 +8,7 @@ import pytest
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.devices import HOST, device_type
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.plumbing.variables import ignored_variables
 from pytest_inductor_accuracy.core.record import Record
@@ -17,6 +16,7 @@ from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.expectations.update import Update, update_expectations
+from pytest_inductor_accuracy.plugin.preflight import check_machine
 from pytest_inductor_accuracy.plugin.progress import Progress, long_run_warning
 from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
 from pytest_inductor_accuracy.plugin.unmatched import unmatched_rows
@@ -78,7 +78,7 @@ class Controller:
             runner.expectation(cell, {})
         to_run = [cell for cell in cells if not _has_verdict(runner.earlier.get(cell.id))]
         if local_workers:
-            self._check_machine(cells)
+            check_machine(runner, cells)
             to_run = [cell for cell in to_run if not self._will_be_skipped(cell)]
             self._warn_if_long(to_run, min(local_workers, usable_cores()))
         self._results = open_results()
@@ -90,38 +90,6 @@ class Controller:
     @property
     def _records(self) -> list[Record]:
         return list({record.cell.id: record for record in self._attempts}.values())
-
-    def _check_machine(self, cells: Sequence[Cell]) -> None:
-        """Raise one error now for a problem that would otherwise fail every cell in turn."""
-        runner = self._runner
-        outdated = [_why_library_is_too_old(cell) for cell in cells]
-        if all(outdated):
-            raise InputError(outdated[0])
-        if wrappers := _wrappers_built_on_the_cpu(cells):
-            runner.machine.start_precompiling(wrappers)
-        try:
-            devices = {
-                kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}
-            }
-            runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]
-            backends = sorted({cell.config.backend for cell in runnable} - {"inductor"})
-            keys, paths = list(self._settings.inductor_config), list(self._settings.torch_config)
-            if (keys or paths or backends) and (
-                problem := runner.machine.ask(
-                    "find_option_problem", config_keys=keys, torch_paths=paths, backends=backends
-                )
-            ):
-                raise InputError(problem)
-        except BrokenEnvironment as error:
-            raise InputError(str(error)) from None
-        for cell in runnable:
-            device, config = devices[cell.config.device], cell.config
-            runner.expectation(cell, device["platform"])
-            builds_cpp = (
-                not device_type(config.device).is_accelerator or config.wrapper != "default"
-            )
-            if config.backend == "inductor" and builds_cpp and device["compiler_problem"]:
-                raise InputError(device["compiler_problem"])
 
     def _will_be_skipped(self, cell: Cell) -> bool:
         if self._runner.machine.reason_to_skip(cell):
@@ -249,18 +217,6 @@ class Controller:
             )
         for problem in self._problems:
             write(problem, red=True)
-
-
-def _wrappers_built_on_the_cpu(cells: Sequence[Cell]) -> list[str]:
-    configs = [cell.config for cell in cells]
-    return sorted({c.wrapper for c in configs if (c.backend, c.device) == ("inductor", HOST.name)})
-
-
-def _why_library_is_too_old(cell: Cell) -> str | None:
-    # A checkout's own code may run with a library that is too old for our recipes.
-    if not cell.built_in or SUITES[cell.suite].checkout:
-        return None
-    return catalog.why_too_old(catalog.recipe(cell.suite, cell.model).library)
 
 
 def _has_verdict(earlier: Record | None) -> bool:

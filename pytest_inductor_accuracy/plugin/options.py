@@ -34,12 +34,17 @@ class Option:
         group.addoption(flag, dest=self.key, default=None, help=help, **kind)
 
 
+_OTHER_DEVICES = "; or any other type that torch knows, such as mps"
+
 OPTIONS = (
     Option("suite", "LIST", f"{', '.join(SUITES)} (default: all)"),
     Option("model", "LIST", "exact names; with --suite, any timm name or transformers class"),
     *(
         Option(
-            axis, "LIST", f"{', '.join(values)} or all (default: {','.join(AXIS_DEFAULTS[axis])})"
+            axis,
+            "LIST",
+            f"{', '.join(values)} or all{_OTHER_DEVICES * (axis == 'device')} "
+            f"(default: {','.join(AXIS_DEFAULTS[axis])})",
         )
         for axis, values in AXIS_CHOICES.items()
     ),
@@ -54,9 +59,11 @@ OPTIONS = (
     Option("scale", "SCALE", "full, or small for few blocks and small inputs (default: full)"),
     Option("protocol", "NAME", "strict, or upstream for benchmarks/dynamo's (default: strict)"),
     Option("fullgraph", None, "let a graph break fail the cell"),
+    Option("export", None, "check torch.export alone, with no compiler behind it"),
     Option("kv-cache", None, "let built-in language models decode from a static cache"),
     Option("optimizer", "NAME", "sgd or adamw: built-in models take three compiled steps"),
     Option("explore", None, "also try other sizes, layouts, values and orders of calls"),
+    Option("bitwise", "LIST", "also demand equal bits: rerun, warm, batch, eager or all"),
     Option("inductor-config", "KEY=VALUE", "a setting of torch._inductor.config; may be repeated"),
     Option("torch-config", "PATH.KEY=VALUE", "a setting of any config module of torch; likewise"),
     Option("seed", "N", "the seed of weights and inputs (default: 1337)"),

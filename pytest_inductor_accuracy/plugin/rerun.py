@@ -3,12 +3,10 @@
 import ast
 import contextlib
 import os
-import shlex
-import subprocess
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.plugin.own_models import Source
@@ -51,13 +49,6 @@ def rerun_command(cell: Cell, source: Source | None, settings: Settings, working
     if source and source.pytest_setup:
         words += source.pytest_setup.own_options
     return shell_command(words, inherited_variables().items())
-
-
-def shell_command(words: Sequence[str], variables: Iterable[tuple[str, str]] = ()) -> str:
-    if os.name == "nt":
-        settings = "".join(f'set "{name}={value}" && ' for name, value in variables)
-        return settings + subprocess.list2cmdline(words)
-    return "".join(f"{name}={shlex.quote(value)} " for name, value in variables) + shlex.join(words)
 
 
 def _shortest(path: Path, working_dir: Path) -> str:

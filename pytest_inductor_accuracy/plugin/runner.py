@@ -15,7 +15,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution import stamps
-from pytest_inductor_accuracy.execution.diagnosing import DIAGNOSED
+from pytest_inductor_accuracy.execution.diagnosing import can_be_diagnosed
 from pytest_inductor_accuracy.execution.machine import Machine, RunStopped
 from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
@@ -131,7 +131,7 @@ class Runner:
                     dataclasses.replace(job, reuse=False, stock_build=True), settings.cell_timeout
                 )
                 result.reruns.append(again.status)
-            if settings.diagnose_timeout and result.status in DIAGNOSED and not result.diagnosis:
+            if settings.diagnose_timeout and can_be_diagnosed(result) and not result.diagnosis:
                 result.diagnosis, files = self.machine.diagnose(
                     job, result, settings.diagnose_timeout
                 )

@@ -99,7 +99,7 @@ def own_configurations(
         kv_cache=False,
         optimizer=None,
     )
-    if variants.backend != "inductor" and "wrapper" not in settings.typed:
+    if not variants.uses_inductor and "wrapper" not in settings.typed:
         axes["wrapper"] = ("default",)
     return multiply(axes, variants)
 

@@ -27,6 +27,7 @@ from pytest_inductor_accuracy.plugin.nodes import (
 )
 from pytest_inductor_accuracy.plugin.own_files import left_out_notice
 from pytest_inductor_accuracy.plugin.own_models import expand, pasted_ids
+from pytest_inductor_accuracy.plugin.preflight import check_device_names
 from pytest_inductor_accuracy.plugin.runner import Runner
 from pytest_inductor_accuracy.plugin.selection import (
     Selector,
@@ -170,11 +171,13 @@ class AccuracySession:
 
     def start(self, node_ids: Sequence[str]) -> None:
         """Called in the controlling process, with everything that pytest is about to run."""
-        if self._controller or self._worker or self._config.getoption("collectonly"):
+        if self._controller or self._worker:
             return
         backend = self._settings.variants.backend
         cells = [cell for node_id in node_ids if (cell := Cell.from_id(node_id, backend))]
-        if cells:
+        if not self._remote:
+            check_device_names(self._runner, cells)
+        if cells and not self._config.getoption("collectonly"):
             self._controller = Controller(
                 self._config,
                 self._runner,

@@ -19,6 +19,7 @@ from pytest_inductor_accuracy.core.configuration import (
     SWITCHES,
     Configuration,
     parse_axis,
+    parse_bitwise,
     parse_choice,
     parse_choices,
     split_list,
@@ -116,6 +117,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         scale=given.choice("scale", ("full", "small"), "full"),
         protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
         optimizer=given.choice("optimizer", OPTIMIZERS, "") or None,
+        bitwise=given.parse("bitwise", parse_bitwise, ()),
     )
     diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(

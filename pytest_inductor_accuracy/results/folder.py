@@ -16,7 +16,11 @@ from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.results.plan import PLAN, Plan, read_plan
 from pytest_inductor_accuracy.results.saved import RESULTS
-from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
+from pytest_inductor_accuracy.results.upstream_csv import (
+    UPSTREAM_FOLDER,
+    XPU_OPS_FOLDER,
+    write_upstream_csvs,
+)
 
 DEFAULT_PARENT = "accuracy-results"
 MARKDOWN_REPORT = "report.md"
@@ -30,7 +34,8 @@ _OUR_ENTRIES = (
     "cell-logs",
     "diagnoses",
     "kernels",
-    "upstream-csv",
+    UPSTREAM_FOLDER,
+    XPU_OPS_FOLDER,
 )
 _MOVED_ASIDE = "before-"
 _HASH_LENGTH = 6
@@ -86,7 +91,7 @@ class ResultsFolder:
 
     def finish(self, records: Sequence[Record]) -> None:
         try:
-            write_upstream_csvs(self.path / "upstream-csv", records)
+            write_upstream_csvs(self.path, records)
         finally:
             self._lock.release()
 

@@ -19,6 +19,8 @@ from pytest_inductor_accuracy.expectations.expectation import parse_statuses
 from pytest_inductor_accuracy.expectations.layouts import own as own_layout
 from pytest_inductor_accuracy.expectations.table import NoHeader, Table, as_spreadsheet_text
 
+UPSTREAM_FOLDER, XPU_OPS_FOLDER = "upstream-csv", "xpu-ops-csv"
+
 _COUNTERS = (
     *("calls_captured", "unique_graphs", "fallbacks_to_eager", "graph_breaks"),
     *("unique_graph_breaks", "autograd_captures", "autograd_compiles", "cudagraph_skips"),
@@ -36,12 +38,14 @@ _NAME_WORDS: dict[str, dict[str, object]] = {
 }
 
 
-def write_upstream_csvs(folder: Path, records: Sequence[Record]) -> None:
+def write_upstream_csvs(results: Path, records: Sequence[Record]) -> None:
     """One file per suite and configuration, as upstream's scripts expect one row per model."""
     files: dict[Path, list[Record]] = defaultdict(list)
     for record in records:
         if record.result.status is not Status.SKIPPED:  # Upstream writes no row for these.
-            files[own_layout.locate(folder, record.cell).path].append(record)
+            files[own_layout.locate(results / UPSTREAM_FOLDER, record.cell).path].append(record)
+            if record.cell.built_in:
+                files[results / XPU_OPS_FOLDER / _xpu_ops_path(record.cell)].append(record)
     for path, members in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
@@ -50,6 +54,14 @@ def write_upstream_csvs(folder: Path, records: Sequence[Record]) -> None:
                 ["dev", "name", "batch_size", "accuracy", *_COUNTERS, "compilation_latency"]
             )
             writer.writerows(sorted(_row(record) for record in members))
+
+
+def _xpu_ops_path(cell: Cell) -> Path:
+    """torch-xpu-ops' scripts read a file's name. What that cannot say is in its folder's name."""
+    config, suite = cell.config, SUITES[cell.suite].upstream_name or cell.suite
+    _, _, shape, wrapper, _, *variants = config.name.split("-")
+    name = f"inductor_{suite}_{config.dtype}_{config.mode}_{config.device}_accuracy.csv"
+    return Path("-".join([shape, wrapper, *variants]), name)
 
 
 def _row(record: Record) -> list[str]:

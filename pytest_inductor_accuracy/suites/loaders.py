@@ -10,6 +10,9 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import Loaded
 from pytest_inductor_accuracy.suites import own_models
 
+# Beside a torch that was built from source, libraries are installed without what they depend on.
+_IMPORTED_BY = {"timm": ("torchvision",)}
+
 
 @runtime_checkable
 class Loader(Protocol):
@@ -36,7 +39,8 @@ def load(job: Job) -> Loaded:
 
 def require(library: str) -> None:
     """Raise if a model library is missing or too old. Loaders call this before importing it."""
-    if importlib.util.find_spec(library) is None:
-        raise CannotRunHere(f"{library} is not installed: pip install {library}")
+    for needed in (library, *_IMPORTED_BY.get(library, ())):
+        if importlib.util.find_spec(needed) is None:
+            raise CannotRunHere(f"{needed} is not installed: pip install {needed}")
     if problem := why_too_old(library):
         raise BrokenEnvironment(problem)

@@ -51,15 +51,16 @@ def _without_tf32() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def deterministic_algorithms() -> Iterator[None]:
+def deterministic_algorithms(wanted: bool, warn_only: bool = False) -> Iterator[None]:
+    """With these, Inductor times no kernel, and leaves scatters and long scans to ATen."""
     enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
     with internals.restoring_inductor_setting("deterministic"):  # The call below sets it too.
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(wanted, warn_only=warn_only)
         try:
             yield
         finally:
-            torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+            torch.use_deterministic_algorithms(enabled, warn_only=warned_only)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import torch._dynamo.testing
 import torch._dynamo.utils
 import torch._inductor
 import torch._inductor.config
+import torch._inductor.utils
 from torch.utils._config_module import ConfigModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -179,13 +180,9 @@ def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.
     model._apply(new)
 
 
-def operator_overrides() -> contextlib.AbstractContextManager[Any]:
-    """A library of kernels for ATen's operators, which are withdrawn on exit."""
-    return torch.library._scoped_library("aten", "IMPL")
-
-
-def dispatch_key(device: str) -> str:
-    return str(torch._C._dispatch_key_for_device(device))
+def vendors_device() -> str:
+    """The name under which a PrivateUse1 backend is registered, or would be."""
+    return torch._C._get_privateuse1_backend_name()
 
 
 def registered_backends() -> list[str]:
@@ -270,6 +267,20 @@ def _own_autotune_timings() -> Iterator[None]:
         path = staticmethod(lambda: Path(folder, "timings.json"))
         with mock.patch.object(CacheBase, "get_local_cache_path", path):
             yield
+
+
+def empty_caches() -> contextlib.AbstractContextManager[Any]:
+    """Until exit, Inductor and Triton have a cache folder of their own, which starts empty."""
+    return torch._inductor.utils.fresh_cache()
+
+
+def forget_loaded_code() -> None:
+    """Leave Inductor only what it has on disk, as a new process would find it."""
+    torch._inductor.utils.clear_caches()
+
+
+def graphs_from_cache() -> int:
+    return int(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 
 
 def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, str | None] | None:

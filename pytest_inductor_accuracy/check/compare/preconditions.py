@@ -5,9 +5,9 @@ import dataclasses
 import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import summarise
-from pytest_inductor_accuracy.check.compare.bounds import Yardstick
+from pytest_inductor_accuracy.check.compare.bounds import FLOORS, Yardstick
 from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
-from pytest_inductor_accuracy.check.compare.pairing import Target, Targets
+from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, pair_with_reference
 from pytest_inductor_accuracy.check.runs.observation import (
     Kind,
     Leaf,
@@ -25,6 +25,8 @@ _MOST_SPREAD_IN_HALF = 0.1
 # For integers the spread is the share of elements that differ, and they may differ this many times
 # as much.
 _INTEGER_LENIENCE = 10
+# Where eager does not repeat itself, a third run may be this many times as far off as the second.
+_SPREADS_BY_CHANCE = 2
 
 
 def why_nothing_to_compare(eager: Observation) -> str | None:
@@ -77,18 +79,36 @@ def why_eager_is_unsteady(
 ) -> str | None:
     for mismatch in structural_mismatches(first, second, "the second run"):
         return dataclasses.replace(mismatch, step_name=step_name).sentence
-    again = leaves_of(second)
-    spreads = [
-        (target, spread)
-        for key, target in targets.items()
-        if target.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT)
-        and (spread := _spread(target, again[key])) is not None
-    ]
+    spreads = _spreads(targets, second)
     allowed = _MOST_SPREAD_IN_FLOAT32 if compute == torch.float32 else _MOST_SPREAD_IN_HALF
     if (summarise(spreads) or 0.0) > allowed:
         index, name = max(spreads, key=lambda entry: entry[1])[0].key
         return f"{name} differs between two eager runs on {step_name} {index + 1}, beyond rounding"
     return None
+
+
+def depends_on_the_seed(
+    first: Observation, second: Observation, reseeded: Observation, compute: torch.dtype
+) -> bool:
+    """Whether another seed moves eager's results further than a second run or rounding does."""
+    if any(any(structural_mismatches(first, run, "")) for run in (second, reseeded)):
+        return True
+    targets = pair_with_reference(first, [], compute, None)
+    usual, moved = (
+        max((spread for _, spread in _spreads(targets, run)), default=0.0)
+        for run in (second, reseeded)
+    )
+    return moved > max(FLOORS[compute], _SPREADS_BY_CHANCE * usual)
+
+
+def _spreads(targets: Targets, run: Observation) -> list[tuple[Target, float]]:
+    again = leaves_of(run)
+    return [
+        (target, spread)
+        for key, target in targets.items()
+        if target.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT)
+        and (spread := _spread(target, again[key])) is not None
+    ]
 
 
 def _spread(target: Target, again: Leaf) -> float | None:

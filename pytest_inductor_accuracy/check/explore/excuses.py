@@ -12,13 +12,11 @@ from pytest_inductor_accuracy.check.compare.comparison import Comparison, Findin
 from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
 from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
 from pytest_inductor_accuracy.check.explore.conditioning import most_noise, noise_of
-from pytest_inductor_accuracy.check.runs.eager import run_once
+from pytest_inductor_accuracy.check.runs.eager import input_scalings, run_on_scaled_inputs
 from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
 from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # A normalisation divides the rounding error of equal values by the root of its eps, and eager's own
 # way may be exact there. So on such inputs a float fails only beyond this share of its usual RMS,
@@ -30,9 +28,6 @@ _MARGIN_WITHOUT_SPREAD_IN_FLOAT32, _MARGIN_WITHOUT_SPREAD_IN_HALF = 300, 3
 _ZERO_BESIDE_RESIDUE = 1e-6
 # In half precision, this share of a tensor may lie across a cut to infinity, or else two elements.
 _FEW_CROSSINGS = 0.01
-# By how many rounding steps the inputs are scaled, in each of the runs that sample their effect.
-_STEPS_IN_FLOAT32 = (1, -2, 3, -5, 8, -13)
-_STEPS_IN_HALF = (1, -1, 2, -2)
 
 
 @dataclass(frozen=True)
@@ -72,8 +67,8 @@ def is_excused(
         # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
         # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
         with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})
-        for steps in _STEPS_IN_FLOAT32 if in_float32 else _STEPS_IN_HALF:
-            check.noise.add_other_inputs(_run_on_scaled_inputs(check, steps), with_integers)
+        for steps in input_scalings(check.subject):
+            check.noise.add_other_inputs(run_on_scaled_inputs(check.subject, steps), with_integers)
         failed = check.compare(run)
     compiled, most = leaves_of(run.observation), most_noise(check, plain)
     room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF
@@ -120,15 +115,3 @@ def _is_residue(finding: Finding) -> bool:
         return False
     kernel, _, reference = (value.double().abs().max() for value in finding.values)
     return bool(kernel.isfinite() and reference <= _ZERO_BESIDE_RESIDUE * kernel)
-
-
-def _run_on_scaled_inputs(check: StrictCheck, steps: int) -> Observation:
-    subject = check.subject
-    calls = Copier().copy(subject.calls)
-    floats = [t for _, t in tensors_in(calls) if t.is_floating_point() and has_plain_storage(t)]
-    # Each storage is scaled once and as a whole, since inputs may overlap or be expanded.
-    for tensor in {t.untyped_storage().data_ptr(): t for t in floats}.values():
-        length = tensor.untyped_storage().nbytes() // tensor.element_size()
-        step = max(torch.finfo(tensor.dtype).eps, torch.finfo(subject.precision.compute).eps)
-        tensor.data.as_strided((length,), (1,), 0).mul_(1 + steps * step)
-    return run_once(subject.with_calls(calls)) if floats else []

@@ -39,7 +39,8 @@ def explore(
 def name_added_calls(subject: Subject, result: Result, comparison: Comparison) -> Result:
     """A plain check repeats the given calls by itself. If only a repetition fails, that is why."""
     workload, given = subject.workload, 1 + len(subject.workload.more_inputs)
-    if workload.program or subject.config.shape == "dynamic" or not comparison.mismatches:
+    adds_other_calls = subject.config.shape == "dynamic" or subject.config.cudagraphs
+    if workload.program or adds_other_calls or not comparison.mismatches:
         return result
     count = comparison.mismatches[0].key[0] + 1
     calls = tuple(Call(given=number % given) for number in range(count))

@@ -3,24 +3,24 @@
 import contextlib
 import dataclasses
 import pkgutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytest_inductor_accuracy.check.kernels.audit import Audit
 from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.runs.exported import Exported
 from pytest_inductor_accuracy.check.runs.program import compiled_by
 from pytest_inductor_accuracy.check.subject import Calls, Dimensions
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import dynamo, internals
+from pytest_inductor_accuracy.tensors import claims, dynamo, internals
 from pytest_inductor_accuracy.tensors.calls import split_inputs
+from pytest_inductor_accuracy.tensors.flags import deterministic_algorithms
 from pytest_inductor_accuracy.tensors.graphs import plan_format
-from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 _INDUCTOR_CONFIG = "_inductor.config."
 
@@ -42,7 +42,7 @@ def why_no_backend(name: str) -> str | None:
 
 
 class Compiler:
-    """torch.compile, or AOTInductor, set up for one compiled run.
+    """torch.compile, or torch.export with or without AOTInductor, set up for one compiled run.
 
     A protocol's `compiler()` makes it. Inside `active()`, call `compile` and then what it returns:
     kernels are built on the first call, not before. Afterwards, read `counters`, `symbolic`
@@ -61,7 +61,7 @@ class Compiler:
         self._config = options.config
         self.dynamic = dynamic
         self._protocol_settings = protocol_settings or {}
-        self._packages: list[_Package] = []
+        self._packages: list[Exported] = []
         self.census = dynamo.Census()
         self.audit = audit if self.calls_kernels_from_python else None
 
@@ -69,7 +69,7 @@ class Compiler:
     def calls_kernels_from_python(self) -> bool:
         settings = self.inductor_settings()
         elsewhere = ("cpp_wrapper", "fx_wrapper", "triton.cudagraphs")
-        return self._config.wrapper != "aoti" and not any(map(settings.get, elsewhere))
+        return not self._config.is_exported and not any(map(settings.get, elsewhere))
 
     @property
     def backend(self) -> Any:
@@ -105,7 +105,10 @@ class Compiler:
             enter(internals.patched_settings(self._options.torch_config))
             if self.audit:
                 enter(self.audit.installed(self._reuses_graphs()))
-            if self._config.wrapper != "aoti":
+            enter(claims.counting(self._config))
+            if self._config.max_autotune and self._options.is_deterministic:
+                enter(deterministic_algorithms(False))  # Or Inductor would time nothing.
+            if not self._config.is_exported:
                 enter(self.census.taken())
             if self._config.backend != "inductor":
                 enter(dynamo.standing_in_for_inductor(self.backend))
@@ -115,7 +118,7 @@ class Compiler:
         self, function: Callable[..., Any], calls: Calls, own: Callable[[Any], Any] | None = None
     ) -> Callable[..., Any]:
         """`own` is a workload's way to compile a module. It takes the place of ours."""
-        if self._config.wrapper == "aoti":
+        if self._config.is_exported:
             assert isinstance(function, torch.nn.Module)
             return lambda *args, **kwargs: self._run_package(function, kwargs or args)
         for inputs in calls:
@@ -142,7 +145,7 @@ class Compiler:
         return step
 
     def counters(self) -> dict[str, int]:
-        counted = internals.counters()
+        counted = internals.counters() | claims.counted(self._config)
         if self._packages:
             counted["unique_graphs"] = len(self._packages)
             counted["calls_captured"] = sum(package.operators for package in self._packages)
@@ -163,7 +166,7 @@ class Compiler:
         options, config = self._options, self._config
         if not self._reuses_graphs():
             return uuid.uuid4().hex
-        config = dataclasses.replace(config, explore=False)
+        config = dataclasses.replace(config, explore=False, bitwise=())
         if not self.dynamic:  # With no dimension marked, it compiles just as a static one does.
             config = dataclasses.replace(config, shape="static")
         # A graph that was stored without a plan, or with another release's, cannot be checked.
@@ -175,40 +178,7 @@ class Compiler:
     def _run_package(self, model: torch.nn.Module, inputs: Inputs) -> Any:
         package = next((known for known in self._packages if known.accepts(inputs)), None)
         if package is None:
-            package = _Package(model, inputs, self.dynamic)
+            package = Exported(model, inputs, self.dynamic, self._config)
             self._packages.append(package)
         args, kwargs = split_inputs(inputs)
         return package.run(*args, **kwargs)
-
-
-class _Package:
-    """A model exported and built by AOTInductor.
-
-    `run` does not check its inputs, and may crash on the wrong ones. Ask `accepts` first.
-    """
-
-    def __init__(self, model: torch.nn.Module, inputs: Inputs, dynamic: Dimensions) -> None:
-        shapes = torch.export.ShapesCollection()
-        for path, tensor in tensors_in(inputs):
-            shapes[tensor] = dict.fromkeys(dynamic.get(path, ()), torch.export.Dim.AUTO)
-        args, kwargs = split_inputs(inputs)
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
-        nodes = program.graph.nodes
-        self.operators = sum(node.op == "call_function" for node in nodes)
-        self.symbolic = bool(program.range_constraints)
-        self._layout = _layout(inputs)
-        self._checked = program.module()
-        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.run = internals.compile_package(program, str(Path(self._folder.name, "model.pt2")))
-
-    def accepts(self, inputs: Inputs) -> bool:
-        return _layout(inputs) == self._layout and internals.passes_guards(
-            self._checked, *split_inputs(inputs)
-        )
-
-
-def _layout(inputs: Inputs) -> list[Any]:
-    return [
-        (path, leaf.dtype, leaf.dim_order()) if isinstance(leaf, torch.Tensor) else path
-        for path, leaf in walk(inputs, "")
-    ]

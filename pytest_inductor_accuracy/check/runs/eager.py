@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.float64 import RandomDtypes
 from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights, jittered
 from pytest_inductor_accuracy.check.runs.observation import (
     Observation,
@@ -16,26 +15,39 @@ from pytest_inductor_accuracy.check.runs.observation import (
     same_leaf,
     share_equal_leaves,
 )
-from pytest_inductor_accuracy.check.runs.plan import CALLS_WITH_STATE, at_least, further_calls
+from pytest_inductor_accuracy.check.runs.plan import (
+    CALLS_WITH_STATE,
+    at_least,
+    calls_to_replay,
+    further_calls,
+)
+from pytest_inductor_accuracy.check.runs.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Calls, Subject
 from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.result import WEAK, Status
+from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Status
 from pytest_inductor_accuracy.tensors.attributes import StateChanges
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
 from pytest_inductor_accuracy.tensors.dynamo import EagerOperators, uncompiled
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 log = logging.getLogger(__name__)
+
+_SCALINGS_IN_FLOAT32 = (1, -2, 3, -5, 8, -13)
+_SCALINGS_IN_HALF = (1, -1, 2, -2)
 
 
 @dataclass(frozen=True)
 class EagerRuns:
     # The calls that were planned, and that the other runs must make too.
     calls: Calls
+    # How many of them come before those that only make CUDA graphs replay.
+    usual_calls: int
     first: Observation
     second: Observation
-    # The dtype of each random draw, for the reference to draw the same numbers.
-    random_dtypes: list[torch.dtype]
+    # The reference must draw the same numbers.
+    draws: Draws
     notes: list[str]
     # Whether the model called anything that torch.compile had returned.
     called_compiled_code: bool
@@ -45,23 +57,27 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
     try:
         with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled() as called:
             subject, first, notes = _plan_and_run(given)
+            usual_calls = len(subject.calls)
+            # A variation's calls are final, and a program makes its own later ones.
+            if given.config.cudagraphs and given.dynamic is None and not given.workload.program:
+                subject, first = _run_with_replays(subject, notes)
     except CheckEnded as ended:
         if not given.config.training and "does not require grad" in ended.result.reason:
             ended.result.notes.append("inference runs without gradients; choose the mode training")
         raise
-    drew, draws = _drew_random_numbers(subject), RandomDtypes()
+    drew, recorder = _drew_random_numbers(subject), DrawRecorder(subject.device)
     with phase(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), uncompiled():
         # A built-in model that repeats its first call bit for bit is spared the other calls.
         if subject.loaded.read_only_weights and not drew and _repeats_exactly(subject, first[0]):
             second = first
         else:
-            second = share_equal_leaves(first, _run(subject, draws if drew else None))
+            second = share_equal_leaves(first, _run(subject, recorder if drew else None))
     if outside := subject.outsiders.with_gradients():
         notes.append(
             f"{WEAK}the gradients of modules outside the model were not compared "
             f"({', '.join(outside)}). Make them part of it"
         )
-    return EagerRuns(subject.calls, first, second, draws.dtypes, notes, bool(called))
+    return EagerRuns(subject.calls, usual_calls, first, second, recorder.draws, notes, bool(called))
 
 
 def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
@@ -82,15 +98,33 @@ def run_once(
     subject: Subject,
     device: torch.device | None = None,
     watch: contextlib.AbstractContextManager[object] | None = None,
+    other_seed: bool = False,
 ) -> Observation:
     """It is empty if eager refuses the calls."""
     instance = subject.instance(device=device)
     try:
         with uncompiled(), watch or contextlib.nullcontext():
-            return observe(subject, instance)
+            return observe(subject, instance, other_seed=other_seed)
     except Exception:
         log.debug("eager refuses these calls", exc_info=True)
         return []
+
+
+def input_scalings(subject: Subject) -> tuple[int, ...]:
+    """By how many rounding steps to scale the inputs, in each run that samples their effect."""
+    return _SCALINGS_IN_FLOAT32 if subject.precision.compute == torch.float32 else _SCALINGS_IN_HALF
+
+
+def run_on_scaled_inputs(subject: Subject, steps: int) -> Observation:
+    """With every float input scaled by this many rounding steps. It is empty if there is none."""
+    calls = Copier().copy(subject.calls)
+    floats = [t for _, t in tensors_in(calls) if t.is_floating_point() and has_plain_storage(t)]
+    # Each storage is scaled once and as a whole, since inputs may overlap or be expanded.
+    for tensor in {t.untyped_storage().data_ptr(): t for t in floats}.values():
+        length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        step = max(torch.finfo(tensor.dtype).eps, torch.finfo(subject.precision.compute).eps)
+        tensor.data.as_strided((length,), (1,), 0).mul_(1 + steps * step)
+    return run_once(subject.with_calls(calls)) if floats else []
 
 
 def count_operators(subject: Subject) -> int:
@@ -148,8 +182,17 @@ def _plan_sizes_and_run(
     return subject, _run(subject, state=state), notes
 
 
+def _run_with_replays(subject: Subject, notes: list[str]) -> tuple[Subject, Observation]:
+    try:
+        longer = subject.with_calls([*subject.calls, *calls_to_replay(subject.calls)])
+        return longer, _run(longer)
+    except Exception as error:
+        notes.append(f"{UNPROVEN}no call with new inputs could be made ({describe_error(error)})")
+        return subject, _run(subject)
+
+
 def _run(
-    subject: Subject, draws: RandomDtypes | None = None, state: StateChanges | None = None
+    subject: Subject, draws: DrawRecorder | None = None, state: StateChanges | None = None
 ) -> Observation:
     instance = subject.instance()
     with contextlib.ExitStack() as watches:

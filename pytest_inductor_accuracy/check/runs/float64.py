@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pytest_inductor_accuracy.check.runs.randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, schema, tree_map_only
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
@@ -20,35 +21,6 @@ _CONVOLUTIONS = (
     *(torch.conv1d, torch.conv2d, torch.conv3d),
     *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 )
-_RANDOM_FILLS = {
-    *(aten.bernoulli_, aten.uniform_, aten.normal_, aten.exponential_),
-    *(aten.cauchy_, aten.log_normal_, aten.geometric_, aten.random_),
-}
-_RANDOM = _RANDOM_FILLS | {
-    *(aten.rand, aten.randn, aten.rand_like, aten.randn_like),
-    *(aten.bernoulli, aten.normal, aten.poisson, aten.native_dropout),
-}
-
-
-class RandomDtypes(TorchDispatchMode):
-    """Notes the dtype of each random draw, since one seed gives other numbers in another dtype."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dtypes: list[torch.dtype] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would not trace the body of a scan, which it does in plain eager too."""
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "overloadpacket", None) in _RANDOM:
-            self.dtypes.append((result[0] if isinstance(result, tuple) else result).dtype)
-        return result
 
 
 class Float64(TorchDispatchMode):
@@ -95,7 +67,7 @@ class Float64(TorchDispatchMode):
             self.met_a_cast = True
             if self.keeps_casts:
                 return self.widen(func(self._nudged(args[0]), **kwargs))
-        if func.overloadpacket in _RANDOM:
+        if func.overloadpacket in DRAWN_IN_EAGERS_DTYPE:
             dtype = next(self._random_dtypes, None)
             if dtype in _NARROW:
                 return self._draw_as_eager_did(func, args, kwargs, dtype)
@@ -129,7 +101,7 @@ class Float64(TorchDispatchMode):
         narrow = tree_map_only(
             torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args
         )
-        if func.overloadpacket in _RANDOM_FILLS:
+        if func.overloadpacket in RANDOM_FILLS:
             return args[0].copy_(func(*narrow, **kwargs))
         if func.overloadpacket is aten.native_dropout:
             _, mask = func(*narrow, **kwargs)

@@ -6,7 +6,7 @@ import torch
 
 from pytest_inductor_accuracy.check.subject import Calls, Dimensions
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
 from pytest_inductor_accuracy.tensors.layouts import laid_out_like
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
@@ -17,6 +17,8 @@ CALLS_WITH_STATE = 4
 _BATCHES_AFTER_ONE = [3, 5]
 # Each row that is added to a batch is scaled down by this much more than the row before.
 _SHRINK_PER_ROW = 1 / 16
+# At each size, a CUDA graph's first call warms up and its second records. The third replays.
+_CALLS_BEFORE_REPLAY = 2
 
 
 def at_least(count: int, calls: Calls) -> Calls:
@@ -64,12 +66,42 @@ def further_calls(calls: Calls) -> Calls:
         raise ValueError("no input has a batch dimension")
     largest = max(calls, key=lambda inputs: batch_size(inputs) or 0)
     sizes = _BATCHES_AFTER_ONE if batches == [1] else [(batches[-1] + 1) | 1]
-    return [_grown(largest, batches[-1], size) for size in sizes]
+    return [with_batch(largest, size) for size in sizes]
 
 
-def _grown(inputs: Inputs, batch: int, size: int) -> Inputs:
-    """The same inputs in a larger batch, whose new rows are scaled copies of the given ones."""
-    grown = Copier().copy(inputs)
+def calls_to_replay(calls: Calls) -> Calls:
+    """The calls to add so that each size's CUDA graphs are replayed, on values they never saw."""
+    by_shapes: dict[tuple[torch.Size, ...], Calls] = defaultdict(list)
+    for inputs in calls:
+        by_shapes[tuple(tensor.shape for _, tensor in tensors_in(inputs))].append(inputs)
+    added: Calls = []
+    for alike in by_shapes.values():
+        added += [*at_least(_CALLS_BEFORE_REPLAY, alike)[len(alike) :], _with_new_values(alike[0])]
+    return added
+
+
+def _with_new_values(inputs: Inputs) -> Inputs:
+    """Lists of integers are left alone. They may be offsets, and a wrong one spoils the card."""
+    changed = Copier().copy(inputs)
+    tensors = {t for _, t in tensors_in(changed) if has_plain_storage(t) and 0 not in t.stride()}
+    is_new = False
+    for values in (tensor.data for tensor in tensors):
+        if values.is_floating_point() or values.is_complex():
+            new = values * (1 - _SHRINK_PER_ROW)
+        else:
+            new = values.roll(1, -1) if values.ndim > 1 else values
+        is_new |= not new.equal(values)
+        values.copy_(new)
+    if not is_new:
+        raise ValueError("no input has values that can be changed")
+    return changed
+
+
+def with_batch(inputs: Inputs, size: int) -> Inputs:
+    """The first rows of the batch, followed if need be by scaled copies of them."""
+    grown, batch = Copier().copy(inputs), batch_size(inputs)
+    if not batch:
+        raise ValueError("no input has a batch dimension")
     rows = torch.arange(size) % batch
     for tensor in {t for _, t in tensors_in(grown) if t.ndim and len(t) == batch}:
         data = tensor.data[rows.to(tensor.device)]

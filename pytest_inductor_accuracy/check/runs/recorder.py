@@ -39,9 +39,10 @@ def observe(
     forward: Callable[..., Any] | None = None,
     autocast: bool = True,
     after_step: Callable[[], None] = lambda: None,
+    other_seed: bool = False,
 ) -> Observation:
     """Make every call, through `forward` if given and otherwise to the model itself."""
-    seed_everything(subject.options.seed)
+    seed_everything(subject.options.seed ^ other_seed)
     training, model = subject.config.training, instance.model
     forward = model if forward is None else forward
     region = None

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from pytest_inductor_accuracy.check.blame import out_of_memory
 from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
 from pytest_inductor_accuracy.check.runs.observation import Observation
+from pytest_inductor_accuracy.check.runs.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
@@ -29,6 +30,8 @@ class Reference:
     nudged: Sequence[Observation] = ()
     # Whether the model casts below float32. Its reference then differs between float32 and AMP.
     has_casts: bool = False
+    # Whether a more precise run was given up because it drew other random numbers than eager.
+    replaces_blind_one: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,40 @@ class _Attempt:
     name: str
     # The dtype of the copied weights. With None they are shared, and widened as they are used.
     dtype: torch.dtype | None
-    # Whether every operator is forced to float64, whatever casts the model makes.
+    # Whether every operator is forced to the wide dtype, whatever casts the model makes.
     forced: bool
     device: torch.device | None = None
 
 
-def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Reference:
-    """The best reference that can be had."""
-    note = None
-    for attempt in _attempts(subject):
+def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], bool]) -> Reference:
+    """The best reference that can be had.
+
+    One that drew other numbers than eager is blind: the difference would count as eager's noise.
+    """
+    note, was_blind, random_dtypes = None, False, draws.dtypes
+    for attempt in _attempts(subject, bool(draws.made)):
+        if was_blind and attempt.dtype is not torch.float32:
+            continue
         name = attempt.name
         try:
-            mode = _mode(subject, random_dtypes) if attempt.forced else None
-            observation = _run(subject, attempt, mode)
+            mode = _mode(subject, attempt, random_dtypes) if attempt.forced else None
+            recorder = DrawRecorder(subject.device)
+            with recorder if draws.made else contextlib.nullcontext():
+                observation = _run(subject, attempt, mode)
+            if (operator := draws.first_other_than(recorder.draws)) and draws_matter():
+                if not was_blind:
+                    note = f"the {name} run drew other random numbers than eager, in {operator}"
+                was_blind = True
+                del observation
+                continue
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
                 note = "those operators have no fp64 kernel, and ran in float32"
             has_casts = mode is not None and mode.met_a_cast
             nudges = (1, -1) if mode and has_casts and mode.keeps_casts else ()
-            nudged = [_run(subject, attempt, _mode(subject, random_dtypes, n)) for n in nudges]
-            return Reference(observation, name, note, nudged, has_casts)
+            modes = [_mode(subject, attempt, random_dtypes, nudge) for nudge in nudges]
+            nudged = [_run(subject, attempt, each) for each in modes]
+            return Reference(observation, name, note, nudged, has_casts, was_blind)
         except Exception as error:
             # A full card leaves the host to try. A full host leaves nothing.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
@@ -65,29 +82,34 @@ def run_reference(subject: Subject, random_dtypes: Sequence[torch.dtype]) -> Ref
                 raised = f"the fp64 run raised {describe_error(error)}"
                 note = note or (str(error) if isinstance(error, BadWorkload) else raised)
         subject.device.release_memory()
-    return Reference(None, "eager", note)
+    return Reference(None, "eager", note, replaces_blind_one=was_blind)
 
 
-def _attempts(subject: Subject) -> Iterator[_Attempt]:
+def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:
     """The most precise first, and of two equally precise the one that needs less memory."""
-    if subject.device.has_fp64():
+    if subject.device.has_fp64:
         if subject.loaded.read_only_weights and not subject.config.training:
             yield _Attempt("fp64", None, forced=True)
         yield _Attempt("fp64", torch.float64, forced=True)
     if subject.device.type.is_accelerator:
         yield _Attempt("fp64 on cpu", torch.float64, forced=True, device=torch.device("cpu"))
-    if subject.device.has_fp64():
+    if subject.device.has_fp64:
         yield _Attempt("fp64 weights and inputs", torch.float64, forced=False)
     if subject.precision.compute != torch.float32:
+        if draws:  # Only a forced run draws in eager's dtypes.
+            yield _Attempt("float32", torch.float32, forced=True)
         yield _Attempt("float32", torch.float32, forced=False)
 
 
-def _mode(subject: Subject, random_dtypes: Sequence[torch.dtype], nudge: int = 0) -> Float64:
+def _mode(
+    subject: Subject, attempt: _Attempt, random_dtypes: Sequence[torch.dtype], nudge: int = 0
+) -> Float64:
     # Draws beyond the recorded ones come from a generator of the model's own.
     draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
     # A cast that a float32 model asks for is part of its meaning. In half precision, casts are
     # where the precision comes from.
-    return Float64(draws, keeps_casts=subject.precision.compute == torch.float32, nudge=nudge)
+    keeps_casts = subject.precision.compute == torch.float32
+    return Float64(draws, attempt.dtype or torch.float64, keeps_casts, nudge)
 
 
 def _run(subject: Subject, attempt: _Attempt, mode: Float64 | None) -> Observation:

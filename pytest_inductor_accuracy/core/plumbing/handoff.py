@@ -15,6 +15,8 @@ ANSWER = "answer"
 VARIATION = "variation"
 # An empty file, which the child makes once it departs from Inductor's stock build.
 FAST_BUILD = "fast_build"
+# An empty file, which says that the card refused an allocation, even if the cell then went on.
+CARD_WAS_FULL = "card_was_full"
 
 # Written by the child's keeper: the child's process id, the end of its output, and its exit code.
 PID = "pid"

@@ -4,7 +4,7 @@ import os
 
 _COMPILER_PREFIXES = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMO_", "TORCH_BISECT_"),
-    *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY"),
+    *("AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY", "TRITON_"),
 )
 # These are removed, because each would make a cell run in another way than its id says.
 _OVERRIDING = (
@@ -16,6 +16,8 @@ _OVERRIDING = (
 )
 _OVERRIDING_PREFIXES = ("TORCH_BISECT_", "TORCH_COMPILE_OVERRIDE_")
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+# Without this variable, Inductor keeps Triton's cache inside its own, which we look after.
+TRITON_CACHE_VARIABLE = "TRITON_CACHE_DIR"
 
 
 def ignored_variables() -> list[str]:
@@ -24,7 +26,7 @@ def ignored_variables() -> list[str]:
 
 def inherited_variables() -> dict[str, str]:
     """The compiler's settings that reach the cells."""
-    left_out = {*ignored_variables(), CACHE_VARIABLE}
+    left_out = {*ignored_variables(), CACHE_VARIABLE, TRITON_CACHE_VARIABLE, "TRITON_HOME"}
     return {
         name: value
         for name, value in sorted(os.environ.items())

@@ -24,7 +24,7 @@ def holds(folder: Path) -> bool:
 
 def locate(folder: Path, cell: Cell) -> Place | None:
     config = cell.config
-    if (config.device, config.backend) != ("xpu", "inductor"):
+    if config.device != "xpu" or not config.uses_inductor or config.bitwise:
         return None
     suite = SUITES[cell.suite].upstream_name or cell.suite
     paths = [folder / sub / f"inductor_{suite}_{config.mode}.csv" for sub in _SUBFOLDERS]

@@ -1,0 +1,157 @@
+"""`--bitwise`: further compiled runs, whose results must be equal bit for bit."""
+
+import dataclasses
+import textwrap
+import uuid
+from collections.abc import Iterator
+
+from pytest_inductor_accuracy.check.compare.bits import first_other_bits
+from pytest_inductor_accuracy.check.compare.comparison import Mismatch
+from pytest_inductor_accuracy.check.compare.pairing import without_state
+from pytest_inductor_accuracy.check.phases import CheckEnded, phase
+from pytest_inductor_accuracy.check.runs.eager import run_once
+from pytest_inductor_accuracy.check.runs.observation import (
+    Kind,
+    Leaf,
+    Observation,
+    Snapshot,
+    leaves_of,
+)
+from pytest_inductor_accuracy.check.runs.plan import batch_size, with_batch
+from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import UNPROVEN, Result, Status
+from pytest_inductor_accuracy.tensors import internals
+
+# A smaller batch is grown to this, so that there are at least two smaller ones to compare with.
+_LEAST_BATCH = 4
+
+
+def compare_bits(check: StrictCheck, passed: Result) -> Result:
+    """A failure keeps the counts of the pass, which rows may store."""
+    runs = _BitwiseRuns(check)
+    try:
+        mismatch = next(filter(None, runs.comparisons()), None)
+    except CheckEnded as ended:
+        raised = ended.result
+        notes = [*passed.notes, "the usual run passed; it was a run for --bitwise that raised"]
+        return dataclasses.replace(
+            passed, status=raised.status, reason=raised.reason, detail=raised.detail, notes=notes
+        )
+    result = dataclasses.replace(passed, notes=[*passed.notes, *runs.notes])
+    if mismatch is None:
+        return result
+    reason = dataclasses.replace(mismatch, step_name=check.subject.step_name).sentence
+    detail = f"{reason}\n{textwrap.indent(mismatch.evidence, '    ')}"
+    return dataclasses.replace(result, status=Status.FAIL_ACCURACY, reason=reason, detail=detail)
+
+
+class _BitwiseRuns:
+    """The cell's usual run serves for none of them: its kernels were watched, or were cached."""
+
+    def __init__(self, check: StrictCheck) -> None:
+        self._check = check
+        self._subject = check.subject
+        self.notes: list[str] = []
+
+    def comparisons(self) -> Iterator[Mismatch | None]:
+        """Each one makes its runs only when it is asked for."""
+        kinds = self._subject.config.bitwise
+        if kinds != ("batch",):
+            with internals.empty_caches():
+                key = uuid.uuid4().hex
+                first = self._run(self._subject, key)
+                warm = self._warm_run(key) if "warm" in kinds else None
+            if "rerun" in kinds:
+                with internals.empty_caches():
+                    again = self._run(self._subject)
+                yield first_other_bits(first, again, "when compiled again")
+            if warm is not None:
+                yield first_other_bits(first, warm, "from a warm cache")
+            if "eager" in kinds:
+                yield self._against_eager(first)
+        if "batch" in kinds:
+            with self._subject.device.batch_invariant_libraries():
+                mismatch = self._across_batches()
+            yield mismatch
+
+    def _warm_run(self, key: str) -> Observation:
+        internals.forget_loaded_code()
+        run = self._run(self._subject, key)
+        if not internals.graphs_from_cache():
+            self.notes.append(f"{UNPROVEN}the warm run found no graph in Inductor's cache")
+        return run
+
+    def _against_eager(self, run: Observation) -> Mismatch | None:
+        eager = self._check.eager
+        if self._subject.config.is_exported:
+            eager, run = without_state(eager), without_state(run)
+        return first_other_bits(eager, run, "than in eager")
+
+    def _across_batches(self) -> Mismatch | None:
+        subject, given = self._subject, self._subject.calls[0]
+        if not (batch := batch_size(given)):
+            self.notes.append(f"{UNPROVEN}no input has a batch dimension to vary")
+            return None
+        largest = max(batch, _LEAST_BATCH)
+        inputs = with_batch(given, largest)
+        whole = subject.with_calls([inputs])
+        eager = run_once(whole)
+        compiled = self._run(whole, by_row=True) if eager else []
+        compared = False
+        for size in (largest >> halvings for halvings in range(1, largest.bit_length())):
+            part = subject.with_calls([with_batch(inputs, size)])
+            in_eager = _same_rows(eager, run_once(part), largest, size)
+            if not leaves_of(in_eager[0]):
+                continue
+            compared, where = True, f"in a batch of {size} than in one of {largest}"
+            runs = _same_rows(compiled, self._run(part, by_row=True), largest, size)
+            if mismatch := first_other_bits(*runs, where):
+                if first_other_bits(*in_eager, where):
+                    self.notes.append("eager's bits also depend on the size of the batch")
+                return mismatch
+        if not compared:
+            self.notes.append(f"{UNPROVEN}eager gives no output by rows at two sizes of the batch")
+        return None
+
+    def _run(self, subject: Subject, key: str | None = None, by_row: bool = False) -> Observation:
+        """`by_row` asks Inductor to treat a row alike in any batch, if this torch can."""
+        settings = dict(subject.options.inductor_config)
+        if by_row and "batch_invariant" in internals.inductor_config_keys():
+            settings.setdefault("batch_invariant", True)
+        options = dataclasses.replace(
+            subject.options, kernel_check=False, graph_cache_key=key, inductor_config=settings
+        )
+        check = dataclasses.replace(
+            self._check, subject=dataclasses.replace(subject, options=options)
+        )
+        compiler = check.compiler()
+        subject.device.release_memory()
+        with phase(check.announce, "bitwise run", Status.FAIL_TO_RUN), compiler.active():
+            return check.run_compiled(compiler).observation
+
+
+def _same_rows(
+    whole: Observation, part: Observation, batch: int, rows: int
+) -> tuple[Observation, Observation]:
+    """Of the outputs that have a row for each sample, the rows that both runs have."""
+    firsts: Observation = []
+    seconds: Observation = []
+    for large, small in zip(whole, part, strict=False):
+        names = [
+            name
+            for name, leaf in large.leaves.items()
+            if leaf.kind is Kind.OUTPUT
+            and leaf.shape[:1] == (batch,)
+            and name in small.leaves
+            and small.leaves[name].shape == (rows, *leaf.shape[1:])
+        ]
+        for run, snapshot in ((firsts, large), (seconds, small)):
+            leaves = {name: _first_rows(snapshot.leaves[name], rows) for name in names}
+            run.append(Snapshot(leaves, frozenset()))
+    return firsts, seconds
+
+
+def _first_rows(leaf: Leaf, rows: int) -> Leaf:
+    numbers = leaf.value[:rows].flatten()
+    return Leaf(leaf.kind, str(numbers.dtype), numbers, (rows, *leaf.shape[1:]))

@@ -1,0 +1,39 @@
+"""Decides how cells share an accelerator's card. Most of a cell's time is spent compiling."""
+
+import re
+
+from pytest_inductor_accuracy.catalog.estimates import estimate_card_memory
+from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.execution.admission import Ticket
+
+RAN_ALONE = "it failed or ran out of memory beside other cells, and then had the card to itself"
+
+# The settings with which Inductor chooses kernels by timing them.
+_TUNING = re.compile(r"max_autotune|coordinate_descent|benchmark_(fusion|combo)", re.IGNORECASE)
+# NVIDIA's libraries raise these when they find no memory to start with.
+_CANNOT_START = re.compile(r"_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)")
+
+
+def share_for(job: Job, free_memory: int | None) -> float:
+    """The part of a card that the cell needs. With 1, it has the card to itself."""
+    config = job.cell.config
+    settings = {**job.inductor_config, **job.torch_config}
+    # A neighbour's kernels would spoil the timings.
+    tunes = config.max_autotune or any(on and _TUNING.search(key) for key, on in settings.items())
+    if tunes or not free_memory or not device_type(config.device).shares_cards:
+        return 1.0
+    return min(1.0, estimate_card_memory(job.cell) / free_memory)
+
+
+def most_at_once(ticket: Ticket) -> int | None:
+    """How many such cells the cards can hold. None for a cell that needs no card."""
+    is_on_card = device_type(ticket.device).is_accelerator
+    return ticket.cards * int(1 / ticket.share) if is_on_card else None
+
+
+def may_come_of_sharing(result: Result) -> bool:
+    """A card that takes only one process at a time gives the others an `infra_error`."""
+    suspect = result.status in (Status.OOM, Status.INFRA_ERROR)
+    return suspect or _CANNOT_START.search(result.reason) is not None
