@@ -22,6 +22,7 @@ configurations = st.builds(
     scale=st.sampled_from(["full", "small"]),
     protocol=st.sampled_from(["strict", "upstream"]),
     optimizer=st.sampled_from([None, "sgd", "adamw"]),
+    bitwise=st.sampled_from([(), ("rerun",), ("warm", "batch", "eager")]),
 )
 
 
@@ -44,11 +45,13 @@ def test_variants_stand_in_a_fixed_order():
         kv_cache=True,
         optimizer="adamw",
         explore=True,
+        export=True,
+        bitwise=("rerun", "batch"),
     )
     assert config.name == (
         "inference-float32-static-default-cpu-freezing-max_autotune-cudagraphs-channels_last"
         "-pretrained-threads1-batch64-backend_a_b_c-small-upstream-fullgraph"
-        "-kv_cache-adamw-explore"
+        "-export-kv_cache-adamw-explore-bitwise_rerun-bitwise_batch"
     )
 
 

@@ -73,7 +73,11 @@ def why_nothing_compiles(kind: str, wrapper: str, inductor_config: dict[str, Any
             device.synchronize()
     except Exception as error:
         why = result_of_exception(error, Status.FAIL_TO_RUN).reason
-        return f"Inductor cannot run any kernel on {kind} with the {wrapper} wrapper: {why}"
+        other = "--backend aot_eager" if wrapper == "default" else "--wrapper default"
+        return (
+            f"Inductor cannot run any kernel on {kind} with the {wrapper} wrapper: {why}. "
+            f"Mend that, or run with {other}"
+        )
     return None
 
 

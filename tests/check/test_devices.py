@@ -1,5 +1,6 @@
 """The cuda and xpu branches, with a stand-in for the hardware. Tensors stay on the CPU."""
 
+import importlib.util
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -8,9 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_inductor_accuracy.child.probe import describe_device
+from pytest_inductor_accuracy.child.cells import open_for_diagnosis, options_for
+from pytest_inductor_accuracy.child.probe import describe_device, why_nothing_compiles
+from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, DeviceType
+from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.diagnosis.trials import CardSpoilt, try_compiled
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn
 
@@ -24,7 +31,9 @@ def card(request, monkeypatch):
     module.device_count.return_value = 4
     module.get_device_name.return_value = "Stand-in 9000"
     module.get_rng_state.return_value = torch.zeros(8, dtype=torch.uint8)
-    module.get_device_properties.return_value = SimpleNamespace(has_fp64=True)
+    module.get_device_properties.return_value = SimpleNamespace(has_fp64=True, driver_version="9.1")
+    module.mem_get_info.side_effect = lambda card: ((70 - card) << 30, 80 << 30)
+    module.memory_stats.return_value = {}
     monkeypatch.setattr(Device, "_module", module)
     monkeypatch.setattr(Device, "target", torch.device("cpu"))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
@@ -35,16 +44,86 @@ def card(request, monkeypatch):
 def test_the_card_is_described(card):
     described = describe_device(card.kind)
     assert (described["cards"], described["platform"]["hardware"]) == (4, "Stand-in 9000")
+    assert described["free_memory"] == 67 << 30
+    name, version = ("cuda", torch.version.cuda) if card.kind == "cuda" else ("driver", "9.1")
+    assert described["platform"].get(name) == version
+    assert ("triton" in described["platform"]) == bool(importlib.util.find_spec("triton"))
     card.module.is_available.return_value = False
     assert f"no {card.kind} device" in describe_device(card.kind)["absent"]
 
 
-def test_the_assigned_card_runs_deterministically_without_tf32(card):
+def test_the_assigned_card_runs_without_tf32(card):
     with open_device(card.kind, card=2).activated():
         card.module.set_device.assert_called_once_with(2)
-        assert torch.are_deterministic_algorithms_enabled()
         assert not torch.backends.cudnn.allow_tf32
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+
+
+@pytest.mark.parametrize(
+    ("config", "eager", "compiled"),
+    [
+        ({}, "off", "off"),
+        ({"protocol": "upstream"}, "raises", "raises"),
+        ({"protocol": "upstream", "max_autotune": True}, "raises", "off"),
+        ({"bitwise": ("rerun",)}, "warns", "warns"),
+    ],
+    ids=str,
+)
+def test_deterministic_algorithms_are_on_only_where_bits_must_repeat(card, config, eager, compiled):
+    seen = []
+
+    @torch.compiler.disable
+    def note():
+        seen.append(["off", "warns", "raises"][torch.get_deterministic_debug_mode()])
+
+    result = check(lambda x: (note(), x.sin())[1], randn(3), device=card.kind, **config)
+    assert (result.status, seen[0], seen[-1]) == (Status.PASS, eager, compiled)
+
+
+def test_upstream_spares_some_models_deterministic_algorithms():
+    config = Configuration(device="cuda", protocol="upstream")
+    jobs = [Job(Cell("torchbench", model, config)) for model in ("resnet18", "alexnet")]
+    assert [options_for(job).is_deterministic for job in jobs] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+@pytest.mark.parametrize("protocol", ["strict", "upstream"])
+def test_max_autotune_times_its_kernels_on_a_card(card, protocol):
+    tuned = {"backend": "inductor", "max_autotune": True, "freezing": True, "protocol": protocol}
+    result = check(nn.Linear(32, 32), randn(8, 32), device="cuda", **tuned)
+    assert (result.status, result.counters["autotunings"] > 0) == (Status.PASS, True)
+
+
+def test_upstream_waits_for_an_exported_models_kernels(card):
+    card.module.synchronize.reset_mock()
+    exported = {"backend": "inductor", "export": True, "protocol": "upstream", "device": card.kind}
+    assert check(nn.Tanh(), randn(3), **exported).status is Status.PASS
+    before_the_last = [None] * (card.module.synchronize.call_count - 1)
+    card.module.synchronize.side_effect = [*before_the_last, RuntimeError("device-side assert")]
+    assert check(nn.Tanh(), randn(3), **exported).status is Status.FAIL_TO_RUN
+
+
+def test_a_diagnosis_makes_no_trial_on_a_card_that_is_spoilt(card):
+    job = Job(Cell("test_it.py", "model", Configuration(device=card.kind, backend="eager")))
+    with open_for_diagnosis(job, lambda job: Loaded(Workload(torch.sin, (randn(3),)))) as prepared:
+        assert try_compiled(prepared).result.status is Status.PASS
+        card.module.synchronize.side_effect = RuntimeError("an illegal memory access")
+        with pytest.raises(CardSpoilt):
+            try_compiled(prepared)
+
+
+def test_an_allocation_that_failed_is_noticed_even_if_it_was_caught(card):
+    assert not open_device(card.kind).ran_out_of_memory()
+    card.module.memory_stats.return_value = {"num_ooms": 1}
+    assert open_device(card.kind).ran_out_of_memory()
+
+
+def test_the_probe_builds_a_real_kernel_and_words_a_missing_toolchain(card):
+    assert why_nothing_compiles(card.kind, "default", {}) is None
+    missing = OSError("CUDA_HOME environment variable is not set")
+    with mock.patch("torch._inductor.graph.GraphLowering.codegen", side_effect=missing):
+        assert f"OSError: {missing}" in why_nothing_compiles(card.kind, "default", {})
 
 
 def test_autocast_is_the_devices_own(card, monkeypatch):

@@ -25,8 +25,8 @@ def admitted(tmp_path):
     queue = Queue(tmp_path, cores=2, memory=20 * GIB)
     with contextlib.ExitStack() as running:
 
-        def try_cell(gibibytes, device="cpu", cards=1):
-            ticket = Ticket("cell", gibibytes * GIB, device, cards)
+        def try_cell(gibibytes, device="cpu", cards=1, share=1.0):
+            ticket = Ticket("cell", gibibytes * GIB, device, cards, share)
             with contextlib.suppress(MustWait):
                 running.enter_context(queue.admit(ticket, refuse))
                 return ticket
@@ -62,10 +62,24 @@ def test_a_dead_workers_place_is_freed(admitted):
     assert admitted(10)
 
 
-def test_each_card_takes_one_cell(admitted):
+def test_a_cell_that_needs_a_whole_card_gets_a_free_one(admitted):
     assert admitted(1, "cuda")
     assert not admitted(1, "cuda")
     assert admitted(1, "cuda", cards=2).card == 1
+
+
+def test_cells_share_a_card_while_their_memory_fits(admitted):
+    first = admitted(1, "cuda", share=0.6)
+    assert not admitted(1, "cuda", share=0.5) and not admitted(1, "cuda", share=1.0)
+    assert not admitted.queue.has_had_company(first)
+    second = admitted(1, "cuda", share=0.4)
+    assert (second.card, *map(admitted.queue.has_had_company, (first, second))) == (0, True, True)
+
+
+def test_an_empty_card_is_used_before_one_is_shared(admitted):
+    tickets = [admitted(1, "cuda", cards=2, share=0.1) for _ in range(2)]
+    assert [ticket.card for ticket in tickets] == [0, 1]
+    assert not any(map(admitted.queue.has_had_company, tickets))
 
 
 def test_estimates_follow_the_model_and_the_mode():

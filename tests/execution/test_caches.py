@@ -112,6 +112,19 @@ def test_shared_runs_stay_within_their_limit(run, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.pt"))) == 1
 
 
+def test_runs_are_not_shared_across_drivers_or_with_cudagraphs(run):
+    run(job={"platform": {"driver": "580"}})
+    assert run(job={"platform": {"driver": "580"}}).reused
+    assert not run(job={"platform": {"driver": "590"}}).reused
+    assert not run(job={"platform": {"driver": "580"}}, cudagraphs=True).reused
+
+
+def test_cudagraphs_take_their_twins_kernel_figures_despite_their_further_calls(run):
+    assert run(backend="inductor", cudagraphs=True).kernel_coverage is None
+    assert run(backend="inductor").kernel_coverage == 1
+    assert run(backend="inductor", cudagraphs=True).kernel_coverage == 1
+
+
 def test_compiled_code_is_bounded_and_only_whole_files_are_kept(tmp_path):
     caches = Caches(tmp_path, limit=25)
     for age, name in enumerate(("whole", "torn", "old")):

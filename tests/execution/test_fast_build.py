@@ -68,6 +68,17 @@ def test_both_builds_give_the_same_bits_and_no_kernel_is_built_twice(tmp_path):
     assert sum('optimize("O1")' in text for text in sources) == 1
 
 
+def test_two_kernels_are_built_as_one_unit_and_checked(project):
+    cache = project.folder / "cache"
+    run = project.run(
+        project.models(TWO_KERNELS + NET), *ONE_CELL, TORCHINDUCTOR_CACHE_DIR=str(cache)
+    )
+    (record,) = run.records
+    assert (record["status"], record["fast_build"], record["kernel_coverage"]) == ("pass", True, 1)
+    sources = [path.read_text() for path in cache.rglob("*.main.cpp")]
+    assert max(len(set(re.findall(r"#define kernel (\w+)", text))) for text in sources) == 2
+
+
 def test_no_fault_of_the_fast_build_decides_a_verdict(project):
     file = project.models(
         TWO_KERNELS

@@ -195,3 +195,19 @@ def test_a_field_of_another_type_is_read_or_named_with_its_line(tmp_path, capsys
     results.write_text(json.dumps(line | {"reason": None}))
     assert run("report", results.parent) == 2
     assert "reason" in capsys.readouterr().err
+
+
+def test_merged_shards_get_the_file_names_that_torch_xpu_ops_reads(project):
+    config = {"device": "xpu", "dtype": "amp_bf16", "mode": "training"}
+    save(project.folder / "shards/1", record("dla102", "fail_accuracy", config=config))
+    dynamic = record("dpn107", config=config | {"shape": "dynamic", "scale": "small"})
+    save(project.folder / "shards/2", record("dpn107", config=config), dynamic)
+    assert project.report("shards", "--output=merged").code == 0
+    folder = project.folder / "merged/xpu-ops-csv"
+    name = "inductor_timm_models_amp_bf16_training_xpu_accuracy.csv"
+    assert sorted(folder.glob("*/*")) == [
+        folder / "dynamic-default-small" / name,
+        folder / "static-default" / name,
+    ]
+    rows = [line.split(",")[:4] for line in (folder / "static-default" / name).read_text().split()]
+    assert rows[1:] == [["xpu", "dla102", "0", "fail_accuracy"], ["xpu", "dpn107", "0", "pass"]]

@@ -112,7 +112,9 @@ VALUES = {
         lambda t: t.abs().clamp(min=0.5 if _is_float(t) else 1),
     ),
     "all zero": Recipe(_is_plain, torch.zeros_like),
-    "all equal": Recipe(_is_plain, lambda t: t.flatten()[t.real.double().argmax()].expand(t.shape)),
+    "all equal": Recipe(
+        _is_plain, lambda t: t.flatten()[t.real.cpu().double().argmax()].expand(t.shape)
+    ),
     "times 1e4": _scaled(1e4),
     "plus 1000": Recipe(_is_float, lambda t: t + 1000),
     "times 1e-9": _scaled(1e-9),

@@ -160,9 +160,8 @@ class _StateWatcher:
             is_weight = isinstance(value, torch.nn.Parameter)
             if is_weight and not self._watch_weights:
                 continue
-            given = self._given.get(path)
-            if is_weight and given is not None and _equal(value, given):
-                leaves = {path: make_tensor_leaf(Kind.STATE, given.detach(), copy=False)}
+            if is_weight and (unchanged := self._as_given(path, value)):
+                leaves = {path: unchanged}
             else:
                 leaves = dict(make_leaves(Kind.STATE, value, path))
             for name, leaf in leaves.items():
@@ -175,6 +174,13 @@ class _StateWatcher:
                 current[name] = leaf
         self._last = current
         return current
+
+    def _as_given(self, path: str, weight: torch.Tensor) -> Leaf | None:
+        given = self._given.get(path)
+        with internals.plain_eager():  # The reference would widen it, on a card without fp64 too.
+            if given is None or not _equal(weight, given):
+                return None
+            return make_tensor_leaf(Kind.STATE, given.detach(), copy=False)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in self._values() if isinstance(value, torch.Tensor)}

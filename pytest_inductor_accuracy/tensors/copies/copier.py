@@ -109,12 +109,12 @@ class Copier:
             raise NotImplementedError("a tensor's memory has been freed")
         tensor = tensor.detach()
         if not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
-            return tensor.to(device=device, dtype=dtype, copy=True)
+            return _copy_as(tensor, device, dtype)
         storage = tensor.untyped_storage()
         key = (storage.data_ptr(), tensor.dtype)
         if key not in self._storages:
             whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
-            self._storages[key] = whole.to(device=device, dtype=dtype, copy=True)
+            self._storages[key] = _copy_as(whole, device, dtype)
         # Use set_() rather than a view, because Dynamo would trace a view through its base tensor.
         return torch.empty(0, dtype=dtype, device=device).set_(
             self._storages[key].untyped_storage(),
@@ -195,3 +195,9 @@ def dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         if name not in vars(dressed):
             vars(dressed)[name] = copy.copy(value)
     return dressed
+
+
+def _copy_as(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if device.type == "cpu" and not tensor.is_cpu:  # The card may lack the dtype.
+        return tensor.to(device).to(dtype)
+    return tensor.to(device, dtype, copy=True)
