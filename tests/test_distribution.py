@@ -60,3 +60,10 @@ def test_an_installed_copy_reads_its_shipped_rows(project, tmp_path_factory, sou
     assert result.records[0]["expected"] == "pass"
     assert result.records[0]["expected_from"].startswith(str(site.resolve()))
     assert "(shipped)" in result.output
+
+
+def test_the_example_workflow_installs_the_plugin_and_not_the_users_repository():
+    workflow = (CHECKOUT / "examples/nightly.yml").read_text()
+    installs = [line for line in workflow.splitlines() if "run: pip install" in line]
+    assert len(installs) == 2
+    assert all("PLUGIN" in line and "." not in line.split() for line in installs)

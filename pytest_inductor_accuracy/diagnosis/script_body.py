@@ -195,15 +195,11 @@ class _Reproduction:
         torch.manual_seed(self.settings["seed"])
 
     def compile(self, model: _Any, calls: list[_Any], own: _Any) -> _Any:
-        backend, shapes = self.settings["backend"], torch.export.ShapesCollection()
-        for inputs in calls:
-            for name, tensor in _checks_leaves.tensors_in(inputs, "inputs"):
-                dims = self.settings["dynamic"].get(name, [])
-                if self.settings["exported"]:
-                    shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
-                else:
-                    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+        backend, dynamic = self.settings["backend"], self.settings["dynamic"]
         if not self.settings["exported"]:
+            for inputs in calls:
+                for name, tensor in _checks_leaves.tensors_in(inputs, "inputs"):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dynamic.get(name, []))
             if own or self.settings["arrives_compiled"]:
                 return _checks_program.compiled_by(own, model) if own else model
             backend = _pkgutil.resolve_name(backend) if ":" in backend else backend
@@ -212,8 +208,11 @@ class _Reproduction:
 
         def exported(*args: _Any, **kwargs: _Any) -> _Any:
             sizes = [t.shape for _, t in _checks_leaves.tensors_in((args, kwargs))]
-            key = "" if self.settings["dynamic"] else str(sizes)
+            key = "" if dynamic else str(sizes)
             if key not in packages:
+                shapes = torch.export.ShapesCollection()
+                for name, tensor in _checks_leaves.tensors_in(kwargs or args, "inputs"):
+                    shapes[tensor] = dict.fromkeys(dynamic.get(name, []), torch.export.Dim.AUTO)
                 program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
                 packages[key] = program.module()
                 if self.settings["exported"] == "aoti":

@@ -27,6 +27,7 @@ from pytest_inductor_accuracy.tensors.calls import as_given, invoke, reachable_f
 DEFAULT_RECOMPILE_LIMIT = 8
 
 _LONGEST_REASON = 300
+_LONGEST_GUARD = 200
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, PACKAGE_FOLDER)
 
 
@@ -129,6 +130,25 @@ def compiling_backward(backend: Any) -> contextlib.AbstractContextManager[None]:
     compiler = functools.partial(torch.compile, backend=backend)
     dynamic = not torch._dynamo.config.assume_static_by_default
     return torch._dynamo.compiled_autograd._enable(compiler, dynamic, False)
+
+
+def quick_validation() -> contextlib.AbstractContextManager[Any]:
+    """Keep translation validation from spending hours on the text of its guards.
+
+    torch writes each one out for a debug log, even if that is off, and repeats every shared term.
+    Z3's own notation names such terms once, so long guards are given in that.
+    """
+    from torch.fx.experimental import _config, validator
+
+    if not _config.translation_validation or not hasattr(validator, "z3str"):
+        return contextlib.nullcontext()
+    in_full = validator.z3str
+
+    def as_text(guard: Any) -> str:
+        short = str(guard.sexpr())
+        return short if len(short) > _LONGEST_GUARD else in_full(guard)
+
+    return mock.patch.object(validator, "z3str", as_text)
 
 
 def most_compiled_function() -> tuple[str, int]:

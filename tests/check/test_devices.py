@@ -17,7 +17,9 @@ from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, DeviceType
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.trials import CardSpoilt, try_compiled
+from pytest_inductor_accuracy.tensors import flags
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn
 
@@ -111,6 +113,19 @@ def test_a_diagnosis_makes_no_trial_on_a_card_that_is_spoilt(card):
         card.module.synchronize.side_effect = RuntimeError("an illegal memory access")
         with pytest.raises(CardSpoilt):
             try_compiled(prepared)
+
+
+def test_a_diagnosis_script_takes_the_cells_card_flags_and_generator(card, monkeypatch):
+    monkeypatch.setattr(torch, card.kind, card.module)
+    settings = {"device": card.kind, "card": 6, "deterministic": True, "torch_config": {}}
+    script = script_body._Reproduction(settings | {"threads": torch.get_num_threads()}, "", None)
+    with flags.repeatable_libraries(), flags.deterministic_algorithms(False):
+        script.set_flags()
+        assert torch.are_deterministic_algorithms_enabled()
+    card.module.set_device.assert_called_once_with(2)  # This machine has only four.
+    before = script.random_state()
+    card.module.get_rng_state.return_value = torch.ones(8, dtype=torch.uint8)
+    assert script.random_state() != before
 
 
 def test_an_allocation_that_failed_is_noticed_even_if_it_was_caught(card):

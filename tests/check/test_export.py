@@ -1,9 +1,12 @@
 """--export, and translation validation: the checks of what comes before any kernel."""
 
+import functools
 from unittest import mock
 
 import pytest
 import sympy
+import z3
+from torch.fx.experimental import validator
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pytest_inductor_accuracy.child import probe
@@ -13,6 +16,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
+from pytest_inductor_accuracy.tensors import dynamo, internals
 from tests.checking import Stateful, check, compiling, mlp, randn
 
 EXPORT = {"export": True, "backend": "inductor"}
@@ -60,3 +64,12 @@ def test_translation_validation_without_z3_is_refused():
     assert probe.find_option_problem([], VALIDATION, []) is None
     with mock.patch.dict("sys.modules", z3=None):
         assert "pip install z3-solver" in probe.find_option_problem([], VALIDATION, [])
+
+
+def test_a_guard_with_many_shared_terms_is_written_out_briefly():
+    size = z3.Int("s0")
+    shared = functools.reduce(lambda term, _: z3.If(term > 1, term, -term), range(6), size)
+    with internals.patched_settings(VALIDATION), dynamo.quick_validation():
+        assert validator.z3str(size > 3) == "(> s0 3)"
+        brief = validator.z3str(shared > 3)
+    assert 10 * len(brief) < len(validator.z3str(shared > 3))

@@ -245,3 +245,20 @@ def test_a_trigger_is_named_even_for_a_crash_and_the_script_replays_it(project):
     assert "trigger: " in dies["reason"] and "input 0 all zero" in dies["reason"]
     assert wrong["diagnosis"]["stage"] == "the backend vendor:backend"
     assert wrong["diagnosis"]["script_fails"] and dies["diagnosis"]["script_fails"]
+
+
+@pytest.mark.slow
+def test_a_wrong_export_at_dynamic_sizes_gets_its_stage_and_a_script(project):
+    file = project.models("""
+    @accuracy_model(shape="dynamic")
+    def net():
+        import torch
+        wrong = lambda x: x.sin() * (1.01 if torch.compiler.is_compiling() else 1)
+        return Workload(wrong, (torch.randn(4, 3),))
+    """)
+    (record,) = project.run(file, "--export", "--diagnose").records
+    assert record["id"].endswith("dynamic-default-cpu-export")
+    assert (record["diagnosis"]["stage"], record["diagnosis"]["script_fails"]) == (
+        "torch.export",
+        True,
+    )

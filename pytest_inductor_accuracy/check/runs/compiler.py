@@ -103,6 +103,7 @@ class Compiler:
             enter = patches.enter_context
             enter(internals.fresh_compiler(self.inductor_settings(), self._cache_tag()))
             enter(internals.patched_settings(self._options.torch_config))
+            enter(dynamo.quick_validation())
             if self.audit:
                 enter(self.audit.installed(self._reuses_graphs()))
             enter(claims.counting(self._config))
