@@ -19,7 +19,7 @@ def unproven(result):
 
 
 def test_max_autotune_that_tuned_nothing_says_so_in_the_result_and_the_summary():
-    result = check(mlp(), randn(4, 8), backend="inductor", max_autotune=True)
+    result = check(nn.Tanh(), randn(4, 8), backend="inductor", max_autotune=True)
     (note,) = unproven(result)
     assert note.startswith("max-autotune tuned nothing") and "--freezing" in note
     lines = "\n".join(summary(Findings([record("mlp", notes=result.notes)])))
@@ -125,10 +125,10 @@ def test_equal_draws_keep_the_fp64_reference():
 
 def test_without_weights_the_replacement_gets_its_noise_from_the_inputs():
     def noisy(x):
-        x = x + torch.rrelu(-x.abs(), training=True)
+        x = x * fused_mask(x, 0.1)
         return ((x * 3).sin() * 5).cos()
 
-    result = check(noisy, randn(2000), dtype="bfloat16", backend="inductor")
+    result = check(noisy, randn(2, 4, 16, 16), dtype="bfloat16", backend="inductor")
     assert (result.status, result.reference) == (Status.PASS, "eager"), result.detail
 
 
