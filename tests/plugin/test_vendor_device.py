@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from pytest_inductor_accuracy.execution.resources import usable_cores
 from tests.conftest import CHECKOUT
 
 ACME = ("--device=acme", "--shape=static", "--backend=aot_eager")
@@ -102,6 +103,7 @@ def test_a_diagnosis_on_the_device_draws_from_its_generator(project):
     assert (mended.returncode, mended.stdout.split("\n")[-2]) == (0, "compiled agrees with eager")
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="each running cell needs a physical core")
 def test_cells_share_a_card_and_one_that_runs_out_is_tried_alone(project):
     run = project.run(project.models(MEETING), *ACME, "-n2", ACME_MEMORY=str(80 << 30))
     assert run.code == 0
