@@ -8,6 +8,7 @@ from pytest_inductor_accuracy.core.configuration import (
     SWITCHES,
     Configuration,
     multiply,
+    parse_axis,
 )
 from pytest_inductor_accuracy.core.errors import InputError
 from tests.seeded import given, st
@@ -78,3 +79,10 @@ def test_the_decorator_checks_its_keywords_and_function():
         accuracy_model(multiplier=float("inf"))
     with pytest.raises(TypeError, match="decorates a function"):
         accuracy_model(Workload)
+
+
+def test_all_stands_beside_other_devices_and_is_suggested():
+    assert parse_axis("device", "NPU, all") == ("cpu", "cuda", "xpu", "npu")
+    assert parse_axis("device", "mps,cpu") == ("mps", "cpu")
+    with pytest.raises(InputError, match="Did you mean all"):
+        parse_axis("dtype", "al")

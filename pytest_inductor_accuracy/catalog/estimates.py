@@ -19,9 +19,9 @@ SIZES_FILE = Path(__file__).with_name("sizes.csv")
 _MIB = 1 << 20
 _TORCH_AND_COMPILERS = 1200
 _UNKNOWN_MODEL = 800
+_UNKNOWN_MODEL_TRAINING_FACTOR = 2
 # On a card, the allocator's fragments and the libraries' workspaces come on top of the tensors.
 _CARD_OVERHEAD_FACTOR = 2
-_UNKNOWN_MODEL_TRAINING_FACTOR = 2
 
 # Memory for weights, in copies of the float32 weights.
 _COPIES_IN_TRAINING = 11.0

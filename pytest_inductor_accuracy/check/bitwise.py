@@ -1,13 +1,12 @@
 """`--bitwise`: further compiled runs, whose results must be equal bit for bit."""
 
 import dataclasses
-import textwrap
 import uuid
 from collections.abc import Iterator
 
 from pytest_inductor_accuracy.check.compare.bits import first_other_bits
 from pytest_inductor_accuracy.check.compare.comparison import Mismatch
-from pytest_inductor_accuracy.check.compare.pairing import without_state
+from pytest_inductor_accuracy.check.compare.verdict import list_mismatches
 from pytest_inductor_accuracy.check.phases import CheckEnded, phase
 from pytest_inductor_accuracy.check.runs.eager import run_once
 from pytest_inductor_accuracy.check.runs.observation import (
@@ -41,8 +40,8 @@ def compare_bits(check: StrictCheck, passed: Result) -> Result:
     result = dataclasses.replace(passed, notes=[*passed.notes, *runs.notes])
     if mismatch is None:
         return result
-    reason = dataclasses.replace(mismatch, step_name=check.subject.step_name).sentence
-    detail = f"{reason}\n{textwrap.indent(mismatch.evidence, '    ')}"
+    mismatch = dataclasses.replace(mismatch, step_name=check.subject.step_name)
+    reason, detail = mismatch.sentence, list_mismatches([mismatch])
     return dataclasses.replace(result, status=Status.FAIL_ACCURACY, reason=reason, detail=detail)
 
 
@@ -69,7 +68,7 @@ class _BitwiseRuns:
             if warm is not None:
                 yield first_other_bits(first, warm, "from a warm cache")
             if "eager" in kinds:
-                yield self._against_eager(first)
+                yield first_other_bits(*self._check.beside_eager(first), "than in eager")
         if "batch" in kinds:
             with self._subject.device.batch_invariant_libraries():
                 mismatch = self._across_batches()
@@ -81,12 +80,6 @@ class _BitwiseRuns:
         if not internals.graphs_from_cache():
             self.notes.append(f"{UNPROVEN}the warm run found no graph in Inductor's cache")
         return run
-
-    def _against_eager(self, run: Observation) -> Mismatch | None:
-        eager = self._check.eager
-        if self._subject.config.is_exported:
-            eager, run = without_state(eager), without_state(run)
-        return first_other_bits(eager, run, "than in eager")
 
     def _across_batches(self) -> Mismatch | None:
         subject, given = self._subject, self._subject.calls[0]

@@ -39,11 +39,10 @@ from pytest_inductor_accuracy.check.phases import (
 )
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
 from pytest_inductor_accuracy.check.runs.eager import (
-    input_scalings,
     run_eager_twice,
     run_jittered,
-    run_on_scaled_inputs,
     run_once,
+    runs_on_scaled_inputs,
 )
 from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights
 from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
@@ -147,11 +146,15 @@ class StrictCheck:
         note = "no kernel was checked, and no checked cell of the default wrapper has these bits"
         return KernelReport(notes=[note])
 
-    def compare(self, compiled: CompiledRun) -> Comparison:
-        eager, run = self.eager, compiled.observation
+    def beside_eager(self, run: Observation) -> tuple[Observation, Observation]:
+        """Eager's run and this compiled one, as far as they can be compared."""
         if self.subject.config.is_exported:
             # An exported model keeps its state to itself. It shows only in later outputs.
-            eager, run = without_state(eager), without_state(run)
+            return without_state(self.eager), without_state(run)
+        return self.eager, run
+
+    def compare(self, compiled: CompiledRun) -> Comparison:
+        eager, run = self.beside_eager(compiled.observation)
         measurements = measure(pair_with_targets(self.targets, run))
         assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
         comparison = word_comparison(eager, run, assessments, self.subject.step_name)
@@ -221,8 +224,8 @@ def prepare_strict(
     noise = Noise(targets, runs.second, reference.nudged)
     if reference.replaces_blind_one and not jitterable_weights(subject.model):
         # Eager shows no noise against itself, and here there is no weight to move.
-        for steps in input_scalings(subject):
-            noise.add_other_inputs(run_on_scaled_inputs(subject, steps), with_integers=False)
+        for scaled in runs_on_scaled_inputs(subject):
+            noise.add_other_inputs(scaled, with_integers=False)
     return StrictCheck(
         subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
     )

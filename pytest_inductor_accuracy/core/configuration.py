@@ -165,10 +165,13 @@ class Configuration:
 
 
 def parse_value(axis: str, word: str) -> str:
+    name = word.strip().lower()
+    return name if _may_be_a_device(axis, name) else parse_choice(axis, word, AXIS_CHOICES[axis])
+
+
+def _may_be_a_device(axis: str, name: str) -> bool:
     """Only torch knows which devices there are, so any name will do for one here."""
-    if axis == "device" and _DEVICE_NAME.fullmatch(name := word.strip().lower()):
-        return name
-    return parse_choice(axis, word, AXIS_CHOICES[axis])
+    return axis == "device" and _DEVICE_NAME.fullmatch(name) is not None
 
 
 def parse_choice(what: str, word: str, choices: Sequence[str]) -> str:
@@ -192,10 +195,10 @@ def parse_choices(what: str, given: str | Iterable[str], choices: Sequence[str])
 def parse_axis(axis: str, given: str | Iterable[str]) -> tuple[str, ...]:
     """`all` stands for the values in `AXES`. Others may be named beside it."""
     words = split_list(given)
-    if not words:
-        raise InputError(f"no {axis} given. Choose from {', '.join(AXIS_CHOICES[axis])}.")
-    named = [parse_value(axis, word) for word in words if word.lower() != "all"]
-    return tuple(dict.fromkeys([*AXES[axis], *named] if len(named) < len(words) else named))
+    asked = [word.lower() for word in words]
+    devices = [name for name in asked if _may_be_a_device(axis, name) and name != "all"]
+    named = parse_choices(axis, words, list(dict.fromkeys([*AXIS_CHOICES[axis], *devices])))
+    return tuple(value for value in named if value != AS_GIVEN or AS_GIVEN in asked)
 
 
 def parse_bitwise(given: Iterable[str]) -> tuple[str, ...]:

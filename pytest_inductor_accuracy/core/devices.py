@@ -13,7 +13,7 @@ class DeviceType:
     """A type of device, under the name that torch gives it."""
 
     name: str
-    # An accelerator has cards with their own memory. Its cells each get a card, and are not forked.
+    # An accelerator has cards with their own memory. Its cells run on one, and are not forked.
     is_accelerator: bool = True
     # Whether `--device all` includes it.
     is_in_all: bool = False

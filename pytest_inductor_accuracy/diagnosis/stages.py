@@ -42,14 +42,10 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
     `found` is called with each answer, and a later answer replaces an earlier one.
     """
     config = check.subject.config
-    if config.export:
-        suspect(_EXPORT)
-        if try_compiled(check).repeats(failure):
-            found(_EXPORT)
-        return
-    if config.backend != "inductor":
+    if not config.uses_inductor:
         named = _STAGES.get(config.backend, f"the backend {config.backend}")
-        for backend, name in (("eager", _STAGES["eager"]), (config.backend, named)):
+        behind_dynamo = [("eager", _STAGES["eager"]), (config.backend, named)]
+        for backend, name in [(config.backend, _EXPORT)] if config.export else behind_dynamo:
             suspect(name)
             if try_compiled(check, backend=backend).repeats(failure):
                 found(name)

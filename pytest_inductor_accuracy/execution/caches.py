@@ -111,7 +111,7 @@ class Caches:
                 del files[path]
         kept = evict_oldest(files, self._limit)
         self._drop_incomplete(map(self._name, before.difference(kept)))
-        write_json(self._inventory, {self._name(p): _stamp(files[p]) for p in kept if p.exists()})
+        write_json(self._inventory, {self._name(path): _stamp(files[path]) for path in kept})
         for leftover in (*kills, *self.runs.glob("*.lock"), *self.runs.glob("*.tmp")):
             leftover.unlink(missing_ok=True)
 

@@ -11,7 +11,7 @@ from pytest_inductor_accuracy.execution.admission import Ticket
 RAN_ALONE = "it failed or ran out of memory beside other cells, and then had the card to itself"
 
 # The settings with which Inductor chooses kernels by timing them.
-_TUNING = re.compile(r"max_autotune|coordinate_descent|benchmark_(fusion|combo)", re.IGNORECASE)
+_TUNING = re.compile(r"max_autotune|coordinate_descent|benchmark_(fusion|combo)")
 # NVIDIA's libraries raise these when they find no memory to start with.
 _CANNOT_START = re.compile(r"_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)")
 

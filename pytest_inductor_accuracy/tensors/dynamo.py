@@ -133,7 +133,7 @@ def compiling_backward(backend: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def quick_validation() -> contextlib.AbstractContextManager[Any]:
-    """Keep translation validation from spending hours on the text of its guards.
+    """Keep translation validation from taking exponential time over the text of its guards.
 
     torch writes each one out for a debug log, even if that is off, and repeats every shared term.
     Z3's own notation names such terms once, so long guards are given in that.

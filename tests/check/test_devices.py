@@ -141,6 +141,19 @@ def test_the_probe_builds_a_real_kernel_and_words_a_missing_toolchain(card):
         assert f"OSError: {missing}" in why_nothing_compiles(card.kind, "default", {})
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch for CUDA")
+def test_cublas_splits_no_sum_while_batches_are_compared():
+    def settings():
+        cuda = torch.backends.cuda
+        splits = cuda.matmul.allow_bf16_reduced_precision_reduction_split_k
+        return splits, cuda.preferred_blas_library().name
+
+    before = settings()
+    with open_device("cuda").batch_invariant_libraries():
+        assert settings() == (False, "Cublaslt")
+    assert settings() == before != (False, "Cublaslt")
+
+
 def test_autocast_is_the_devices_own(card, monkeypatch):
     monkeypatch.setattr(torch, "autocast", mock.MagicMock())
     with open_device(card.kind).autocast(torch.float16):

@@ -17,7 +17,7 @@ def with_comparison(result: Result, comparison: Comparison) -> Result:
         result,
         status=Status.FAIL_ACCURACY if mismatches else Status.PASS,
         reason=mismatches[0].sentence if mismatches else "",
-        detail=_list_mismatches(mismatches),
+        detail=list_mismatches(mismatches),
         notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
         resolution=comparison.resolution,
         margin=comparison.margin,
@@ -51,7 +51,7 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
     return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 
 
-def _list_mismatches(mismatches: Sequence[Mismatch]) -> str:
+def list_mismatches(mismatches: Sequence[Mismatch]) -> str:
     lines = []
     for mismatch in mismatches[:_MISMATCHES_SHOWN]:
         lines += [mismatch.sentence, *(f"    {line}" for line in mismatch.evidence.splitlines())]

@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.check.compare.comparison import Comparison, Findin
 from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
 from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
 from pytest_inductor_accuracy.check.explore.conditioning import most_noise, noise_of
-from pytest_inductor_accuracy.check.runs.eager import input_scalings, run_on_scaled_inputs
+from pytest_inductor_accuracy.check.runs.eager import runs_on_scaled_inputs
 from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
 from pytest_inductor_accuracy.core.result import Result
@@ -67,8 +67,8 @@ def is_excused(
         # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
         # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
         with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})
-        for steps in input_scalings(check.subject):
-            check.noise.add_other_inputs(run_on_scaled_inputs(check.subject, steps), with_integers)
+        for scaled in runs_on_scaled_inputs(check.subject):
+            check.noise.add_other_inputs(scaled, with_integers)
         failed = check.compare(run)
     compiled, most = leaves_of(run.observation), most_noise(check, plain)
     room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF

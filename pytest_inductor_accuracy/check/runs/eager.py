@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +20,8 @@ from pytest_inductor_accuracy.check.runs.observation import (
 from pytest_inductor_accuracy.check.runs.plan import (
     CALLS_WITH_STATE,
     at_least,
-    calls_to_replay,
     further_calls,
+    with_replays,
 )
 from pytest_inductor_accuracy.check.runs.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.check.runs.recorder import observe
@@ -34,6 +36,7 @@ from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 log = logging.getLogger(__name__)
 
+# By how many rounding steps the inputs are scaled, in each of the runs that sample their effect.
 _SCALINGS_IN_FLOAT32 = (1, -2, 3, -5, 8, -13)
 _SCALINGS_IN_HALF = (1, -1, 2, -2)
 
@@ -60,7 +63,8 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
             usual_calls = len(subject.calls)
             # A variation's calls are final, and a program makes its own later ones.
             if given.config.cudagraphs and given.dynamic is None and not given.workload.program:
-                subject, first = _run_with_replays(subject, notes)
+                refusal = f"{UNPROVEN}no call with new inputs could be made"
+                subject, first = _run_longer(subject, with_replays, refusal, notes)
     except CheckEnded as ended:
         if not given.config.training and "does not require grad" in ended.result.reason:
             ended.result.notes.append("inference runs without gradients; choose the mode training")
@@ -110,13 +114,14 @@ def run_once(
         return []
 
 
-def input_scalings(subject: Subject) -> tuple[int, ...]:
-    """By how many rounding steps to scale the inputs, in each run that samples their effect."""
-    return _SCALINGS_IN_FLOAT32 if subject.precision.compute == torch.float32 else _SCALINGS_IN_HALF
+def runs_on_scaled_inputs(subject: Subject) -> Iterator[Observation]:
+    """Samples of what a few rounding steps in the float inputs do. Without any, they are empty."""
+    in_float32 = subject.precision.compute == torch.float32
+    for steps in _SCALINGS_IN_FLOAT32 if in_float32 else _SCALINGS_IN_HALF:
+        yield _run_on_scaled_inputs(subject, steps)
 
 
-def run_on_scaled_inputs(subject: Subject, steps: int) -> Observation:
-    """With every float input scaled by this many rounding steps. It is empty if there is none."""
+def _run_on_scaled_inputs(subject: Subject, steps: int) -> Observation:
     calls = Copier().copy(subject.calls)
     floats = [t for _, t in tensors_in(calls) if t.is_floating_point() and has_plain_storage(t)]
     # Each storage is scaled once and as a whole, since inputs may overlap or be expanded.
@@ -152,12 +157,9 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
         and len(first) < CALLS_WITH_STATE
         and not given.workload.program
     ):
-        longer = subject.with_calls(at_least(CALLS_WITH_STATE, subject.calls))
-        try:
-            return longer, _run(longer), notes
-        except Exception as error:
-            notes.append(f"its state changes, but it takes no more calls ({describe_error(error)})")
-            first = _run(subject)  # The random generators must be left as a whole run leaves them.
+        lengthen = functools.partial(at_least, CALLS_WITH_STATE)
+        refusal = "its state changes, but it takes no more calls"
+        subject, first = _run_longer(subject, lengthen, refusal, notes)
     return subject, first, notes
 
 
@@ -182,12 +184,16 @@ def _plan_sizes_and_run(
     return subject, _run(subject, state=state), notes
 
 
-def _run_with_replays(subject: Subject, notes: list[str]) -> tuple[Subject, Observation]:
+def _run_longer(
+    subject: Subject, lengthen: Callable[[Calls], Calls], refusal: str, notes: list[str]
+) -> tuple[Subject, Observation]:
+    """If the further calls cannot be made, `refusal` is noted and the calls stay as they were."""
     try:
-        longer = subject.with_calls([*subject.calls, *calls_to_replay(subject.calls)])
+        longer = subject.with_calls(lengthen(subject.calls))
         return longer, _run(longer)
     except Exception as error:
-        notes.append(f"{UNPROVEN}no call with new inputs could be made ({describe_error(error)})")
+        notes.append(f"{refusal} ({describe_error(error)})")
+        # The random generators must be left as a whole run leaves them.
         return subject, _run(subject)
 
 

@@ -19,6 +19,7 @@ _BATCHES_AFTER_ONE = [3, 5]
 _SHRINK_PER_ROW = 1 / 16
 # At each size, a CUDA graph's first call warms up and its second records. The third replays.
 _CALLS_BEFORE_REPLAY = 2
+_SCALE_IN_REPLAY = 15 / 16
 
 
 def at_least(count: int, calls: Calls) -> Calls:
@@ -69,15 +70,15 @@ def further_calls(calls: Calls) -> Calls:
     return [with_batch(largest, size) for size in sizes]
 
 
-def calls_to_replay(calls: Calls) -> Calls:
-    """The calls to add so that each size's CUDA graphs are replayed, on values they never saw."""
+def with_replays(calls: Calls) -> Calls:
+    """With further calls, so that each size's CUDA graphs are replayed on values they never saw."""
     by_shapes: dict[tuple[torch.Size, ...], Calls] = defaultdict(list)
     for inputs in calls:
         by_shapes[tuple(tensor.shape for _, tensor in tensors_in(inputs))].append(inputs)
     added: Calls = []
     for alike in by_shapes.values():
         added += [*at_least(_CALLS_BEFORE_REPLAY, alike)[len(alike) :], _with_new_values(alike[0])]
-    return added
+    return [*calls, *added]
 
 
 def _with_new_values(inputs: Inputs) -> Inputs:
@@ -87,7 +88,7 @@ def _with_new_values(inputs: Inputs) -> Inputs:
     is_new = False
     for values in (tensor.data for tensor in tensors):
         if values.is_floating_point() or values.is_complex():
-            new = values * (1 - _SHRINK_PER_ROW)
+            new = values * _SCALE_IN_REPLAY
         else:
             new = values.roll(1, -1) if values.ndim > 1 else values
         is_new |= not new.equal(values)
