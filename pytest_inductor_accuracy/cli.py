@@ -43,7 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _report(options: argparse.Namespace) -> int:
     baseline = read_baseline(options.baseline) if options.baseline else None
     saved = read_saved(_results_folders(options.folders))
-    findings = Findings(saved.records, saved.lost, baseline, conflicts=saved.conflicts)
+    findings = Findings(
+        saved.records, saved.lost, baseline, conflicts=saved.conflicts, folders=saved.folders
+    )
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path())
     output.mkdir(parents=True, exist_ok=True)
     write_reports(output, findings)

@@ -63,6 +63,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
     from pytest_inductor_accuracy.tensors.devices import open_device
     from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
+    from pytest_inductor_accuracy.tensors.generated_code import save_generated_code
 
     checked = Job.from_dict(job)
     files_read: set[str] = set()
@@ -89,6 +90,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
 
     build_atomically()
     share_header_lookups(folder.parent)
+    save_generated_code(folder / handoff.CODE)
     notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:
         announce("setting up fixtures")

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -47,6 +48,8 @@ class Record(PlainData):
     environment: Mapping[str, str] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""
+    # When the run that found the result began. Older results do not say.
+    started: Annotated[datetime, msgspec.Meta(tz=True)] | None = field(default=None, compare=False)
     # Whether --resume took the result from an earlier run.
     resumed: bool = field(default=False, compare=False)
 
@@ -89,3 +92,8 @@ class Record(PlainData):
     @classmethod
     def from_json(cls, line: str) -> "Record":
         return cls.from_dict(json.loads(line))
+
+
+def start_of(records: Iterable[Record]) -> datetime | None:
+    """When a run began, which may have had several shards or been resumed."""
+    return min((record.started for record in records if record.started), default=None)

@@ -105,6 +105,8 @@ class Result(PlainData):
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
     margin: float | None = None
+    # The tensor that `margin` is of, with its call.
+    worst_tensor: str | None = None
     error: float | None = None
     noise: float | None = None
     kernel_resolution: float | None = None

@@ -29,14 +29,13 @@ _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 
 
 def error_signature(result: Result) -> str:
-    # Which variation comes upon a fault first depends on the machine and the seed.
-    text = result.reason.rpartition(TRIGGER)[0] if result.trigger else result.reason
-    if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
-        text = _TENSOR.sub(_tensor_kind, re.sub(r",? on (call|yield) \d+", "", text))
-    text = without_particulars(text)
-    if _BARE_ERROR.fullmatch(text) and (frames := _FRAME.findall(result.detail)):
-        text += " (raised in {1} of {0})".format(*frames[-1])
-    return text
+    text = _reason_signature(result)
+    return text + _place_if_bare(text, result)
+
+
+def place_of_bare_error(result: Result) -> str:
+    """What `error_signature` adds to an error without a message. Empty for any other."""
+    return _place_if_bare(_reason_signature(result), result)
 
 
 def failure_cause(result: Result) -> str:
@@ -56,6 +55,20 @@ def without_particulars(text: str) -> str:
     for pattern, replacement in _PARTICULARS:
         text = pattern.sub(replacement, text)
     return text
+
+
+def _reason_signature(result: Result) -> str:
+    # Which variation comes upon a fault first depends on the machine and the seed.
+    text = result.reason.rpartition(TRIGGER)[0] if result.trigger else result.reason
+    if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
+        text = _TENSOR.sub(_tensor_kind, re.sub(r",? on (call|yield) \d+", "", text))
+    return without_particulars(text)
+
+
+def _place_if_bare(signature: str, result: Result) -> str:
+    if _BARE_ERROR.fullmatch(signature) and (frames := _FRAME.findall(result.detail)):
+        return " (raised in {1} of {0})".format(*frames[-1])
+    return ""
 
 
 def _tensor_kind(name: re.Match[str]) -> str:

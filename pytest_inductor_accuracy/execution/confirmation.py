@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.execution.launcher import Traces
 
-# A result and its log.
-Attempt = tuple[Result, str]
+Attempt = tuple[Result, Traces]
 
 
 def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:

@@ -33,6 +33,8 @@ _SET_BY_XDIST = ("PYTHONPATH", "COLUMNS", "LINES")
 _SECONDS_TO_DIE = 10
 _SECONDS_TO_DUMP_STACK = 0.3
 _LISTEN_BACKLOG = 128
+# Bytes of generated code for one cell. Exploring may compile hundreds of graphs.
+_CODE_LIMIT = 32 << 20
 # Keep the name short, because the path of a Unix socket is limited to about 100 bytes.
 _SOCKET_NAME_LENGTH = 8
 # Popen options for a new process group, so that Ctrl-C reaches only pytest, which then cleans up.
@@ -52,6 +54,15 @@ class Needs:
     # An early child does not wait for the fork server to probe the C++ compiler.
     early: bool = False
     uses_inductor: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Traces:
+    """What a child leaves beside its result."""
+
+    log: str = ""
+    # The generated code, by file name.
+    code: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
 
 class Child:
@@ -127,6 +138,17 @@ class Child:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_LIMIT))
             return log.read().decode(errors="replace")
         return ""
+
+    def generated_code(self) -> dict[str, bytes]:
+        """The newest file, and as many before it as fit in the limit."""
+        code: dict[str, bytes] = {}
+        room = _CODE_LIMIT
+        for file in sorted((self.folder / handoff.CODE).glob("*"), reverse=True):
+            room -= file.stat().st_size
+            if code and room < 0:
+                break
+            code[file.name] = file.read_bytes()
+        return code
 
 
 def memory_of(folder: Path) -> int:

@@ -26,7 +26,7 @@ from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.execution import cards, diagnosing, janitor, resources, stamps
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
-from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
+from pytest_inductor_accuracy.execution.confirmation import Attempt, run_and_confirm
 from pytest_inductor_accuracy.execution.endings import (
     blame_variation,
     death,
@@ -34,7 +34,7 @@ from pytest_inductor_accuracy.execution.endings import (
     read_result,
 )
 from pytest_inductor_accuracy.execution.environment import child_environment
-from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs
+from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs, Traces
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
 
 _GIB = 1 << 30
@@ -139,26 +139,25 @@ class Machine:
             return f"{reason}; --scale small fits"
         return None
 
-    def run(self, job: Job, timeout: float) -> tuple[Result, str]:
-        """The cell's result, and its log."""
+    def run(self, job: Job, timeout: float) -> Attempt:
         cell = job.cell
         if reason := self.reason_to_skip(cell):
-            return Result(Status.SKIPPED, reason), ""
+            return Result(Status.SKIPPED, reason), Traces()
         return run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
 
-    def _run_once(self, job: Job, timeout: float) -> tuple[Result, str]:
+    def _run_once(self, job: Job, timeout: float) -> Attempt:
         cell = job.cell
         device = cell.config.device
         described = self.describe(device)
         share = cards.share_for(job, described["free_memory"])
         ticket = Ticket(cell.id, estimate_memory(cell), device, described["cards"], share)
-        result, log, lacked = self._attempt(job, ticket, timeout)
+        result, traces, lacked = self._attempt(job, ticket, timeout)
         if lacked:
             memory = ticket.memory if lacked is _Lack.CARD else self._total_memory
             alone = Ticket(cell.id, memory, device, ticket.cards)
-            result, log, _ = self._attempt(job, alone, timeout)
+            result, traces, _ = self._attempt(job, alone, timeout)
             result.notes += [cards.RAN_ALONE] * (lacked is _Lack.CARD)
-        return result, log
+        return result, traces
 
     def diagnose(
         self, job: Job, failure: Result, seconds: float
@@ -238,8 +237,8 @@ class Machine:
 
     def _attempt(
         self, job: Job, ticket: Ticket, timeout: float
-    ) -> tuple[Result, str, _Lack | None]:
-        """Run the cell once. Return its result, its log, and what it needs in a second try.
+    ) -> tuple[Result, Traces, _Lack | None]:
+        """Run the cell once. Return its result, its traces, and what it needs in a second try.
 
         It gets one if memory ran out while other cells were running, or if its keeper was lost, as
         happens when another worker is closing the fork server.
@@ -269,7 +268,8 @@ class Machine:
                 lacked = _Lack.MACHINE
             elif child.found_card_full or cards.may_come_of_sharing(result):
                 lacked = _Lack.CARD if self.queue.has_had_company(ticket) else None
-            return result, child.log(), lacked
+            code = {} if result.status is Status.PASS else child.generated_code()
+            return result, Traces(child.log(), code), lacked
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
         """Wait for the child, and return a result and its peak memory.

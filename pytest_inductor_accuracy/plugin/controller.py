@@ -1,8 +1,11 @@
 """The run as a whole, in the one pytest process that sees every result."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import datetime
 
 import pytest
 
@@ -20,7 +23,7 @@ from pytest_inductor_accuracy.plugin.preflight import check_machine
 from pytest_inductor_accuracy.plugin.progress import Progress, long_run_warning
 from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
 from pytest_inductor_accuracy.plugin.unmatched import unmatched_rows
-from pytest_inductor_accuracy.reports.terminal import summary
+from pytest_inductor_accuracy.reports.terminal import list_files, summary
 from pytest_inductor_accuracy.reports.writing import write_reports
 from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings, absent_devices, plural
@@ -56,6 +59,7 @@ class Controller:
         `own_models` maps each collected file to its models. Under xdist, the session fills it in
         only as the workers end.
         """
+        self._started = datetime.now().astimezone()
         self._own_models = own_models
         self._baseline = baseline
         self._config = config
@@ -105,6 +109,8 @@ class Controller:
         if terminal and (warning := long_run_warning(to_run, at_once)):
             terminal.write_line(warning, yellow=True)
 
+    # It runs first, so that the terminal and --junitxml get the paths that it adds to a failure.
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failures += report.failed
         if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
@@ -114,7 +120,11 @@ class Controller:
         if cell is None:
             self._other_tests_ran |= report.when == "call"
         elif payload := getattr(report, PAYLOAD, None):
-            self._add(Record.from_json(payload["record"]), payload["attachments"])
+            record = Record.from_json(payload["record"])
+            self._add(record, payload["attachments"])
+            files = list_files(record, self._results.path) if report.failed else []
+            if files and isinstance(report.longrepr, str):
+                report.longrepr += for_terminal("\n\n" + "\n".join(files))
             delattr(report, PAYLOAD)
         elif report.skipped and report.when == "setup":
             self._marked_skips.add(cell.id)
@@ -127,12 +137,15 @@ class Controller:
             self._add(Record(cell, lost, "failed"))
 
     def _add(self, record: Record, attachments: Attachments | None = None) -> None:
+        earlier = self._runner.earlier.get(record.cell.id)
+        started = earlier.started if earlier and record.resumed else self._started
+        record = dataclasses.replace(record, started=started)
         self._attempts.append(record)
-        if record != self._runner.earlier.get(record.cell.id):
+        if record != earlier:
             with self._writing("some results"):
                 self._results.append(record)
             with self._writing("some logs or scripts"):
-                self._results.attach(attachments or {})
+                self._results.attach(record, attachments or {})
         self._progress.count(record.cell, bool(record.result.seconds) and not record.resumed)
 
     @contextlib.contextmanager
@@ -169,12 +182,18 @@ class Controller:
         finished = {record.cell.id: record for record in self._records}
         only = self._cells if self._settings.shard else None
         unmatched = self._unmatched_rows()
-        self._findings = Findings(finished.values(), (), self._baseline, only, (), unmatched)
         everything = {**self._runner.earlier, **finished}
+        find = functools.partial(
+            Findings,
+            baseline=self._baseline,
+            only=only,
+            unmatched_rows=unmatched,
+            folders=dict.fromkeys(everything, self._results.path),
+        )
+        self._findings = find(finished.values())
         self._lost = [cell_id for cell_id in self._results.plan.cells if cell_id not in everything]
         with self._writing("the reports"):
-            whole = Findings(everything.values(), self._lost, self._baseline, only, (), unmatched)
-            write_reports(self._results.path, whole)
+            write_reports(self._results.path, find(everything.values(), self._lost))
         with self._writing("the files in upstream's format"):
             self._results.finish(list(everything.values()))
 

@@ -24,7 +24,7 @@ from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_ex
 from pytest_inductor_accuracy.plugin.own_models import Source
 from pytest_inductor_accuracy.plugin.rerun import rerun_command
 from pytest_inductor_accuracy.plugin.settings import Settings
-from pytest_inductor_accuracy.results.folder import diagnosis_path, kernel_path, log_path
+from pytest_inductor_accuracy.results.folder import code_path, diagnosis_path, kernel_path, log_path
 
 # Files for the results folder, by their paths within it.
 Attachments = dict[str, bytes]
@@ -95,8 +95,10 @@ class Runner:
             result = self._earlier_result(job, platform)
             resumed = result is not None
             if result is None:
-                result, log = self.machine.run(job, settings.cell_timeout)
-                attachments = {log_path(cell): log.encode()} if log.strip() else {}
+                result, traces = self.machine.run(job, settings.cell_timeout)
+                attachments = {f"{code_path(cell)}/{n}": code for n, code in traces.code.items()}
+                if traces.log.strip() or result.status not in (Status.PASS, Status.SKIPPED):
+                    attachments[log_path(cell)] = traces.log.encode()
                 if result.kernel_source:
                     result.kernel_file = kernel_path(cell)
                     attachments[result.kernel_file] = result.kernel_source.encode()

@@ -30,7 +30,7 @@ def render_html(findings: Findings) -> str:
 
 def _data(findings: Findings) -> dict[str, Any]:
     comparison = findings.comparison
-    groups = {**comparison.groups, "error grew": comparison.grown} if comparison else {}
+    groups = {**comparison.groups} if comparison else {}
     changes = {
         change.cell_id: [group, f"{change.before or 'nothing'} → {change.now or 'nothing'}"]
         for group, members in groups.items()

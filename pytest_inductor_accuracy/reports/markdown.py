@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pytest_inductor_accuracy.core.plumbing.text import printable
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.results.baseline import GREW
 from pytest_inductor_accuracy.results.causes import Cause
 from pytest_inductor_accuracy.results.findings import (
     Findings,
     describe_diagnosis,
     describe_kernel,
+    moment,
     plural,
 )
 
@@ -45,6 +47,8 @@ class _Page:
     def blocks(self) -> Iterator[str]:
         findings = self._findings
         yield "# Accuracy of torch.compile"
+        if findings.started:
+            yield f"Run of {moment(findings.started)}."
         yield f"{findings.headline}."
         statuses = [s for s in Status if any(s in counts for counts in findings.counts.values())]
         yield from self._table(
@@ -72,7 +76,7 @@ class _Page:
         if causes:
             yield f"## {title}"
         for number, cause in enumerate(causes[: self._rows], 1):
-            sample = max(cause.records, key=lambda record: record.result.diagnosis is not None)
+            sample = cause.example
             result = sample.result
             yield f"### {number}. {code(cause.title)}"
             yield f"{plural(len(cause.records), 'cell')} of {self._names(cause.models)}."
@@ -91,10 +95,11 @@ class _Page:
             return
         yield "## Against the baseline"
         yield ", ".join(f"{len(cells)} {name}" for name, cells in comparison.groups.items()) + "."
-        groups = {**comparison.groups, "errors that grew sharply, but pass": comparison.grown}
-        for name, changes in groups.items():
+        for name, changes in comparison.groups.items():
             rows = _coded((c.cell_id, c.before or "-", c.now or "-") for c in changes)
             yield from self._section(name.capitalize(), ["cell", "baseline", "target"], rows, 3)
+        rows = ([code(growth.cell_id), str(growth)] for growth in comparison.grown)
+        yield from self._section(GREW.capitalize(), ["cell", "error"], rows, 3)
 
     def _scenarios(self) -> Iterator[str]:
         scenarios: dict[str, list[Record]] = defaultdict(list)

@@ -8,6 +8,7 @@ from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import CAUTIONS, Status
 from pytest_inductor_accuracy.expectations.lookup import shipped_folder
+from pytest_inductor_accuracy.results.baseline import GREW
 from pytest_inductor_accuracy.results.causes import Cause, without_model_name
 from pytest_inductor_accuracy.results.findings import (
     LOST,
@@ -16,6 +17,7 @@ from pytest_inductor_accuracy.results.findings import (
     describe_kernel,
     plural,
 )
+from pytest_inductor_accuracy.results.folder import files_of
 
 _LISTED = 10
 _MODELS_NAMED = 3
@@ -46,14 +48,18 @@ def failure_text(record: Record) -> str:
     return "\n\n".join(paragraph for paragraph in (*paragraphs, commands) if paragraph)
 
 
+def list_files(record: Record, folder: Path) -> list[str]:
+    return [f"{words}: {path}" for words, path in files_of(record, folder)]
+
+
 def summary(findings: Findings) -> Iterator[str]:
     records = findings.records
     for suite, statuses in findings.counts.items():
         yield f"{suite}: {', '.join(f'{n} {status}' for status, n in statuses.most_common())}"
     if findings.kernel_check:
         yield findings.kernel_check
-    yield from _causes(plural(len(findings.causes), "cause"), findings.causes)
-    yield from _causes("faults of the environment", findings.environment_faults)
+    yield from _causes(plural(len(findings.causes), "cause"), findings.causes, findings)
+    yield from _causes("faults of the environment", findings.environment_faults, findings)
     for title, lines in findings.caveats().items():
         # Shorten only the list of lost cells, which can run to thousands. List the other caveats in
         # full, because a run that passes would otherwise hide them.
@@ -82,12 +88,15 @@ def summary(findings: Findings) -> Iterator[str]:
         yield from _section(title, [f"{record.cell.id}: {words}" for record, words in cells])
 
 
-def _causes(title: str, causes: Sequence[Cause]) -> Iterator[str]:
+def _causes(title: str, causes: Sequence[Cause], findings: Findings) -> Iterator[str]:
     entries = []
     for number, cause in enumerate(causes, 1):
         lines = [f"{number}. {one_line(cause.title)}", _who(cause.records, _LISTED)]
-        diagnosis = next((d for r in cause.records if (d := r.result.diagnosis)), None)
-        lines += [f"{name}: {one_line(value)}" for name, value in describe_diagnosis(diagnosis)]
+        example = cause.example
+        diagnosed = describe_diagnosis(example.result.diagnosis)
+        lines += [f"{name}: {one_line(value)}" for name, value in diagnosed]
+        if folder := findings.folders.get(example.cell.id):
+            lines += map(one_line, list_files(example, folder))
         entries.append("\n     ".join(lines))
     yield from _section(title, entries)
 
@@ -97,10 +106,10 @@ def _against_baseline(findings: Findings) -> Iterator[str]:
         return
     counts = ", ".join(f"{len(cells)} {name}" for name, cells in comparison.groups.items())
     yield f"against the baseline: {counts}"
-    groups = {**comparison.groups, "errors that grew sharply, but pass": comparison.grown}
-    for name, changes in groups.items():
+    for name, changes in comparison.groups.items():
         lines = [f"{c.cell_id}: {c.before or 'nothing'} -> {c.now or 'nothing'}" for c in changes]
         yield from _section(name, lines)
+    yield from _section(GREW, [f"{growth.cell_id}: {growth}" for growth in comparison.grown])
     differences = [
         f"{n}: {old} -> {now}" for n, now, old in findings.environments() if old and old != now
     ]

@@ -1,12 +1,14 @@
 """Compares a run with an earlier one, which may come from the upstream harness."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.record import Record, start_of
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.folder import find_folders
 from pytest_inductor_accuracy.results.saved import read_records
@@ -15,6 +17,7 @@ from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upst
 # An error is reported when it grows by more than this factor. Another seed or another choice of
 # kernels changes it by less.
 SHARP_GROWTH = 4.0
+GREW = "errors that grew sharply, but pass"
 _GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
 
 
@@ -37,13 +40,31 @@ class Change:
     now: str | None
 
 
+@dataclass(frozen=True)
+class Growth:
+    """The two errors of a cell that passes in both runs."""
+
+    cell_id: str
+    before: float
+    now: float
+
+    @property
+    def factor(self) -> float:
+        return self.now / self.before if self.before else math.inf
+
+    def __str__(self) -> str:
+        amount = f", {self.factor:.3g} times" if self.before else ""
+        return f"{self.before:.2g} -> {self.now:.2g}{amount}"
+
+
 @dataclass
 class BaselineComparison:
     groups: dict[str, list[Change]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
-    # Cells that pass in both runs, but whose error grew sharply. Each change holds the two errors.
-    grown: list[Change] = field(default_factory=list)
+    # The errors that grew sharply, the worst first.
+    grown: list[Growth] = field(default_factory=list)
     # The baseline's versions, hardware and settings, from `conditions`.
     conditions: dict[str, str] = field(default_factory=dict)
+    started: datetime | None = None
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -61,7 +82,8 @@ def compare(
     records: Sequence[Record], baseline: Baseline, only: Collection[str] | None
 ) -> BaselineComparison:
     """With `only`, just those cells can count as missing, because a shard runs no others."""
-    comparison = BaselineComparison(conditions=conditions(list(baseline.records.values())))
+    old = baseline.records.values()
+    comparison = BaselineComparison(conditions=conditions(old), started=start_of(old))
     rows: dict[str, list[UpstreamRow]] = defaultdict(list)
     for row in baseline.rows:
         rows[row.model.lower()].append(row)
@@ -84,20 +106,28 @@ def compare(
         for label in sorted(unseen)
         if earlier[label] and (only is None or label in only)
     ]
+    comparison.grown.sort(key=lambda growth: -growth.factor)
     return comparison
 
 
-def conditions(records: Sequence[Record]) -> dict[str, str]:
+def conditions(records: Iterable[Record]) -> dict[str, str]:
     """A run's versions, hardware and settings. Where cells differ, all the values are listed."""
     seen: dict[str, set[str]] = defaultdict(set)
     for record in records:
-        if record.platform:
-            settings = {f"config {key}": repr(v) for key, v in record.inductor_config.items()}
-            settings |= {path: repr(value) for path, value in record.torch_config.items()}
-            named = {**record.platform, "seed": record.seed, **settings, **record.environment}
-            for name, value in named.items():
-                seen[name].add(str(value))
+        for name, value in conditions_of(record).items() if record.platform else ():
+            seen[name].add(value)
     return {name: "; ".join(sorted(values)) for name, values in seen.items()}
+
+
+def conditions_of(record: Record) -> dict[str, str]:
+    settings = {f"config {key}": repr(value) for key, value in record.inductor_config.items()}
+    settings |= {path: repr(value) for path, value in record.torch_config.items()}
+    return {**record.platform, "seed": str(record.seed), **settings, **record.environment}
+
+
+def has_grown(before: float, now: float, noise: float | None) -> bool:
+    """Growth does not count while the error is still below `noise`, eager's own rounding error."""
+    return now > max(SHARP_GROWTH * before, noise or 0)
 
 
 def _verdict(record: Record) -> str | None:
@@ -112,8 +142,7 @@ def _group(before: str | None, now: str | None) -> str | None:
     return "newly failing" if before == Status.PASS else "still failing"
 
 
-def _growth(old: Record, new: Record) -> Iterator[Change]:
+def _growth(old: Record, new: Record) -> Iterator[Growth]:
     before, now = old.result.error, new.result.error
-    # Growth is not reported while the error is still below eager's own rounding error.
-    if before is not None and now and now > max(SHARP_GROWTH * before, old.result.noise or 0):
-        yield Change(new.cell.id, f"{before:.2g}", f"{now:.2g}")
+    if before is not None and now and has_grown(before, now, old.result.noise):
+        yield Growth(new.cell.id, before, now)

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.signatures import error_signature, without_particulars
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.signatures import (
+    error_signature,
+    place_of_bare_error,
+    without_particulars,
+)
 
 
 @dataclass(frozen=True)
 class Cause:
     """Cells with the same status and the same error signature, which reports list as one entry.
 
-    `Findings` makes these through `group_by_cause`. `error` is the shared signature, in which the
-    name of a built-in model is replaced too.
+    `Findings` makes these through `group_by_cause`.
     """
 
     status: Status
-    error: str
     records: list[Record]
 
     @property
@@ -28,13 +30,19 @@ class Cause:
         return list(dict.fromkeys(record.cell.model for record in self.records))
 
     @property
+    def example(self) -> Record:
+        """The first cell, or the first that was diagnosed."""
+        return max(self.records, key=lambda record: record.result.diagnosis is not None)
+
+    @property
     def title(self) -> str:
-        """The signature, or the cells' exact reason if they share one that is not a bare error."""
-        reasons = {record.result.reason or self.error for record in self.records}
-        text = (
-            reasons.pop() if len(reasons) == 1 and " (raised in " not in self.error else self.error
-        )
-        return f"{self.status}: {text}"
+        return f"{self.status}: {self.words}"
+
+    @property
+    def words(self) -> str:
+        """The example's own error, since a signature with "N" for each number is hard to read."""
+        differ = len({record.result.reason for record in self.records}) > 1
+        return describe_failure(self.example) + (", and the like" if differ else "")
 
 
 def group_by_cause(records: Iterable[Record]) -> list[Cause]:
@@ -42,8 +50,23 @@ def group_by_cause(records: Iterable[Record]) -> list[Cause]:
     groups: dict[tuple[Status, str], list[Record]] = defaultdict(list)
     for record in sorted(records, key=lambda record: record.cell.id):
         groups[record.result.status, _error_of(record)].append(record)
-    causes = [Cause(*key, members) for key, members in groups.items()]
+    causes = [Cause(status, members) for (status, _), members in groups.items()]
     return sorted(causes, key=lambda cause: -len(cause.records))
+
+
+def describe_failure(record: Record) -> str:
+    """The reason, with whatever else sets its cause apart."""
+    result = record.result
+    if result.status is Status.PASS:
+        return _error_of(record)
+    stage = stage_at_fault(result)
+    return result.reason + place_of_bare_error(result) + (f" ({stage})" if stage else "")
+
+
+def stage_at_fault(result: Result) -> str:
+    """All accuracy failures have much the same text, so the diagnosed stage tells them apart."""
+    diagnosis = result.diagnosis if result.status is Status.FAIL_ACCURACY else None
+    return diagnosis.stage or "" if diagnosis else ""
 
 
 def without_model_name(text: str, cell: Cell) -> str:
@@ -58,8 +81,7 @@ def _error_of(record: Record) -> str:
     if record.result.status is Status.PASS:
         counts = re.findall(r"(\w+) went from", record.surprise)
         return f"{' and '.join(counts)} changed" if counts else "improved on its expected status"
-    error, diagnosis = error_signature(record.result), record.result.diagnosis
-    # All accuracy failures have much the same text, so the diagnosed stage tells them apart.
-    if record.result.status is Status.FAIL_ACCURACY and diagnosis and diagnosis.stage:
-        error += f" ({without_particulars(diagnosis.stage)})"
+    error = error_signature(record.result)
+    if stage := stage_at_fault(record.result):
+        error += f" ({without_particulars(stage)})"
     return without_model_name(error, record.cell)

@@ -1,9 +1,11 @@
 """Summarises a run's records for the reports."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
 
-from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.record import Record, start_of
 from pytest_inductor_accuracy.core.result import (
     CLOSE_MARGIN,
     GOOD_COVERAGE,
@@ -39,12 +41,16 @@ class Findings:
         only: Collection[str] | None = None,
         conflicts: Sequence[str] = (),
         unmatched_rows: Sequence[str] = (),
+        folders: Mapping[str, Path] | None = None,
     ) -> None:
         """`lost` names the planned cells and shards that have no result.
 
         In a shard, `only` holds its cell ids, so that the baseline's other cells are ignored.
+        `folders` has the results folder of each cell, by its id.
         """
         self.records = sorted(records, key=lambda record: record.cell.id)
+        self.folders = folders or {}
+        self.started = start_of(self.records)
         self.lost = lost
         self.conflicts = conflicts
         self.unmatched_rows = unmatched_rows
@@ -170,6 +176,11 @@ def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
         *(("diagnosis", note) for note in diagnosis.notes),
     ]
     return [(name, value) for name, value in facts if value]
+
+
+def moment(time: datetime) -> str:
+    """In the time zone of the machine that made the run."""
+    return f"{time:%Y-%m-%d %H:%M %Z}"
 
 
 def plural(count: int, noun: str) -> str:

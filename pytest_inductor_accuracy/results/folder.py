@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Diagnosis
 from pytest_inductor_accuracy.results.plan import PLAN, Plan, read_plan
 from pytest_inductor_accuracy.results.saved import RESULTS
 from pytest_inductor_accuracy.results.upstream_csv import (
@@ -32,6 +34,7 @@ _OUR_ENTRIES = (
     MARKDOWN_REPORT,
     HTML_REPORT,
     "cell-logs",
+    "code",
     "diagnoses",
     "kernels",
     UPSTREAM_FOLDER,
@@ -82,10 +85,13 @@ class ResultsFolder:
                 os.truncate(path, size)
             raise
 
-    def attach(self, attachments: Mapping[str, bytes]) -> None:
-        """Write logs and scripts. Each key is a path relative to the results folder."""
+    def attach(self, record: Record, attachments: Mapping[str, bytes]) -> None:
+        """Write a cell's log, code and scripts. Each key is a path within the results folder."""
+        if not record.resumed:  # What an earlier try left would be taken for this one's.
+            shutil.rmtree(self.path / code_path(record.cell), ignore_errors=True)
+            (self.path / log_path(record.cell)).unlink(missing_ok=True)
         for name, content in attachments.items():
-            path = self.path.joinpath(*map(_file_name, name.split("/")))
+            path = _inside(self.path, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
 
@@ -114,12 +120,32 @@ def log_path(cell: Cell) -> str:
     return f"cell-logs/{_cell_path(cell)}.log"
 
 
+def code_path(cell: Cell) -> str:
+    return f"code/{_cell_path(cell)}"
+
+
 def kernel_path(cell: Cell) -> str:
     return f"kernels/{_cell_path(cell)}.py"
 
 
 def diagnosis_path(cell: Cell, name: str) -> str:
     return f"diagnoses/{_cell_path(cell)}/{name}"
+
+
+def files_of(record: Record, folder: Path) -> list[tuple[str, Path]]:
+    """What a results folder keeps of a cell, each with the words for it."""
+    result = record.result
+    diagnosis = result.diagnosis or Diagnosis()
+    named = [
+        ("generated code", code_path(record.cell)),
+        ("code of the wrong kernel", result.kernel_file),
+        ("whole log", log_path(record.cell)),
+        ("script", diagnosis.script),
+        ("script for the kernel", diagnosis.kernel_script),
+    ]
+    paths = [(words, _inside(folder, name)) for words, name in named if name]
+    # Unlike Path.exists, this does not raise for a name that the system cannot hold.
+    return [(words, path) for words, path in paths if os.path.exists(path)]  # noqa: PTH110
 
 
 def find_folders(path: Path) -> list[Path]:
@@ -161,6 +187,10 @@ def _cell_path(cell: Cell) -> str:
     if "[" in model:
         model += hashlib.sha256(os.fsencode(model)).hexdigest()[:_HASH_LENGTH]
     return "/".join(map(_file_name, (cell.suite, model, cell.config.name)))
+
+
+def _inside(folder: Path, name: str) -> Path:
+    return folder.joinpath(*map(_file_name, name.split("/")))
 
 
 def _file_name(text: str) -> str:

@@ -1,5 +1,6 @@
 """Reads results folders, and merges them."""
 
+import contextlib
 import json
 import re
 from collections import defaultdict
@@ -21,6 +22,7 @@ _LINE_START = '{"format_version": '
 _ID = re.compile(re.escape(_LINE_START) + r'\d+, "id": ("(?:[^"\\]|\\.)*")')
 # Matches the remains of a JSON number, keyword or escape at the end of a truncated line.
 _CUT_TOKEN = re.compile(r"|[-.]|[eE][-+]?|t|tru?|f|fa|fals?|n|nul?|\\?u[0-9a-f]{0,4}")
+_FAST_PARSER = msgspec.json.Decoder(dict[str, Any])
 _OUTCOMES_BY_SEVERITY = ("skipped", "passed", "xfailed", "failed")
 
 
@@ -32,25 +34,29 @@ class SavedResults:
     all_records: list[Record] = field(default_factory=list)
     # One record for each cell: the worst, as `_severity` ranks them.
     records: list[Record] = field(default_factory=list)
+    # The folder of each of those, by cell id.
+    folders: dict[str, Path] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
 
 
 def read_saved(folders: Sequence[Path]) -> SavedResults:
     saved = SavedResults()
-    by_cell: dict[str, dict[Path, Record]] = defaultdict(dict)
+    by_cell: dict[str, list[tuple[Path, Record]]] = defaultdict(list)
     cut_off = []
     for folder in folders:
         records, cut_line = _read_lines(folder / RESULTS)
         cut_off += [cut_line] if cut_line else []
         saved.all_records += records.values()
         for cell_id, record in records.items():
-            by_cell[cell_id][folder] = record
-    for cell_id, by_folder in sorted(by_cell.items()):
-        saved.records.append(max(reversed(by_folder.values()), key=_severity))
-        verdicts = {f: r for f, r in by_folder.items() if r.result.status.recordable}
-        if len({(r.result.status, r.outcome) for r in verdicts.values()}) > 1:
-            seen = (f"{r.result.status} ({r.outcome}) in {f}" for f, r in verdicts.items())
+            by_cell[cell_id].append((folder, record))
+    for cell_id in sorted(by_cell):
+        found = by_cell[cell_id]
+        saved.folders[cell_id], worst = max(reversed(found), key=lambda each: _severity(each[1]))
+        saved.records.append(worst)
+        verdicts = [(f, r) for f, r in found if r.result.status.recordable]
+        if len({(r.result.status, r.outcome) for _, r in verdicts}) > 1:
+            seen = (f"{r.result.status} ({r.outcome}) in {f}" for f, r in verdicts)
             saved.conflicts.append(f"{cell_id}: {', '.join(seen)}")
     saved.lost = find_lost(filter(None, map(read_plan, folders)), by_cell)
     # A truncated line's cell is normally among the lost already. If no plan lists it, name the
@@ -99,6 +105,9 @@ def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
 
 def _parse_unless_cut_off(line: str) -> dict[str, Any] | None:
     """Returns None for a truncated line of ours. Any other malformed line raises."""
+    # This parser is three times as fast, but refuses the escapes of bytes that were not UTF-8.
+    with contextlib.suppress(msgspec.DecodeError):
+        return _FAST_PARSER.decode(line)
     try:
         return msgspec.convert(json.loads(line), dict[str, Any])
     except json.JSONDecodeError as error:

@@ -65,6 +65,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
     margin: float | None = None
+    worst_tensor: str | None = None
     error: float | None = None
     noise: float | None = None
     kernels: KernelReport = field(default_factory=KernelReport)

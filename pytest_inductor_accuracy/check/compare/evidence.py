@@ -10,7 +10,7 @@ import torch
 from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
 from pytest_inductor_accuracy.check.compare.bounds import ratio
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, rmse_line
-from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
+from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
 
 _WEIGHTS_NAMED = 6
 _COMPILER_ERRORS = (
@@ -32,12 +32,14 @@ def word_comparison(
     mismatches = [dataclasses.replace(each, step_name=step_name) for each in mismatches]
     notes = [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
     notes += [note for each in main_bands if each.target.vanishes for note in _blind_spots(each)]
-    error, noise = _error_and_noise([each for each in floats if each.fails], with_signal)
+    worst = max(floats, key=lambda each: each.margin, default=None)
+    error, noise = _error_and_noise(worst, with_signal)
     return Comparison(
         sorted(mismatches, key=lambda mismatch: mismatch.key[0]),
         list(dict.fromkeys(notes)),
         resolution=summarise((a.target, a.limit.rmse / a.yardstick.rms) for a in with_signal),
-        margin=max((each.margin for each in floats), default=None),
+        margin=worst.margin if worst else None,
+        worst_tensor=_name_with_step(worst.target.key, step_name) if worst else None,
         error=error,
         noise=noise,
     )
@@ -66,10 +68,14 @@ def structural_mismatches(eager: Observation, run: Observation, who: str) -> Ite
         yield Mismatch((min(len(eager), len(run)), "output"), summary)
 
 
+def _name_with_step(key: Key, step_name: str) -> str:
+    return f"{key[1]} on {step_name} {key[0] + 1}"
+
+
 def _error_and_noise(
-    failing: Sequence[FloatAssessment], with_signal: Sequence[FloatAssessment]
+    worst: FloatAssessment | None, with_signal: Sequence[FloatAssessment]
 ) -> tuple[float | None, float | None]:
-    """Those of the worst failing tensor, or if none fails those of the run as a whole."""
+    """Those of the worst tensor if it fails, or else those of the run as a whole."""
 
     def error(each: FloatAssessment) -> float:
         return each.yardstick.relative(each.deviation)
@@ -77,8 +83,7 @@ def _error_and_noise(
     def noise(each: FloatAssessment) -> float:
         return each.yardstick.relative(each.yardstick.eager_deviation)
 
-    if failing:
-        worst = max(reversed(failing), key=lambda each: each.margin)
+    if worst and worst.fails:
         return error(worst), noise(worst)
     return (
         summarise((each.target, error(each)) for each in with_signal),

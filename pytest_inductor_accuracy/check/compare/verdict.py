@@ -21,6 +21,7 @@ def with_comparison(result: Result, comparison: Comparison) -> Result:
         notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
         resolution=comparison.resolution,
         margin=comparison.margin,
+        worst_tensor=comparison.worst_tensor,
         error=comparison.error,
         noise=comparison.noise,
         kernel_resolution=kernels.resolution,

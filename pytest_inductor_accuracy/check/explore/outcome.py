@@ -11,6 +11,8 @@ from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import WEAK, Result
 from pytest_inductor_accuracy.core.variation import Call, Variation
 
+_FIGURES = ("margin", "worst_tensor", "error", "noise")
+
 
 def explore(
     subject: Subject,
@@ -48,7 +50,7 @@ def name_added_calls(subject: Subject, result: Result, comparison: Comparison) -
 
 
 def _with_failure(plain: Result, trial: Trial) -> Result:
-    names = ("status", "reason", "detail", "margin", "error", "noise", "kernel", "kernel_source")
+    names = ("status", "reason", "detail", "kernel", "kernel_source", *_FIGURES)
     notes = [note for note in (*plain.notes, *trial.result.notes) if not note.startswith(WEAK)]
     fields = {name: getattr(trial.result, name) for name in names}
     failed = dataclasses.replace(plain, notes=list(dict.fromkeys(notes)), **fields)

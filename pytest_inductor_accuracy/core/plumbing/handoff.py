@@ -17,6 +17,8 @@ VARIATION = "variation"
 FAST_BUILD = "fast_build"
 # An empty file, which says that the card refused an allocation, even if the cell then went on.
 CARD_WAS_FULL = "card_was_full"
+# A folder with the code that Inductor generated. The names of its files sort by age.
+CODE = "code"
 
 # Written by the child's keeper: the child's process id, the end of its output, and its exit code.
 PID = "pid"
