@@ -13,11 +13,14 @@ from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
+from pytest_inductor_accuracy.reports.history_text import history_lines
 from pytest_inductor_accuracy.reports.terminal import status_line, summary
-from pytest_inductor_accuracy.reports.writing import write_reports
+from pytest_inductor_accuracy.reports.writing import write_history, write_reports
 from pytest_inductor_accuracy.results.baseline import read_baseline
 from pytest_inductor_accuracy.results.findings import LOST, Findings, absent_devices
-from pytest_inductor_accuracy.results.folder import HTML_REPORT, find_folders
+from pytest_inductor_accuracy.results.folder import HTML_REPORT, require_folders
+from pytest_inductor_accuracy.results.history.entries import find_entries
+from pytest_inductor_accuracy.results.history.nights import read_nights
 from pytest_inductor_accuracy.results.saved import read_records, read_saved
 from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
 
@@ -54,6 +57,15 @@ def _report(options: argparse.Namespace) -> int:
     unchecked = _unchecked(saved.records)
     _show(*summary(findings), *unchecked, f"report: {output / HTML_REPORT}")
     return 1 if saved.lost or findings.environment_faults or unchecked else 0
+
+
+def _history(options: argparse.Namespace) -> int:
+    nights = read_nights(options.folders)
+    entries = find_entries(nights)
+    _show(*history_lines(nights, entries))
+    if options.output:
+        _show(f"\npage: {write_history(options.output, nights, entries)}")
+    return 0
 
 
 def _update(options: argparse.Namespace) -> int:
@@ -109,12 +121,7 @@ def _bisect(options: argparse.Namespace) -> int:
 
 
 def _results_folders(given: Sequence[Path]) -> list[Path]:
-    folders = []
-    for path in given:
-        if not (found := find_folders(path)):
-            raise InputError(f"there is no results.jsonl in or under {path}")
-        folders += found
-    return list(dict.fromkeys(folders))
+    return list(dict.fromkeys(folder for path in given for folder in require_folders(path)))
 
 
 def _show(*lines: str) -> None:
@@ -147,12 +154,26 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="may be repeated, and the last is written (default: expected)",
     )
+    history = commands.add_parser(
+        "history", help="over many runs: when each failure began, and which cells are flaky"
+    )
+    history.add_argument(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="DIR",
+        help="each a run's results or its folder of shards; or one folder that holds the runs",
+    )
+    history.add_argument(
+        "--output", type=Path, metavar="PATH", help="also write a page: a .html file, or a folder"
+    )
     bisect = commands.add_parser(
         "bisect", help="for `git bisect run`: exit 0 for good, 1 for bad, 125 for neither"
     )
     bisect.add_argument("cell", metavar="CELL_ID")
     bisect.add_argument("pytest_options", nargs=argparse.REMAINDER, help="passed on to pytest")
     report.set_defaults(command=_report)
+    history.set_defaults(command=_history)
     update.set_defaults(command=_update)
     bisect.set_defaults(command=_bisect)
     return parser

@@ -22,6 +22,8 @@ TRIGGER = "; trigger: "
 # A note starts with one of these if a pass says less than it seems to. The reports list those.
 CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ", "unproven: ")
 WEAK, MOSTLY_EAGER, RECOMPILED, UNPROVEN = CAUTIONS
+# A note starts with this if a failure did not come again when it was being confirmed.
+FLAKY = "flaky: "
 # These words are in a reason if only `--bitwise` failed.
 OTHER_BITS = " has other bits "
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.result import FLAKY, Result, Status
 from pytest_inductor_accuracy.execution.launcher import Traces
 
 Attempt = tuple[Result, Traces]
@@ -25,7 +25,7 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     second = run(stock)
     if second[0].status is Status.PASS:
         if not run(fast)[0].status.blames_compiler:
-            return _noted(first, "flaky: it did not fail again with either build")
+            return _noted(first, f"{FLAKY}it did not fail again with either build")
         second = run(stock)
     status = second[0].status
     if status is Status.PASS:

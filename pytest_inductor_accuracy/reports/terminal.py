@@ -17,7 +17,7 @@ from pytest_inductor_accuracy.results.findings import (
     describe_kernel,
     plural,
 )
-from pytest_inductor_accuracy.results.folder import files_of
+from pytest_inductor_accuracy.results.folder import CODE, LOG, files_of
 
 _LISTED = 10
 _MODELS_NAMED = 3
@@ -49,7 +49,8 @@ def failure_text(record: Record) -> str:
 
 
 def list_files(record: Record, folder: Path) -> list[str]:
-    return [f"{words}: {path}" for words, path in files_of(record, folder)]
+    """The other files of a cell are named along with its kernel and its diagnosis."""
+    return [f"{words}: {path}" for words, path in files_of(record, folder) if words in (CODE, LOG)]
 
 
 def summary(findings: Findings) -> Iterator[str]:

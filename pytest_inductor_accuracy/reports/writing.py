@@ -1,19 +1,33 @@
-"""Writes both reports."""
+"""Writes the reports of a run, and the page of a history."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.plumbing.files import write_atomically
-from pytest_inductor_accuracy.reports.html import render_html
+from pytest_inductor_accuracy.reports.history_html import render_history
 from pytest_inductor_accuracy.reports.markdown import render_markdown
+from pytest_inductor_accuracy.reports.report_html import render_html
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.folder import HTML_REPORT, MARKDOWN_REPORT
+from pytest_inductor_accuracy.results.history.entries import Entry
+from pytest_inductor_accuracy.results.history.nights import Night
+
+_HISTORY_PAGE = "history.html"
 
 
 def write_reports(folder: Path, findings: Findings) -> None:
     markdown = render_markdown(findings).encode()
     write_atomically(folder / MARKDOWN_REPORT, markdown)
-    write_atomically(folder / HTML_REPORT, render_html(findings).encode())
+    write_atomically(folder / HTML_REPORT, render_html(findings, folder).encode())
     if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(job_summary).open("ab") as file:
             file.write(b"\n" + markdown)
+
+
+def write_history(output: Path, nights: Sequence[Night], entries: Sequence[Entry]) -> Path:
+    """`output` is the page itself if its name says so, or else a folder for it."""
+    page = output if output.suffix.lower() in (".html", ".htm") else output / _HISTORY_PAGE
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(page, render_history(nights, entries).encode())
+    return page

@@ -14,6 +14,8 @@ from pytest_inductor_accuracy.core.signatures import (
     without_particulars,
 )
 
+AND_THE_LIKE = ", and the like"
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -36,13 +38,9 @@ class Cause:
 
     @property
     def title(self) -> str:
-        return f"{self.status}: {self.words}"
-
-    @property
-    def words(self) -> str:
         """The example's own error, since a signature with "N" for each number is hard to read."""
         differ = len({record.result.reason for record in self.records}) > 1
-        return describe_failure(self.example) + (", and the like" if differ else "")
+        return f"{self.status}: {describe_failure(self.example)}{AND_THE_LIKE * differ}"
 
 
 def group_by_cause(records: Iterable[Record]) -> list[Cause]:

@@ -51,6 +51,7 @@ class Findings:
         self.records = sorted(records, key=lambda record: record.cell.id)
         self.folders = folders or {}
         self.started = start_of(self.records)
+        self.baseline = baseline
         self.lost = lost
         self.conflicts = conflicts
         self.unmatched_rows = unmatched_rows
@@ -66,20 +67,20 @@ class Findings:
         self.expected_causes = group_by_cause(r for r in self.records if r.outcome == "xfailed")
         self.passes = [record for record in self.records if record.result.status is Status.PASS]
         self.close = [
-            (record, f"{margin:.0%} of its limit")
+            (record, f"{margin:.1%} of its limit")
             for record in sorted(self.passes, key=lambda record: -(record.result.margin or 0))
             if (margin := record.result.margin) and margin > CLOSE_MARGIN
         ]
         self.poor = [
             (record, f"an error of {resolution:.1%} could pass")
-            for record in self.passes
+            for record in sorted(self.passes, key=lambda record: -(record.result.resolution or 0))
             if (resolution := record.result.resolution)
             and _is_poor(resolution, record)
             and not _kernels_resolve_well(record)
         ]
         self.thinly_covered = [
             (record, f"only {_share(coverage)} of its kernel calls were checked")
-            for record in self.passes
+            for record in sorted(self.passes, key=lambda record: record.result.kernel_coverage or 0)
             if (coverage := record.result.kernel_coverage) is not None and coverage < GOOD_COVERAGE
         ]
 

@@ -27,6 +27,7 @@ from pytest_inductor_accuracy.results.upstream_csv import (
 DEFAULT_PARENT = "accuracy-results"
 MARKDOWN_REPORT = "report.md"
 HTML_REPORT = "report.html"
+CODE, LOG = "generated code", "whole log"
 
 _OUR_ENTRIES = (
     RESULTS,
@@ -137,9 +138,9 @@ def files_of(record: Record, folder: Path) -> list[tuple[str, Path]]:
     result = record.result
     diagnosis = result.diagnosis or Diagnosis()
     named = [
-        ("generated code", code_path(record.cell)),
+        (CODE, code_path(record.cell)),
         ("code of the wrong kernel", result.kernel_file),
-        ("whole log", log_path(record.cell)),
+        (LOG, log_path(record.cell)),
         ("script", diagnosis.script),
         ("script for the kernel", diagnosis.kernel_script),
     ]
@@ -154,6 +155,17 @@ def find_folders(path: Path) -> list[Path]:
         return [path]
     found = sorted(file.parent for file in path.rglob(RESULTS))
     return [f for f in found if not (f.name.startswith(_MOVED_ASIDE) and f.parent in found)]
+
+
+def require_folders(path: Path) -> list[Path]:
+    if not (found := find_folders(path)):
+        raise InputError(f"there is no {RESULTS} in or under {path}")
+    return found
+
+
+def moved_aside(folder: Path) -> list[Path]:
+    """The results of earlier runs that had this folder too."""
+    return sorted(file.parent for file in folder.glob(f"{_MOVED_ASIDE}*/{RESULTS}"))
 
 
 def latest_folder(working_dir: Path) -> Path | None:

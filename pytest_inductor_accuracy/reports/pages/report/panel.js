@@ -1,0 +1,35 @@
+// The chosen cell: what happened, how to show it again, and the evidence.
+
+const NEIGHBOURS_LISTED = 50;
+
+/** `neighbours` are the cells that share its mark in the plot, itself among them. */
+function drawPanel(cell, neighbours) {
+  if (!cell) return replaceContent("panel", html("p", { class: "quiet" }, "No cell to show."));
+  const section = (title, content) => [html("h3", {}, title), content];
+  const list = (items) => html("ul", {}, items.map((item) => html("li", {}, item)));
+  const other = (each) => html("a", { href: address.linkTo({ ...address.view, cell: each.id }) }, `${each.model}, ${each.config}`);
+  const beyond = neighbours.length - NEIGHBOURS_LISTED;
+  replaceContent("panel",
+    html("h2", {}, cell.model),
+    html("p", {}, html("code", {}, cell.id)),
+    html("p", { id: "reason" }, html("span", { class: `badge ${cell.look}` }, verdictOf(cell)), ` ${cell.reason}`),
+    cell.repro && section("Show it again", commandBox("The command that reruns this cell", cell.repro)),
+    cell.figures?.length > 0 && section("Figures", html("div", { id: "figures" }, cell.figures.map(([tensor, words]) => html("p", {}, html("b", {}, `${tensor}: `), words)))),
+    cell.detail && section("Evidence", html("pre", { id: "evidence" }, cell.detail)),
+    cell.files?.length > 0 && section("Files", list(cell.files.map(([words, href]) => html("a", { href: `./${href}` }, words)))),
+    factList(factsOf(cell)),
+    neighbours.length > 1 && section(`${plural(neighbours.length, "cell")} on this mark`, list([...neighbours.slice(0, NEIGHBOURS_LISTED).map(other), ...(beyond > 0 ? [`and ${count(beyond)} more`] : [])])));
+  byId("panel").prepend(html("button", { id: "close", type: "button", onclick: closePanel }, "Close"));
+  byId("panel").scrollTop = 0;
+}
+
+function factsOf(cell) {
+  const alike = cell.cause?.cells.length > 1 && filterLink(cell.cause, {}, `${plural(cell.cause.cells.length, "cell")} of ${plural(cell.cause.models.length, "model")}`);
+  const facts = [
+    ["baseline", cell.change && (cell.before ? `${cell.change}: it was ${cell.before}` : "it had no verdict")],
+    ["error grew", cell.ranked.grew?.amount],
+    ["same cause", alike],
+    ...(cell.facts ?? []),
+  ];
+  return facts.filter(([, value]) => value);
+}

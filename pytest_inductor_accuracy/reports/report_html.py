@@ -1,0 +1,116 @@
+"""The data of report.html. Which cells belong to what is decided here, as for the other reports."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pytest_inductor_accuracy.core.configuration import AXES
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.reports.report_cells import page_cells
+from pytest_inductor_accuracy.reports.single_file import render_page
+from pytest_inductor_accuracy.results.causes import Cause, describe_failure
+from pytest_inductor_accuracy.results.findings import LOST, Findings, moment
+
+_SHORT_COMMIT = 10
+
+
+def render_html(findings: Findings, folder: Path) -> str:
+    """`folder` is where the page will be, which its links to logs and code start from."""
+    cells, comparison = page_cells(findings, folder), findings.comparison
+    place = {cell_id: index for index, cell_id in enumerate(cells)}
+    filters = [
+        each | {"cells": [place[cell_id] for cell_id in each["cells"]]}
+        for each in _filters(findings, cells)
+        if each["cells"]
+    ]
+    caveats = findings.caveats()
+    # A whole shard, or a row of the upstream harness, has no place in the grid.
+    alarms = [f"{each}: {LOST}" for each in caveats.pop(LOST) if each not in cells]
+    missing = comparison.groups["missing"] if comparison else []
+    caveats["missing rows of the baseline"] = [c.cell_id for c in missing if c.cell_id not in cells]
+    data = {
+        "run": _describe_run(findings.started, findings.conditions),
+        "baseline": comparison and _describe_run(comparison.started, comparison.conditions),
+        "headline": findings.headline,
+        "kernelCheck": findings.kernel_check,
+        "alarms": alarms,
+        "cells": list(cells.values()),
+        "configs": sorted({cell["config"] for cell in cells.values()}, key=_column_order),
+        "filters": filters,
+        "caveats": {title: lines for title, lines in caveats.items() if lines},
+        "environments": findings.environments(),
+    }
+    return render_page("report", data)
+
+
+def _column_order(config: str) -> list[tuple[int, str]]:
+    """The values of each axis stand as in the options, with the default first."""
+    usual = [value for values in AXES.values() for value in values]
+    return [(usual.index(t) if t in usual else len(usual), t) for t in config.split("-")]
+
+
+def _describe_run(started: datetime | None, conditions: Mapping[str, str]) -> str:
+    words = moment(started) if started else "an unrecorded date"
+    if "torch" in conditions:
+        words += f", torch {conditions['torch']}"
+    if "torch_commit" in conditions:
+        commits = (commit[:_SHORT_COMMIT] for commit in conditions["torch_commit"].split("; "))
+        words += f" ({', '.join(commits)})"
+    return words
+
+
+def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """What the page can show. A key stands in the address, so keep it from release to release."""
+
+    def where(field: str, value: str) -> list[str]:
+        return [cell_id for cell_id, cell in cells.items() if cell.get(field) == value]
+
+    for kind, label in (
+        ("failed", "unexpected"),
+        ("environment", "stopped by the environment"),
+        ("lost", "lost"),
+        ("xfailed", "failing as expected"),
+        ("skipped", "skipped"),
+    ):
+        yield _filter("outcome", kind, label, where("kind", kind))
+    if comparison := findings.comparison:
+        for name in comparison.groups:
+            label = "not in the baseline" if name == "new" else name
+            yield _filter("baseline", name.replace(" ", "-"), label, where("change", name))
+        yield _ranking("baseline", "grew", "error grew", [(g.cell_id, g) for g in comparison.grown])
+    for key, label, ranked in (
+        ("close", "close to the limit", findings.close),
+        ("poor", "poor resolution", findings.poor),
+        ("thin", "low kernel coverage", findings.thinly_covered),
+    ):
+        yield _ranking("passes", key, label, [(record.cell.id, words) for record, words in ranked])
+    for group, causes in (
+        ("cause", findings.causes),
+        ("environment", findings.environment_faults),
+        ("expected", findings.expected_causes),
+    ):
+        yield from (_cause(group, number, cause) for number, cause in enumerate(causes, 1))
+    for status in Status:
+        yield _filter("status", f"status-{status}", status, where("status", status))
+
+
+def _filter(group: str, key: str, label: str, cell_ids: list[str]) -> dict[str, Any]:
+    return {"group": group, "key": key, "label": label, "cells": cell_ids}
+
+
+def _ranking(group: str, key: str, label: str, ranked: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`ranked` has the worst cell first, each with its amount."""
+    amounts = [str(amount).replace("->", "→") for _, amount in ranked]
+    return _filter(group, key, label, [cell_id for cell_id, _ in ranked]) | {"amounts": amounts}
+
+
+def _cause(group: str, number: int, cause: Cause) -> dict[str, Any]:
+    shown = _filter(group, f"{group}-{number}", cause.title, _ids(cause.records))
+    words = describe_failure(cause.example)
+    return shown | {"status": cause.status, "words": words, "models": cause.models}
+
+
+def _ids(records: Iterable[Record]) -> list[str]:
+    return [record.cell.id for record in records]

@@ -1,0 +1,144 @@
+"""Groups the episodes of all cells into entries, and words each for the terminal and the page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from pytest_inductor_accuracy.results.causes import AND_THE_LIKE
+from pytest_inductor_accuracy.results.findings import plural
+from pytest_inductor_accuracy.results.history import commits
+from pytest_inductor_accuracy.results.history.nights import Night, Sighting
+from pytest_inductor_accuracy.results.history.timeline import Episode, Kind, Timeline
+
+SECTIONS = (
+    *("broke, and still failing", "flaky", "error grew", "without a verdict"),
+    *("failed, and no longer", "failing since first checked"),
+)
+_BROKE, _FLAKY, _GREW, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
+_SECTION_OF = {Kind.FLAKY: _FLAKY, Kind.GROWTH: _GREW, Kind.NO_VERDICT: _NO_VERDICT}
+_MOST_CHANGES = 20
+_MOST_ENDINGS = 5
+
+
+class Entry:
+    """The cells to which one thing happened, beginning on one night."""
+
+    def __init__(self, episodes: Sequence[Episode], nights: Sequence[Night]) -> None:
+        self._nights = nights
+        self.first = min(episode.first for episode in episodes)
+        # The cell with the fewest nights between its last pass and its first failure.
+        self._example = min(episodes, key=lambda e: (e.first, -(e.before or 0), e.before is None))
+        self.episodes = sorted(episodes, key=lambda e: (e.after is not None, e.timeline.cell_id))
+        self.subject = self._example.subject
+        self.is_expected = all(episode.trouble.is_expected for episode in episodes)
+
+    @property
+    def section(self) -> str:
+        if section := _SECTION_OF.get(self._example.kind):
+            return section
+        if all(episode.after is not None for episode in self.episodes):
+            return _ENDED
+        return _ALWAYS if self._example.before is None else _BROKE
+
+    @property
+    def title(self) -> str:
+        differ = len({episode.trouble.words for episode in self.episodes}) > 1
+        return self._example.trouble.words + AND_THE_LIKE * differ
+
+    def facts(self) -> list[tuple[str, str]]:
+        example, nights = self._example, self._nights
+        if example.before is None:
+            facts = [("began", f"by {nights[example.first]}, when it was first checked")]
+        else:
+            before = example.timeline.verdicts[example.before]
+            state = f"failed with {before.trouble.words}" if before.trouble else "passed"
+            facts = [("began", str(nights[example.first]))]
+            facts.append(("before that", f"on {nights[example.before]}, it {state}"))
+        if sides := _sides(example):
+            facts += [("torch", _torch_between(*sides)), ("also changed", self._other_changes())]
+        if example.kind is Kind.FAILURE:
+            facts += self._endings()
+        if example.kind is Kind.FLAKY:
+            facts.append(("last failed", str(nights[max(e.last for e in self.episodes)])))
+        return facts + [("expected", "yes, by its row")] * self.is_expected
+
+    def commands(self) -> list[tuple[str, str]]:
+        example, timeline = self._example, self._example.timeline
+        latest = timeline.sightings[example.last] or timeline.sightings[example.before or 0]
+        commands = [("show it again", latest.repro if latest else None)]
+        if sides := _sides(example):
+            before, after = sides
+            is_flaky = example.kind is Kind.FLAKY
+            # A bisection needs a pass on one side, and a failure on the other.
+            if after.trouble and not before.trouble:
+                bisect = commits.bisect_commands(timeline.cell_id, before, after, is_flaky)
+                commands.append(("find the commit, in a checkout of torch", bisect))
+            else:
+                commands.append(("list the commits", commits.log_command(before, after)))
+        return [(words, command) for words, command in commands if command]
+
+    def _other_changes(self) -> str:
+        pairs = {
+            (sides[0].conditions, sides[0].sources, sides[1].conditions, sides[1].sources): sides
+            for episode in self.episodes
+            if (episode.before, episode.first) == (self._example.before, self._example.first)
+            and (sides := _sides(episode))
+        }
+        lines = list(dict.fromkeys(x for s in pairs.values() for x in commits.other_changes(*s)))
+        if len(lines) > _MOST_CHANGES:
+            lines[_MOST_CHANGES:] = [f"and {len(lines) - _MOST_CHANGES} more"]
+        return "; ".join(lines) or "nothing that the results record"
+
+    def _endings(self) -> Iterator[tuple[str, str]]:
+        endings: Counter[tuple[int, str]] = Counter()
+        for episode in self.episodes:
+            if episode.after is not None:
+                last, after = (episode.timeline.verdicts[n] for n in (episode.last, episode.after))
+                how = "failed in another way" if after.trouble else "passed"
+                words = f"{how} on {self._nights[episode.after]}"
+                endings[episode.after, f"{words}, with torch {_torch_between(last, after)}"] += 1
+        for (_, words), count in sorted(endings.items())[:_MOST_ENDINGS]:
+            yield "ended", f"{plural(count, 'cell')} {words}"
+        if len(endings) > _MOST_ENDINGS:
+            yield "ended", f"others, on {len(endings) - _MOST_ENDINGS} later nights"
+
+
+def find_entries(nights: Sequence[Night]) -> list[Entry]:
+    """By section. Within one, what is unexpected comes first, and then the newest."""
+    cell_ids = sorted({cell_id for night in nights for cell_id in night.cells})
+    episodes = (each for cell_id in cell_ids for each in Timeline(cell_id, nights).episodes())
+    entries = [Entry(group, nights) for group in _grouped(episodes)]
+    return sorted(
+        entries,
+        key=lambda e: (SECTIONS.index(e.section), e.is_expected, -e.first, -len(e.episodes)),
+    )
+
+
+def _grouped(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
+    by_subject: dict[Hashable, list[Episode]] = defaultdict(list)
+    for each in episodes:
+        by_subject[each.subject].append(each)
+    for members in by_subject.values():
+        group: list[Episode] = []
+        for each in sorted(members, key=lambda episode: episode.first):
+            # A cell that had no verdict on the night when the others broke belongs with them.
+            unseen_from = each.first if each.before is None else each.before + 1
+            if group and group[0].first < unseen_from:
+                yield group
+                group = []
+            group.append(each)
+        yield group
+
+
+def _sides(episode: Episode) -> tuple[Sighting, Sighting] | None:
+    """The verdicts on either side of its beginning."""
+    verdicts = episode.timeline.verdicts
+    if episode.before is None or episode.first not in verdicts:
+        return None
+    return verdicts[episode.before], verdicts[episode.first]
+
+
+def _torch_between(before: Sighting, after: Sighting) -> str:
+    old, new = commits.describe_torch(before), commits.describe_torch(after)
+    if old == new:
+        return f"{old} on both nights"
+    return f"{old} -> {new}"

@@ -1,0 +1,141 @@
+"""Reads runs one at a time, and keeps of each result only what a history needs."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pytest_inductor_accuracy.core.plumbing.text import clip
+from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record, start_of
+from pytest_inductor_accuracy.core.result import FLAKY, Status
+from pytest_inductor_accuracy.core.signatures import failure_cause, without_particulars
+from pytest_inductor_accuracy.results.baseline import conditions_of
+from pytest_inductor_accuracy.results.causes import (
+    describe_failure,
+    stage_at_fault,
+    without_model_name,
+)
+from pytest_inductor_accuracy.results.findings import LOST, moment, plural
+from pytest_inductor_accuracy.results.history.runs import Run, by_name, find_runs
+from pytest_inductor_accuracy.results.saved import read_saved
+
+_WORDS_LIMIT = 300
+
+Pairs = tuple[tuple[str, str], ...]
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+class Trouble(NamedTuple):
+    """Why a cell did not simply pass."""
+
+    # The same on every night, and for every cell, that has this failure.
+    cause: str
+    words: str
+    # The stage that a diagnosis found. Only some nights are diagnosed, so it is not in `cause`.
+    stage: str = ""
+    is_expected: bool = False
+    passed_a_rerun: bool = False
+
+
+class Sighting(NamedTuple):
+    """One cell on one night. A lost cell has the status `infra_error`."""
+
+    status: Status
+    trouble: Trouble | None
+    error: float | None = None
+    noise: float | None = None
+    conditions: Pairs = ()
+    sources: Pairs = ()
+    repro: str = ""
+
+
+@dataclass(frozen=True)
+class Night:
+    """One run, with its cells by their ids."""
+
+    path: Path
+    name: str
+    started: datetime | None
+    cells: dict[str, Sighting]
+    outcomes: Counter[str]
+    # What a reader should know before trusting it.
+    doubts: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({moment(self.started)})" if self.started else self.name
+
+
+def read_nights(given: Sequence[Path]) -> list[Night]:
+    """The oldest comes first. Results without a time are from older releases, and so go first."""
+    runs, reader = find_runs(given), _Reader()
+    uses = Counter(run.path.name for run in runs)
+    nights = [reader.read(run, run.path.name if uses[run.path.name] == 1 else "") for run in runs]
+    return sorted(nights, key=lambda n: (bool(n.started), n.started or 0, by_name(n.path)))
+
+
+class _Reader:
+    """Stores equal values once, since nearly all of a night repeats the night before."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+
+    def read(self, run: Run, name: str) -> Night:
+        saved = read_saved(run.folders)
+        # `folders` has the ids in the order of the records, which saves making each again.
+        cells = {
+            self._once(cell_id): self._sighting(record)
+            for cell_id, record in zip(saved.folders, saved.records, strict=True)
+        }
+        lost = Sighting(Status.INFRA_ERROR, Trouble(LOST, LOST))
+        cells |= {self._once(each): lost for each in saved.lost if "::" in each}
+        doubts = [f"no result for {each}" for each in saved.lost if "::" not in each]
+        if saved.conflicts:
+            count = plural(len(saved.conflicts), "cell")
+            doubts.append(f"its folders disagree on {count}, and the worst result counts")
+        outcomes = Counter[str](record.outcome for record in saved.records)
+        started = start_of(saved.records)
+        return Night(run.path, name or str(run.path), started, cells, outcomes, doubts)
+
+    def _sighting(self, record: Record) -> Sighting:
+        result, conditions = record.result, conditions_of(record)
+        conditions["kernel_check"] = str(record.kernel_check)
+        conditions["stock_build"] = str(record.stock_build)
+        if record.own_options:
+            conditions["own_options"] = " ".join(record.own_options)
+        return Sighting(
+            result.status,
+            self._once(_trouble_of(record)),
+            result.error,
+            result.noise,
+            self._pairs(conditions),
+            self._pairs(result.sources),
+            self._once(record.repro),
+        )
+
+    def _pairs(self, named: dict[str, str]) -> Pairs:
+        known: Pairs | None = self._known.get(tuple(named.items()))
+        return self._once(tuple(map(self._once, named.items()))) if known is None else known
+
+    def _once(self, value: _Value) -> _Value:
+        known: _Value = self._known.setdefault(value, value)
+        return known
+
+
+def _trouble_of(record: Record) -> Trouble | None:
+    result = record.result
+    # Of the passes that differ from their rows, one with other counts is no good news.
+    counts_failed = record.outcome == "failed" and COUNT_CHANGED in record.surprise
+    if result.status is Status.PASS and not counts_failed:
+        return None
+    words = f"{result.status}: {describe_failure(record)}"
+    cause = words if result.status is Status.PASS else failure_cause(result) or result.status.value
+    passed = Status.PASS in result.reruns or any(note.startswith(FLAKY) for note in result.notes)
+    return Trouble(
+        without_model_name(cause, record.cell),
+        clip(words, _WORDS_LIMIT),
+        without_particulars(stage_at_fault(result)),
+        record.outcome == "xfailed",
+        passed and result.status is not Status.PASS,
+    )

@@ -1,0 +1,63 @@
+"""Tells which results folders make up each run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_inductor_accuracy.results.folder import find_folders, moved_aside, require_folders
+from pytest_inductor_accuracy.results.plan import read_plan
+
+
+@dataclass(frozen=True)
+class Run:
+    """`path` is the folder that it is named after."""
+
+    path: Path
+    folders: list[Path]
+
+
+def find_runs(given: Sequence[Path]) -> list[Run]:
+    """Several paths are a run each, and a single one holds the runs."""
+    paths = list({path.resolve(): path for path in given}.values())
+    runs = [Run(path, require_folders(path)) for path in paths]
+    if len(runs) == 1:
+        runs = _runs_within(paths[0])
+    return _join_shards(sorted(runs, key=lambda run: by_name(run.path)))
+
+
+def by_name(path: Path) -> list[list[str | int]]:
+    """A key that sorts night-9 before night-10, and folders of one name by their whole paths."""
+    whole = path.resolve()
+    return [
+        [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", text.lower()))]
+        for text in (path.name or whole.name, str(whole))
+    ]
+
+
+def _runs_within(path: Path) -> list[Run]:
+    if find_folders(path) == [path]:
+        # A job that always has the same --results-dir leaves its earlier runs inside that.
+        return [Run(folder, [folder]) for folder in (*moved_aside(path), path)]
+    # A link such as "latest" must not count as one more run.
+    children = sorted(path.iterdir(), key=lambda child: not child.is_symlink())
+    runs = {
+        child.resolve(): Run(child, find_folders(child)) for child in children if child.is_dir()
+    }
+    return [run for run in runs.values() if run.folders]
+
+
+def _join_shards(runs: Sequence[Run]) -> list[Run]:
+    """Neighbouring folders that are different shards of one job are a single run."""
+    joined: list[Run] = []
+    last_job, shards = None, set[int]()
+    for run in runs:
+        plan = read_plan(run.path)
+        job = plan and (run.path.parent, plan.selection, plan.shards)
+        if plan and job == last_job and plan.shard not in shards:
+            joined[-1].folders.extend(run.folders)
+        else:
+            joined.append(run)
+            last_job, shards = job, set()
+        shards.update([plan.shard, *plan.other_shards] if plan else [])
+    return joined
