@@ -85,7 +85,10 @@ class Project:
         return Run(process.returncode, output, self.folder)
 
     def report(self, *arguments):
-        command = [sys.executable, "-m", "pytest_inductor_accuracy.cli", "report", *arguments]
+        return self.command("report", *arguments)
+
+    def command(self, *arguments):
+        command = [sys.executable, "-m", "pytest_inductor_accuracy.cli", *arguments]
         ran = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         return Run(ran.returncode, ran.stdout + ran.stderr, self.folder)
 

@@ -28,3 +28,9 @@ def save(folder, *records, planned=(), shard=(1, 1)):
     (folder / "results.jsonl").write_text("".join(json.dumps(r.to_dict()) + "\n" for r in records))
     Plan([*(r.cell.id for r in records), *planned], *shard).write(folder)
     return folder
+
+
+# Text that markup, a spreadsheet or a shell could take for its own.
+NAME = "=cmd|' /C calc'!A0 <b>x</b>"
+ERROR = '</script><img src=x onerror=alert(1)> `a` | "b" ``` [c](d) @e \\| $style **f**'
+AWKWARD = [record(NAME, "fail_to_run", ERROR, detail=f"```\n# {ERROR}"), record("plain")]

@@ -18,7 +18,6 @@ SIGNS = {
     "-": "skipped",
     "_": "not in the run",
 }
-_NIGHTS_SHOWN = 40
 _CELLS_SHOWN = 10
 
 
@@ -28,9 +27,8 @@ def history_lines(nights: Sequence[Night], entries: Sequence[Entry]) -> Iterator
     if not entries:
         yield "no cell failed or changed"
         return
-    which = f"the last {_NIGHTS_SHOWN} nights" if len(nights) > _NIGHTS_SHOWN else "the nights"
     legend = "  ".join(f"{sign} {words}" for sign, words in SIGNS.items())
-    yield f"[{which}, oldest first]  {legend}"
+    yield f"[the nights, oldest first]  {legend}"
     for section, members in itertools.groupby(entries, lambda entry: entry.section):
         yield f"\n{section}:"
         for number, entry in enumerate(members, 1):
@@ -54,7 +52,7 @@ def _describe(entry: Entry) -> Iterator[str]:
     yield f"{plural(len(entry.episodes), 'cell')}:"
     for timeline in (episode.timeline for episode in entry.episodes[:_CELLS_SHOWN]):
         figures = f"{plural(timeline.flips, 'flip')}, {timeline.trend}"
-        yield f"  [{strip(timeline)[-_NIGHTS_SHOWN:]}] {timeline.cell_id}: {figures}"
+        yield f"  [{strip(timeline)}] {timeline.cell_id}: {figures}"
     if len(entry.episodes) > _CELLS_SHOWN:
         yield f"  and {len(entry.episodes) - _CELLS_SHOWN} more, on the page that --output writes"
     for words, command in entry.commands():

@@ -10,7 +10,7 @@ from typing import Any
 from torch._inductor.codecache import AotCodeCompiler
 from torch._inductor.graph import GraphLowering
 
-# Inductor starts a module with a line such as: # AOT ID: ['0_backward']
+# With the default wrapper, a module starts with a line such as: # AOT ID: ['0_backward']
 _KIND_OF_GRAPH = re.compile(r"^# AOT ID: \['\d+_(\w+)'", re.MULTILINE)
 
 

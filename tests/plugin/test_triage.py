@@ -44,7 +44,11 @@ def test_one_compiler_error_in_ten_models_and_two_others_are_three_causes(projec
     assert len(re.findall(r"^### \d\. ", (project.folder / "out/report.md").read_text(), re.M)) == 3
     page = (project.folder / "out/report.html").read_text()
     data = json.loads(re.search(r'application/json">(.*)</script>', page)[1])
-    assert [cause["cells"] for cause in data["causes"]["causes"]] == [10, 1, 1]
+    assert [len(each["cells"]) for each in data["filters"] if each["group"] == "cause"] == [
+        10,
+        1,
+        1,
+    ]
 
 
 def test_confirm_tells_flaky_from_steady_and_an_update_records_the_set(project):

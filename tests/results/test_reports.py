@@ -1,12 +1,9 @@
-"""report.md as a CommonMark parser reads it, and report.html in a real browser."""
+"""report.md as a CommonMark parser reads it."""
 
 import dataclasses
-import shutil
-import time
+import re
 
-import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration, multiply
 from pytest_inductor_accuracy.reports.markdown import render_markdown
@@ -14,11 +11,8 @@ from pytest_inductor_accuracy.reports.writing import write_reports
 from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
-from tests.records import PLATFORM, record
-
-NAME = "=cmd|' /C calc'!A0 <b>x</b>"
-ERROR = '</script><img src=x onerror=alert(1)> `a` | "b" ``` [c](d) @e \\| $style **f**'
-AWKWARD = [record(NAME, "fail_to_run", ERROR, detail=f"```\n# {ERROR}"), record("plain")]
+from tests.records import AWKWARD, ERROR, NAME, PLATFORM, record
+from tests.results.morning import morning
 
 
 def many_records():
@@ -36,33 +30,6 @@ def many_records():
         for model in range(200)
         for config in configs
     ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    page, surprises = browser.new_page(), []
-    for event in ("pageerror", "dialog", "console"):
-        page.on(event, lambda surprise: surprises.append(surprise))
-    page.on("request", lambda ask: ask.url.startswith("file:") or surprises.append(ask.url))
-
-    def open_report(findings):
-        write_reports(tmp_path, findings)
-        page.goto((tmp_path / "report.html").as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert not surprises
 
 
 def test_users_text_stays_text_in_markdown():
@@ -97,46 +64,14 @@ def test_markdown_has_what_an_issue_needs(tmp_path, monkeypatch):
     assert text in (tmp_path / "summary").read_text()
 
 
+def test_markdown_has_the_date_a_real_error_for_each_cause_and_the_amounts_of_growth():
+    text = render_markdown(morning())
+    assert "Run of 2026-03-04 02:17 UTC." in text
+    assert "expected float32 for buf18, but it has size [18, 96], and the like`" in text
+    assert re.findall(r"\| 1e-07 -> \S+, (\d+) times \|", text) == ["300", "40", "8"]
+
+
 def test_markdown_fits_a_github_issue():
     text = render_markdown(Findings(many_records()))
     assert 10_000 < len(text) < 65_536
     assert "## Versions and hardware" in text
-
-
-def test_users_text_stays_text_in_the_page(show):
-    page = show(Findings(AWKWARD))
-    assert page.locator("#detail h2").text_content() == f"{NAME}: fail_to_run"
-    assert page.locator("#detail p").text_content() == ERROR
-    assert page.locator("img").count() == 0
-
-
-def test_filters_details_and_the_plot(show):
-    records = [
-        record("near", margin=0.9, error=1e-4, noise=1e-4),
-        record("wrong", "fail_accuracy", "output is off", margin=float("inf")),
-        record("bert", suite="huggingface", margin=0.1),
-    ]
-    page = show(Findings(records))
-    boxes = page.locator("#grid td[tabindex]")
-    assert boxes.all_text_contents() == ["✓ 10%", "✓ 90%", "✕ wrong"]
-    page.select_option("#show", "close")
-    assert boxes.all_text_contents() == ["✓ 90%"]
-    page.click("#causes button")
-    assert boxes.all_text_contents() == ["✕ wrong"]
-    page.select_option("#show", "")
-    page.fill("#search", "BERT")
-    boxes.click()
-    assert page.locator("#detail pre").text_content() == records[2].repro
-    page.fill("#search", "")
-    page.click("#plot", position=page.evaluate("({x: points[0].x, y: points[0].y})"))
-    assert page.locator("#detail h2").text_content() == "near: pass"
-
-
-def test_the_page_stays_quick_with_ten_thousand_cells(show):
-    page = show(Findings(many_records()))
-    assert page.locator("#shown").text_content() == "10000 of 10000 cells"
-    started = time.monotonic()
-    page.fill("#search", "model_199")
-    page.locator("#grid td[tabindex]").last.click()
-    assert page.locator("#shown").text_content() == "50 of 10000 cells"
-    assert time.monotonic() - started < 10

@@ -11,7 +11,7 @@ from pytest_inductor_accuracy.results.history.timeline import Episode, Kind, Tim
 
 SECTIONS = (
     *("broke, and still failing", "flaky", "error grew", "without a verdict"),
-    *("failed, and no longer", "failing since first checked"),
+    *("past failures", "failing since first checked"),
 )
 _BROKE, _FLAKY, _GREW, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
 _SECTION_OF = {Kind.FLAKY: _FLAKY, Kind.GROWTH: _GREW, Kind.NO_VERDICT: _NO_VERDICT}
@@ -55,6 +55,10 @@ class Entry:
             facts.append(("before that", f"on {nights[example.before]}, it {state}"))
         if sides := _sides(example):
             facts += [("torch", _torch_between(*sides)), ("also changed", self._other_changes())]
+        if (breakage := self._breakage()) and breakage[1] != example.first:
+            good, bad = (example.timeline.verdicts[night] for night in breakage)
+            words = f"{nights[breakage[0]]}; it then broke with torch {_torch_between(good, bad)}"
+            facts.append(("last passed", words))
         if example.kind is Kind.FAILURE:
             facts += self._endings()
         if example.kind is Kind.FLAKY:
@@ -65,16 +69,21 @@ class Entry:
         example, timeline = self._example, self._example.timeline
         latest = timeline.sightings[example.last] or timeline.sightings[example.before or 0]
         commands = [("show it again", latest.repro if latest else None)]
-        if sides := _sides(example):
-            before, after = sides
+        breakage = self._breakage()
+        if (sides := _sides(example)) and breakage != (example.before, example.first):
+            commands.append(("list the commits of that night", commits.log_command(*sides)))
+        if breakage:
+            good, bad = (timeline.verdicts[night] for night in breakage)
             is_flaky = example.kind is Kind.FLAKY
-            # A bisection needs a pass on one side, and a failure on the other.
-            if after.trouble and not before.trouble:
-                bisect = commits.bisect_commands(timeline.cell_id, before, after, is_flaky)
-                commands.append(("find the commit, in a checkout of torch", bisect))
-            else:
-                commands.append(("list the commits", commits.log_command(before, after)))
+            bisect = commits.bisect_commands(timeline.cell_id, good, bad, is_flaky)
+            commands.append(("find the commit that broke it, in a checkout of torch", bisect))
         return [(words, command) for words, command in commands if command]
+
+    def _breakage(self) -> tuple[int, int] | None:
+        """A bisection starts from a pass, which is older if this failure replaced another."""
+        example = self._example
+        is_failure = example.kind in (Kind.FAILURE, Kind.FLAKY)
+        return example.timeline.last_breakage(example.first) if is_failure else None
 
     def _other_changes(self) -> str:
         pairs = {
@@ -118,15 +127,12 @@ def _grouped(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     for each in episodes:
         by_subject[each.subject].append(each)
     for members in by_subject.values():
-        group: list[Episode] = []
+        by_night: dict[int, list[Episode]] = defaultdict(list)
         for each in sorted(members, key=lambda episode: episode.first):
-            # A cell that had no verdict on the night when the others broke belongs with them.
-            unseen_from = each.first if each.before is None else each.before + 1
-            if group and group[0].first < unseen_from:
-                yield group
-                group = []
-            group.append(each)
-        yield group
+            # A cell that had no verdict on the night when others broke belongs with them.
+            unseen = range(each.first if each.before is None else each.before + 1, each.first)
+            by_night[next((n for n in unseen if n in by_night), each.first)].append(each)
+        yield from by_night.values()
 
 
 def _sides(episode: Episode) -> tuple[Sighting, Sighting] | None:

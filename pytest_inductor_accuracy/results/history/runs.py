@@ -23,16 +23,19 @@ def find_runs(given: Sequence[Path]) -> list[Run]:
     runs = [Run(path, require_folders(path)) for path in paths]
     if len(runs) == 1:
         runs = _runs_within(paths[0])
-    return _join_shards(sorted(runs, key=lambda run: by_name(run.path)))
+    return _join_shards(sorted(runs, key=lambda run: _natural(str(run.path.resolve()))))
 
 
 def by_name(path: Path) -> list[list[str | int]]:
-    """A key that sorts night-9 before night-10, and folders of one name by their whole paths."""
+    """A key for sorting. Folders of one name go by their whole paths."""
     whole = path.resolve()
-    return [
-        [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", text.lower()))]
-        for text in (path.name or whole.name, str(whole))
-    ]
+    return [_natural(path.name or whole.name), _natural(str(whole))]
+
+
+def _natural(text: str) -> list[str | int]:
+    """Puts night-9 before night-10."""
+    parts = re.split(r"([0-9]+)", text.lower())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _runs_within(path: Path) -> list[Run]:

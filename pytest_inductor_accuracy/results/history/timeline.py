@@ -80,12 +80,14 @@ class Timeline:
         errors = [seen.error for seen in self.verdicts.values() if seen.error is not None]
         if not errors:
             return "no error measured"
-        first, last = errors[0], errors[-1]
-        if max(errors) <= _STEADY_ERROR_FACTOR * min(errors):
-            return f"error steady at {last:.2g}"
-        if max(first, last) <= _STEADY_ERROR_FACTOR * min(first, last):
-            return f"error varies from {min(errors):.2g} to {max(errors):.2g}"
-        return f"error {'rose' if last > first else 'fell'} from {first:.2g} to {last:.2g}"
+        is_current = self.verdicts[max(self.verdicts)].error is not None
+        return f"error {_describe_trend(errors)}{'' if is_current else ', while it had one'}"
+
+    def last_breakage(self, night: int) -> tuple[int, int] | None:
+        """The last pass before a night on which it fails, and the failure that followed it."""
+        earlier = [each for each in self.verdicts if each <= night]
+        turns = (pair for pair in itertools.pairwise(earlier) if not self._cause_on(pair[0]))
+        return max(turns, default=None)
 
     def episodes(self) -> list[Episode]:
         return [*self._failures(), *self._growth(), *self._lack_of_verdict()]
@@ -176,6 +178,15 @@ class Timeline:
         elif seen and seen.status is Status.INFRA_ERROR:
             first = next(night for night, each in enumerate(self.sightings) if each)
             yield Episode(self, Kind.NO_VERDICT, trouble, None, first, latest)
+
+
+def _describe_trend(errors: Sequence[float]) -> str:
+    first, last = errors[0], errors[-1]
+    if max(errors) <= _STEADY_ERROR_FACTOR * min(errors):
+        return f"steady at {last:.2g}"
+    if max(first, last) <= _STEADY_ERROR_FACTOR * min(first, last):
+        return f"varies from {min(errors):.2g} to {max(errors):.2g}"
+    return f"{'rose' if last > first else 'fell'} from {first:.2g} to {last:.2g}"
 
 
 def _alike(one: Sighting, other: Sighting) -> bool:

@@ -1,0 +1,349 @@
+"""`inductor-accuracy history`, on made-up nights. tests/plugin/test_nights.py has real ones."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from playwright.sync_api import expect
+
+from pytest_inductor_accuracy.cli import main
+from pytest_inductor_accuracy.core.plumbing.shells import shell_command
+from pytest_inductor_accuracy.core.result import Diagnosis, Status
+from pytest_inductor_accuracy.results.history.entries import find_entries
+from pytest_inductor_accuracy.results.history.nights import read_nights
+from tests.conftest import CHECKOUT
+from tests.records import AWKWARD, ERROR, PLATFORM, record, save
+
+RESULTS = {
+    ".": ("pass",),
+    "X": ("fail_accuracy", "output is off by 0.{n} of its RMS, 3{n} times its limit, on call 1"),
+    "Y": ("fail_accuracy", "output has an element at {n} times its limit on call 2"),
+    "C": ("crash", "the process died of SIGSEGV"),
+    "!": ("infra_error", "no space left"),
+    "-": ("skipped", "too large"),
+}
+BROKE, PAST, ALWAYS = "broke, and still failing", "past failures", "failing since first checked"
+
+
+def on_commit(night):
+    return PLATFORM | {"torch_commit": f"c0ffee{night}"}
+
+
+def write_nights(folder, platform=on_commit, **strips):
+    """Each strip has a sign of RESULTS for each night, or a space if the cell did not run."""
+    for night in range(max(map(len, strips.values()))):
+        records = [
+            record(name, *(t.format(n=night + 1) for t in RESULTS[sign]), platform=platform(night))
+            for name, strip in strips.items()
+            if (sign := strip[night : night + 1].strip())
+        ]
+        save(folder / f"night-{night}", record("steady"), *records)
+    return folder
+
+
+def outline(*folders):
+    return [
+        (entry.section, entry.first, [e.timeline.cell_id.split("::")[1] for e in entry.episodes])
+        for entry in find_entries(read_nights(folders))
+    ]
+
+
+def printed(capsys, *arguments):
+    assert main(["history", *map(str, arguments)]) == 0
+    return capsys.readouterr().out
+
+
+def at(moment, each):
+    return dataclasses.replace(each, started=moment)
+
+
+@pytest.mark.parametrize(
+    ("strip", "expected"),
+    [
+        (".....", []),
+        ("...XX", [(BROKE, 3)]),
+        ("..XYX", [(BROKE, 2)]),  # Wrong values are one cause, whichever bound they break.
+        ("..X!- X", [(BROKE, 2)]),
+        (".!-.!.", []),
+        ("XXXXX", [(ALWAYS, 0)]),
+        ("  XXX", [(ALWAYS, 2)]),
+        ("XXX..", [(PAST, 0)]),
+        ("..X..", [(PAST, 2)]),  # A commit, and its revert.
+        (".XXX...XXX", [(BROKE, 7), (PAST, 1)]),
+        (".XXCC", [(BROKE, 3), (PAST, 1)]),
+        (".X.X.", [("flaky", 1)]),
+        ("X.X.X", [("flaky", 0)]),
+        (".X.........X..", [("flaky", 1)]),
+        ("XXX.XXXX.XX", [("flaky", 0)]),
+        (".X.X..XXXXX", [(BROKE, 6), ("flaky", 1)]),
+        (".C.C..XX", [(BROKE, 6), ("flaky", 1)]),
+        ("...!!", [("without a verdict", 3)]),
+        ("!!!!!", [("without a verdict", 0)]),
+        ("...  ", [("without a verdict", 3)]),
+        ("-----", []),
+    ],
+)
+def test_what_a_strip_of_nights_means(tmp_path, strip, expected):
+    assert [entry[:2] for entry in outline(write_nights(tmp_path, net=strip))] == expected
+
+
+def test_one_flicker_is_flaky_if_nothing_changed(tmp_path):
+    write_nights(tmp_path, lambda night: PLATFORM, flickers="..X..", broke="...XX")
+    assert outline(tmp_path) == [(BROKE, 3, ["broke"]), ("flaky", 2, ["flickers"])]
+
+
+@pytest.mark.parametrize(
+    ("facts", "section"),
+    [
+        ({"reruns": [Status.CRASH, Status.PASS]}, "flaky"),
+        ({"notes": ["flaky: it did not fail again with either build"]}, "flaky"),
+        ({"reruns": [Status.CRASH, Status.TIMEOUT]}, BROKE),
+    ],
+)
+def test_a_failure_that_passed_a_rerun_is_flaky(tmp_path, facts, section):
+    save(tmp_path / "1", record("net"))
+    save(tmp_path / "2", record("net", "crash", "died", **facts))
+    assert outline(tmp_path) == [(section, 1, ["net"])]
+
+
+def test_cells_that_broke_on_one_night_for_one_cause_are_one_entry(tmp_path, capsys):
+    write_nights(
+        tmp_path, a="..XXX", b="..YYY", mended="..XX.", unseen="..!XX", later="...XX", c="..CCC"
+    )
+    assert outline(tmp_path) == [
+        (BROKE, 3, ["later"]),
+        (BROKE, 2, ["a", "b", "unseen", "mended"]),
+        (BROKE, 2, ["c"]),
+    ]
+    assert "ended: 1 cell passed on night-4, with torch c0ffee3" in printed(capsys, tmp_path)
+
+
+def test_diagnosed_stages_tell_entries_apart_but_not_nights(tmp_path):
+    def wrong(name, stage=None):
+        return record(name, "fail_accuracy", "output is off", diagnosis=Diagnosis(stage))
+
+    save(tmp_path / "1", *map(record, "abc"))
+    save(tmp_path / "2", wrong("a", "relu_1"), wrong("b"), wrong("c", "atan2"))
+    save(tmp_path / "3", wrong("a"), wrong("b", "relu_2"), wrong("c"))
+    assert outline(tmp_path) == [(BROKE, 1, ["a", "b"]), (BROKE, 1, ["c"])]
+
+
+def test_a_changed_count_is_a_failure_and_an_unexpected_pass_is_none(tmp_path):
+    def red(name, surprise):
+        return dataclasses.replace(record(name), outcome="failed", surprise=surprise)
+
+    save(tmp_path / "1", record("breaks"), record("better", "crash"))
+    save(tmp_path / "2", red("breaks", "graph_breaks went from 0 to 2"), red("better", "improved"))
+    assert outline(tmp_path) == [(BROKE, 1, ["breaks"]), (PAST, 0, ["better"])]
+
+
+def test_an_entry_gives_both_commits_the_other_changes_the_flips_and_the_trend(tmp_path, capsys):
+    files = {"/project/test_it.py": "aa", "einops": "0.7", "scipy": "1"}
+    save(tmp_path / "0", record("net", "crash", platform=on_commit(0)))
+    for night in (1, 2, 3):
+        save(
+            tmp_path / str(night),
+            record("net", platform=on_commit(night), error=1e-7, sources=files),
+        )
+    failure = record(
+        "net",
+        "fail_accuracy",
+        "output is off",
+        platform=on_commit(4) | {"hardware": "another CPU"},
+        error=0.25,
+        sources={"/project/test_it.py": "bb", "einops": "0.8"},
+    )
+    save(tmp_path / "4", dataclasses.replace(failure, environment={"TORCHINDUCTOR_X": "1"}))
+    text = printed(capsys, tmp_path).partition(PAST)[0]
+    assert "began: 4\n     before that: on 3, it passed\n" in text
+    assert "torch: c0ffee3 (2.14.1) -> c0ffee4 (2.14.1)\n" in text
+    assert re.search("also changed: (.*)", text)[1].split("; ") == [
+        "the content of /project/test_it.py",
+        "einops: 0.7 -> 0.8",
+        "hardware: some CPU -> another CPU",
+        "TORCHINDUCTOR_X: unset -> 1",
+    ]
+    assert f"[X...X] {failure.cell.id}: 2 flips, error rose from 1e-07 to 0.25\n" in text
+    assert "git bisect start c0ffee4 c0ffee3\n" in text
+
+
+def test_a_failure_that_replaced_another_is_bisected_from_the_last_pass(tmp_path, capsys):
+    text = printed(capsys, write_nights(tmp_path, net=".XXCC")).partition(PAST)[0]
+    assert "last passed: night-0" in text
+    assert "git log --oneline c0ffee2..c0ffee3\n" in text
+    assert "git bisect start c0ffee1 c0ffee0\n" in text
+
+
+@pytest.mark.parametrize("commit", ["5c48869", "Unknown", "$(touch x)", "--help"])
+def test_there_is_no_bisection_without_two_commits(tmp_path, capsys, commit):
+    platforms = [PLATFORM, PLATFORM | {"torch_commit": commit}]
+    text = printed(capsys, write_nights(tmp_path, platforms.__getitem__, net=".X"))
+    assert "began: night-1" in text and "git " not in text
+
+
+@pytest.mark.parametrize(
+    ("errors", "began"),
+    [
+        ([1, 1, 9, 9], 2),
+        ([1, 2, 3, 5, 8], 3),
+        ([1, 9, 1], None),
+        ([9, 1, 3], None),
+        ([0, 0.5], None),  # It is still below eager's own error.
+    ],
+)
+def test_a_passing_cell_is_listed_from_the_night_when_its_error_grew(tmp_path, errors, began):
+    for night, error in enumerate(errors):
+        save(tmp_path / str(night), record("net", error=error * 1e-7, noise=1e-7))
+    assert outline(tmp_path) == ([("error grew", began, ["net"])] if began else [])
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="the command is for a POSIX shell")
+@pytest.mark.parametrize(("strip", "is_nightly"), [(".X", False), (".X", True), (".X.X.", False)])
+def test_the_printed_bisection_finds_the_commit_in_a_real_repository(
+    tmp_path, capsys, strip, is_nightly
+):
+    torch, tools, project = (tmp_path / name for name in ("torch", "tools", "my project"))
+    for folder in (torch, tools, project):
+        folder.mkdir()
+    environment = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", "PROJECT": str(project)}
+
+    def sh(script):
+        command = ["sh", "-ec", script]
+        return subprocess.check_output(command, cwd=torch, env=environment, text=True).strip()
+
+    def commit(message):
+        return sh(f"git add .; git commit -q --allow-empty -m '{message}'; git rev-parse HEAD")
+
+    sh("git init -q; git config user.name a; git config user.email a@example.com")
+    main_commits = []
+    for number in range(8):
+        (torch / "number").write_text(str(number))
+        main_commits.append(commit(f"change {number}"))
+    ends = [main_commits[0], main_commits[-1]]
+    if is_nightly:
+        sh("git checkout -q --orphan nightly")
+        ends = [commit(f"2026-03-04 nightly release ({source})") for source in ends]
+    # These stand in for building torch and checking a cell, which test_command.py does for real.
+    # From commit 5 on the cell fails, in the flaky case only on every third run.
+    (tools / "python").write_text(f"#!/bin/sh\ncp number '{project}'; : > '{project}/runs'")
+    (tools / "inductor-accuracy").write_text(
+        '#!/bin/sh\nprintf "%s\\n" "$TRITON_X" "$@" > arguments; echo >> runs\n'
+        f"[ $(cat number) -lt 5 ] || [ $(wc -l < runs) -lt {1 if strip == '.X' else 3} ]"
+    )
+    sh(f"chmod +x '{tools}'/*")
+    name, version = "net[$(touch hit) 'x']", "2.15.0.dev20260304" if is_nightly else "2.15.0a0"
+    for night, sign in enumerate(strip):
+        platform = {"torch": version, "torch_commit": ends[min(night, 1)]}
+        each = record(name, *RESULTS[sign], platform=platform)
+        words = ["pytest", each.cell.id, "--inductor-seed=3"]
+        repro = shell_command(words, [("TRITON_X", "a b")])
+        save(tmp_path / f"nights/{night}", dataclasses.replace(each, repro=repro))
+    commands = re.findall(r"git bisect .*", printed(capsys, tmp_path / "nights"))
+    assert f"{main_commits[5]} is the first bad commit" in sh("\n".join(commands))
+    assert (project / "arguments").read_text().splitlines() == ["a b", "bisect", *words[1:]]
+    assert not list(tmp_path.rglob("hit"))
+
+
+def test_runs_are_ordered_by_their_times_and_older_ones_by_their_names(tmp_path):
+    noon = datetime(2026, 3, 4, 12, tzinfo=timezone.utc)
+    in_tokyo = (noon - timedelta(hours=1)).astimezone(timezone(timedelta(hours=9)))
+    save(tmp_path / "a", at(noon, record("net")))
+    save(tmp_path / "b", at(in_tokyo, record("net")))
+    for name in ("old-10", "Old-9"):
+        save(tmp_path / name, record("net"))
+    for given in ([tmp_path], sorted(tmp_path.iterdir())):
+        assert list(map(str, read_nights(given))) == [
+            *("Old-9", "old-10"),
+            *("b (2026-03-04 20:00 UTC+09:00)", "a (2026-03-04 12:00 UTC)"),
+        ]
+
+
+def test_a_run_may_be_a_folder_of_shards(tmp_path, capsys):
+    for night, status in enumerate(("pass", "crash", "crash")):
+        save(tmp_path / f"{night}/shard-1", record("first", status), shard=(1, 2))
+        if night < 2:
+            save(tmp_path / f"{night}/shard-2", record("second"), shard=(2, 2))
+    (tmp_path / "latest").symlink_to("2")
+    (tmp_path / "notes").mkdir()
+    expected = [(BROKE, 1, ["first"]), ("without a verdict", 2, ["second"])]
+    assert outline(tmp_path) == outline(*(tmp_path / n for n in "201")) == expected
+    assert outline(*tmp_path.glob("?/shard-*")) == expected
+    assert len(read_nights([tmp_path / "0"])) == 1
+    assert "\n2: no result for all of shard 2/2\n" in printed(capsys, tmp_path)
+
+
+def test_a_results_folder_that_was_used_again_holds_its_earlier_runs(tmp_path):
+    save(tmp_path / "out", at(datetime.now(timezone.utc), record("net", "crash")))
+    save(tmp_path / "out/before-2026-03-04-021700", record("net"))
+    assert outline(tmp_path / "out") == [(BROKE, 1, ["net"])]
+
+
+def test_runs_that_were_given_as_one_are_pointed_out(tmp_path, capsys):
+    months = [write_nights(tmp_path / month, net=".X") for month in ("march", "april")]
+    assert "march: its folders disagree on 1 cell" in printed(capsys, *months)
+
+
+def test_bad_input_is_named(tmp_path, capsys):
+    assert main(["history", str(tmp_path / "nowhere")]) == 2
+    assert "nowhere" in capsys.readouterr().err
+    results = write_nights(tmp_path, net="..") / "night-1/results.jsonl"
+    results.write_text(results.read_text().replace('"started": null', '"started": "Tuesday"'))
+    assert main(["history", str(tmp_path)]) == 2
+    assert re.search(r"night-1.results\.jsonl:1: .*started", capsys.readouterr().err)
+
+
+def test_released_results_have_a_history_that_needs_few_libraries():
+    """examples/nightly.yml installs the command without torch, pytest or psutil."""
+    script = (
+        "import sys; sys.modules.update(torch=None, numpy=None, pytest=None, psutil=None)\n"
+        "from pytest_inductor_accuracy.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", script, "history", CHECKOUT / "tests/released/a3c8df6"]
+    text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "from first to second" in text
+    assert re.search(r"\[xx\] test_models.py::wrong::.*: 0 flips, error steady at 0.01\n", text)
+
+
+def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, capsys, visit):
+    many = {f"net_{n}": "...XX" for n in range(6)}
+    printed(capsys, write_nights(tmp_path, shaky=".C-C.C", **many), "--output", tmp_path / "out")
+    page = visit(tmp_path / "out/history.html")
+    broken = page.locator("article").first
+    expect(broken.locator(".strip")).to_have_count(4)
+    broken.get_by_text("Show more").click()
+    expect(broken.locator(".strip")).to_have_count(6)
+    broken.locator(".command button").last.click()
+    assert page.evaluate("navigator.clipboard.readText()").startswith("git bisect start c0ffee3 ")
+
+    page.click("h3 a:has-text('SIGSEGV')")
+    page.reload()
+    expect(page.locator("#entries h2")).to_have_text("flaky")
+    page.locator(".nights").focus()
+    expect(page.locator(".night")).to_have_text("night-1: failed")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator(".night")).to_have_text("night-2: skipped")
+    page.locator(".strip").hover(position={"x": 3, "y": 12})
+    expect(page.locator(".night")).to_have_text("night-0: passed")
+
+    page.fill("#search", record("net_5").repro)
+    expect(page.locator("article").first.locator(".cell code")).to_have_text(
+        record("net_5").cell.id
+    )
+    page.go_back()
+    expect(page.locator(".cell code")).to_have_text(record("shaky").cell.id)
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_users_text_stays_text(tmp_path, capsys, visit):
+    save(tmp_path / "<i>night", *AWKWARD, record("\udcff\x1b[2J", "crash", "x\n::error::y"))
+    text = printed(capsys, tmp_path, f"--output={tmp_path / 'nights.html'}")
+    assert "\x1b" not in text and "\n::error" not in text
+    page = visit(tmp_path / "nights.html")
+    assert f"fail_to_run: {ERROR}" in page.locator("h3").all_text_contents()
+    assert page.locator("img, i").count() == 0
