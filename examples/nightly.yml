@@ -1,4 +1,5 @@
-# A nightly in four shards, with one report against the run before. Copy it to .github/workflows/.
+# A nightly in four shards, with one report against the run before, and a history.
+# Copy it to .github/workflows/.
 name: Inductor accuracy
 
 on:
@@ -51,19 +52,25 @@ jobs:
         with:
           pattern: shard-*
           path: shards
-      # Restores the newest earlier run, and saves this one if no cell was lost.
+      # Restores the earlier runs, and saves them with this one if no cell was lost.
       - uses: actions/cache@v4
         with:
-          path: baseline
-          key: accuracy-${{ github.run_id }}
+          path: nights
+          key: accuracy-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: accuracy-
       - run: |
-          options=()
-          if [ -d baseline ]; then options=(--baseline baseline); fi
+          shopt -s nullglob
+          earlier=(nights/*) tonight="nights/$(date -u +%F-%H%M%S)" options=()
+          if [ ${#earlier[@]} -gt 0 ]; then options=(--baseline "${earlier[-1]}"); fi
+          if [ ${#earlier[@]} -ge 100 ]; then rm -r "${earlier[0]}"; fi
+          mkdir -p "$tonight" && cp --parents shards/*/{results.jsonl,plan.json} "$tonight"
+          inductor-accuracy history nights --output report
           inductor-accuracy report shards --output report "${options[@]}"
-          rm -rf baseline && cp -r shards baseline
       - uses: actions/upload-artifact@v4
         if: always()
         with:
           name: report
-          path: report
+          # The report links to the logs and the generated code of the shards.
+          path: |
+            report
+            shards

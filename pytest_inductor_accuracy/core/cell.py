@@ -1,5 +1,6 @@
 """A cell, and its id."""
 
+import functools
 from dataclasses import dataclass
 
 from pytest_inductor_accuracy.core.configuration import Configuration
@@ -24,7 +25,7 @@ class Cell(PlainData):
     def id(self) -> str:
         """A model's parameters stand at the end, since pytest allows them nowhere else."""
         model, parameters = split_parameters(self.model)
-        return f"{self.suite}::{model}::{self.config.name}{parameters}"
+        return f"{self.suite}::{model}::{_name_of(self.config)}{parameters}"
 
     @property
     def built_in(self) -> bool:
@@ -42,6 +43,12 @@ class Cell(PlainData):
             return cls(suite, model + parameters, Configuration.parse(config, backend))
         except InputError:
             return None
+
+
+@functools.cache
+def _name_of(config: Configuration) -> str:
+    """Thousands of cells share a few configurations, and making a name is slow."""
+    return config.name
 
 
 def split_parameters(name: str) -> tuple[str, str]:

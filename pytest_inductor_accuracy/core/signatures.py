@@ -3,6 +3,7 @@
 Two failures with the same signature are taken to have the same cause.
 """
 
+import functools
 import re
 
 from pytest_inductor_accuracy.core.plumbing.text import one_line
@@ -51,6 +52,7 @@ def failure_cause(result: Result) -> str:
     return f"{result.status}: {re.sub(r'[|]{2,}', '|', one_line(error)).strip()}"
 
 
+@functools.lru_cache(maxsize=4096)
 def without_particulars(text: str) -> str:
     for pattern, replacement in _PARTICULARS:
         text = pattern.sub(replacement, text)

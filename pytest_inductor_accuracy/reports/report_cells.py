@@ -145,4 +145,5 @@ def _links(record: Record, results: Path | None, folder: Path) -> Iterator[tuple
             with contextlib.suppress(ValueError):  # Windows has no relative path to another drive.
                 relative = Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
                 label = f"{words}: {file.name}" if path.is_dir() else words
+                label += "" if file.stat().st_size else " (empty)"
                 yield label, quote(os.fsencode(relative))

@@ -69,7 +69,7 @@ def stage_at_fault(result: Result) -> str:
 
 def without_model_name(text: str, cell: Cell) -> str:
     # A user's model may be named by an ordinary word, which an error could contain by chance.
-    if not cell.built_in:
+    if not cell.built_in or cell.model not in text:
         return text
     return re.sub(rf"(?<!\w){re.escape(cell.model)}(?!\w)", "<model>", text)
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,11 @@ def read_saved(folders: Sequence[Path]) -> SavedResults:
             by_cell[cell_id].append((folder, record))
     for cell_id in sorted(by_cell):
         found = by_cell[cell_id]
-        saved.folders[cell_id], worst = max(reversed(found), key=lambda each: _severity(each[1]))
+        if len(found) > 1:
+            saved.conflicts += _conflicts(cell_id, found)
+            found.sort(key=lambda each: _severity(each[1]))
+        saved.folders[cell_id], worst = found[-1]
         saved.records.append(worst)
-        verdicts = [(f, r) for f, r in found if r.result.status.recordable]
-        if len({(r.result.status, r.outcome) for _, r in verdicts}) > 1:
-            seen = (f"{r.result.status} ({r.outcome}) in {f}" for f, r in verdicts)
-            saved.conflicts.append(f"{cell_id}: {', '.join(seen)}")
     saved.lost = find_lost(filter(None, map(read_plan, folders)), by_cell)
     # A truncated line's cell is normally among the lost already. If no plan lists it, name the
     # line.
@@ -68,6 +67,13 @@ def read_saved(folders: Sequence[Path]) -> SavedResults:
 def read_records(folder: Path) -> dict[str, Record]:
     """The last record of each cell. A cell whose last line was cut off has none."""
     return _read_lines(folder / RESULTS)[0]
+
+
+def _conflicts(cell_id: str, found: Sequence[tuple[Path, Record]]) -> Iterator[str]:
+    verdicts = [(folder, r) for folder, r in found if r.result.status.recordable]
+    if len({(r.result.status, r.outcome) for _, r in verdicts}) > 1:
+        seen = (f"{r.result.status} ({r.outcome}) in {folder}" for folder, r in verdicts)
+        yield f"{cell_id}: {', '.join(seen)}"
 
 
 def _severity(record: Record) -> tuple[bool, int, bool]:

@@ -1,7 +1,10 @@
 """Reads runs one at a time, and keeps of each result only what a history needs."""
 
+import contextlib
+import gc
+import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -22,6 +25,10 @@ from pytest_inductor_accuracy.results.history.runs import Run, by_name, find_run
 from pytest_inductor_accuracy.results.saved import read_saved
 
 _WORDS_LIMIT = 300
+_CONDITION_FIELDS = operator.attrgetter(
+    *("platform", "seed", "inductor_config", "torch_config", "environment"),
+    *("kernel_check", "stock_build", "own_options"),
+)
 
 Pairs = tuple[tuple[str, str], ...]
 _Value = TypeVar("_Value", bound=Hashable)
@@ -71,8 +78,19 @@ def read_nights(given: Sequence[Path]) -> list[Night]:
     """The oldest comes first. Results without a time are from older releases, and so go first."""
     runs, reader = find_runs(given), _Reader()
     uses = Counter(run.path.name for run in runs)
-    nights = [reader.read(run, run.path.name if uses[run.path.name] == 1 else "") for run in runs]
+    with _without_garbage_collection():
+        nights = [reader.read(r, r.path.name if uses[r.path.name] == 1 else "") for r in runs]
     return sorted(nights, key=lambda n: (bool(n.started), n.started or 0, by_name(n.path)))
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Results hold no cycles, and searching millions of them for some takes a sixth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class _Reader:
@@ -80,6 +98,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
+        self._last_conditions: tuple[object, Pairs] = None, ()
 
     def read(self, run: Run, name: str) -> Night:
         saved = read_saved(run.folders)
@@ -99,20 +118,28 @@ class _Reader:
         return Night(run.path, name or str(run.path), started, cells, outcomes, doubts)
 
     def _sighting(self, record: Record) -> Sighting:
-        result, conditions = record.result, conditions_of(record)
-        conditions["kernel_check"] = str(record.kernel_check)
-        conditions["stock_build"] = str(record.stock_build)
-        if record.own_options:
-            conditions["own_options"] = " ".join(record.own_options)
+        result = record.result
         return Sighting(
             result.status,
             self._once(_trouble_of(record)),
             result.error,
             result.noise,
-            self._pairs(conditions),
+            self._conditions(record),
             self._pairs(result.sources),
             self._once(record.repro),
         )
+
+    def _conditions(self, record: Record) -> Pairs:
+        """Neighbouring cells mostly share them, and comparing is faster than wording."""
+        fields = _CONDITION_FIELDS(record)
+        if fields != self._last_conditions[0]:
+            named = conditions_of(record)
+            named["kernel_check"] = str(record.kernel_check)
+            named["stock_build"] = str(record.stock_build)
+            if record.own_options:
+                named["own_options"] = " ".join(record.own_options)
+            self._last_conditions = fields, self._pairs(named)
+        return self._last_conditions[1]
 
     def _pairs(self, named: dict[str, str]) -> Pairs:
         known: Pairs | None = self._known.get(tuple(named.items()))

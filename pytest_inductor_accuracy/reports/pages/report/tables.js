@@ -61,11 +61,11 @@ function listView(selection) {
     ? { order: "amount", title: filter.label, text: (cell) => cell.ranked[filter.key].amount }
     : { order: "margin", title: "worst tensor", text: shareOfLimit };
   const columns = [
-    { order: "model", title: "model", width: 23, text: (cell) => cell.model },
-    { order: "config", title: "configuration", width: 34, text: (cell) => cell.config },
-    { ...amount, width: 25 },
-    { order: "worst", title: "result", width: 9, text: (cell) => html("span", { class: `badge ${cell.look}` }, signOf(cell)) },
-    { order: "error", title: "error", width: 9, wide: true, text: (cell) => cell.error !== null && figure(cell.error) },
+    { order: "model", title: "model", width: "22%", text: (cell) => cell.model },
+    { order: "config", title: "configuration", width: "34%", text: (cell) => cell.config },
+    { ...amount, width: "auto" },
+    { order: "worst", title: "result", width: "76px", text: (cell) => html("span", { class: `badge ${cell.look}` }, signOf(cell)) },
+    { order: "error", title: "error", width: "72px", wide: true, text: (cell) => cell.error !== null && figure(cell.error) },
   ];
   const heading = ({ order, title, width, wide }) => {
     const isSorted = order === selection.order;
@@ -75,7 +75,7 @@ function listView(selection) {
       address.change({ sort: isSorted && selection.direction > 0 ? `-${order}` : order });
       byId(`sort-${order}`).focus();
     };
-    const attributes = { scope: "col", class: wide ? "wide" : null, style: `width: ${width}%`, "aria-sort": isSorted ? (ascends ? "ascending" : "descending") : null };
+    const attributes = { scope: "col", class: wide ? "wide" : null, style: `width: ${width}`, "aria-sort": isSorted ? (ascends ? "ascending" : "descending") : null };
     return html("th", attributes, html("button", { type: "button", id: `sort-${order}`, onclick }, title));
   };
   const rows = [];
