@@ -21,6 +21,7 @@ _CHECKOUT_KEY = "torchbench_dir"
 COUNT_CHANGED = " went from "
 
 Outcome = Literal["passed", "failed", "xfailed", "skipped"]
+Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Record(PlainData):
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""
     # When the run that found the result began. Older results do not say.
-    started: Annotated[datetime, msgspec.Meta(tz=True)] | None = field(default=None, compare=False)
+    started: Moment | None = field(default=None, compare=False)
     # Whether --resume took the result from an earlier run.
     resumed: bool = field(default=False, compare=False)
 

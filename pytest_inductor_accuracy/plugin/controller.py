@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from datetime import datetime
 
 import pytest
 
@@ -59,7 +58,6 @@ class Controller:
         `own_models` maps each collected file to its models. Under xdist, the session fills it in
         only as the workers end.
         """
-        self._started = datetime.now().astimezone()
         self._own_models = own_models
         self._baseline = baseline
         self._config = config
@@ -138,7 +136,7 @@ class Controller:
 
     def _add(self, record: Record, attachments: Attachments | None = None) -> None:
         earlier = self._runner.earlier.get(record.cell.id)
-        started = earlier.started if earlier and record.resumed else self._started
+        started = earlier.started if earlier and record.resumed else self._results.started
         record = dataclasses.replace(record, started=started)
         self._attempts.append(record)
         if record != earlier:

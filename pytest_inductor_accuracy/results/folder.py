@@ -1,6 +1,7 @@
 """The results folder of a run."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -8,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -56,6 +58,8 @@ class ResultsFolder:
 
     def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: Plan) -> None:
         """If `path` is None, a new folder is made under accuracy-results/ in `working_dir`."""
+        self.started = datetime.now().astimezone()
+        plan = dataclasses.replace(plan, started=self.started)
         try:
             self.path = path or _new_folder(working_dir / DEFAULT_PARENT)
             self.path.mkdir(parents=True, exist_ok=True)

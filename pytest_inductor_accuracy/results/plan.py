@@ -13,7 +13,7 @@ import msgspec
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.plumbing.files import write_json
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.record import FORMAT_VERSION
+from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Moment
 
 PLAN = "plan.json"
 MOST_SHARDS = 10_000
@@ -35,6 +35,8 @@ class Plan(PlainData):
     selection: str = ""
     # Further shards of that job, which --resume ran into the same folder.
     other_shards: list[int] = field(default_factory=list)
+    # It dates a run that was lost before its first result.
+    started: Moment | None = None
 
     def write(self, folder: Path) -> None:
         write_json(folder / PLAN, {"format_version": FORMAT_VERSION, **self.to_dict()})

@@ -6,13 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Record
+from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Record, start_of
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.plan import find_lost, read_plan
 
@@ -38,6 +39,7 @@ class SavedResults:
     folders: dict[str, Path] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
+    started: datetime | None = None
 
 
 def read_saved(folders: Sequence[Path]) -> SavedResults:
@@ -57,7 +59,10 @@ def read_saved(folders: Sequence[Path]) -> SavedResults:
             found.sort(key=lambda each: _severity(each[1]))
         saved.folders[cell_id], worst = found[-1]
         saved.records.append(worst)
-    saved.lost = find_lost(filter(None, map(read_plan, folders)), by_cell)
+    plans = list(filter(None, map(read_plan, folders)))
+    planned = min((plan.started for plan in plans if plan.started), default=None)
+    saved.started = start_of(saved.records) or planned
+    saved.lost = find_lost(plans, by_cell)
     # A truncated line's cell is normally among the lost already. If no plan lists it, name the
     # line.
     saved.lost = saved.lost or cut_off

@@ -14,8 +14,10 @@ from playwright.sync_api import expect
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.result import Diagnosis, Status
+from pytest_inductor_accuracy.results.folder import ResultsFolder
 from pytest_inductor_accuracy.results.history.entries import find_entries
 from pytest_inductor_accuracy.results.history.nights import read_nights
+from pytest_inductor_accuracy.results.plan import Plan
 from tests.conftest import CHECKOUT
 from tests.records import AWKWARD, ERROR, PLATFORM, record, save
 
@@ -281,6 +283,14 @@ def test_a_results_folder_that_was_used_again_holds_its_earlier_runs(tmp_path):
     save(tmp_path / "out", at(datetime.now(timezone.utc), record("net", "crash")))
     save(tmp_path / "out/before-2026-03-04-021700", record("net"))
     assert outline(tmp_path / "out") == [(BROKE, 1, ["net"])]
+
+
+def test_a_run_that_died_before_its_first_result_is_still_the_last_night(tmp_path, capsys):
+    earlier = at(datetime(2026, 3, 4, tzinfo=timezone.utc), record("net"))
+    save(tmp_path / "b", earlier)
+    ResultsFolder(tmp_path / "a", tmp_path, False, Plan([earlier.cell.id])).finish([])
+    assert outline(tmp_path) == [("without a verdict", 1, ["net"])]
+    assert "it has no result at all" in printed(capsys, tmp_path)
 
 
 def test_runs_that_were_given_as_one_are_pointed_out(tmp_path, capsys):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record, start_of
+from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
 from pytest_inductor_accuracy.core.result import FLAKY, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause, without_particulars
 from pytest_inductor_accuracy.results.baseline import conditions_of
@@ -110,12 +110,13 @@ class _Reader:
         lost = Sighting(Status.INFRA_ERROR, Trouble(LOST, LOST))
         cells |= {self._once(each): lost for each in saved.lost if "::" in each}
         doubts = [f"no result for {each}" for each in saved.lost if "::" not in each]
+        if not saved.records:
+            doubts.append("it has no result at all")
         if saved.conflicts:
             count = plural(len(saved.conflicts), "cell")
             doubts.append(f"its folders disagree on {count}, and the worst result counts")
         outcomes = Counter[str](record.outcome for record in saved.records)
-        started = start_of(saved.records)
-        return Night(run.path, name or str(run.path), started, cells, outcomes, doubts)
+        return Night(run.path, name or str(run.path), saved.started, cells, outcomes, doubts)
 
     def _sighting(self, record: Record) -> Sighting:
         result = record.result
