@@ -39,8 +39,9 @@ def render_history(nights: Sequence[Night], entries: Sequence[Entry]) -> str:
 
 
 def _key(entry: Entry, night: Night) -> str:
-    """It stays the same when nights are added, and so does a link to the entry."""
-    return hashlib.sha256(ascii((str(night), entry.subject)).encode()).hexdigest()[:_KEY_LENGTH]
+    """A link must hold on later nights, though a folder is renamed or the cell turns flaky."""
+    began = night.started.isoformat() if night.started else night.name
+    return hashlib.sha256(ascii((began, entry.cause)).encode()).hexdigest()[:_KEY_LENGTH]
 
 
 def _night(night: Night) -> dict[str, Any]:

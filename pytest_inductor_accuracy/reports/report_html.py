@@ -64,7 +64,7 @@ def _describe_run(started: datetime | None, conditions: Mapping[str, str]) -> st
 def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """What the page can show. A key stands in the address, so keep it from release to release."""
 
-    def where(field: str, value: str) -> list[str]:
+    def where(field: str, value: object) -> list[str]:
         return [cell_id for cell_id, cell in cells.items() if cell.get(field) == value]
 
     for kind, label in (
@@ -79,6 +79,7 @@ def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterato
         for name in comparison.groups:
             label = "not in the baseline" if name == "new" else name
             yield _filter("baseline", name.replace(" ", "-"), label, where("change", name))
+        yield _filter("baseline", "otherwise", "failing in a new way", where("otherwise", True))
         yield _ranking("baseline", "grew", "error grew", [(g.cell_id, g) for g in comparison.grown])
     for key, label, ranked in (
         ("close", "close to the limit", findings.close),

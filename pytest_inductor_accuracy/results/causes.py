@@ -10,6 +10,7 @@ from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import (
     error_signature,
+    failure_cause,
     place_of_bare_error,
     without_particulars,
 )
@@ -59,6 +60,11 @@ def describe_failure(record: Record) -> str:
         return _error_of(record)
     stage = stage_at_fault(result)
     return result.reason + place_of_bare_error(result) + (f" ({stage})" if stage else "")
+
+
+def lasting_cause(record: Record) -> str:
+    """What stays the same from run to run, on any machine, while the failure does."""
+    return without_model_name(failure_cause(record.result) or record.result.status, record.cell)
 
 
 def stage_at_fault(result: Result) -> str:

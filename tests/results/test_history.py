@@ -14,12 +14,15 @@ from playwright.sync_api import expect
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.result import Diagnosis, Status
+from pytest_inductor_accuracy.reports.history_html import render_history
+from pytest_inductor_accuracy.reports.history_text import history_lines
 from pytest_inductor_accuracy.results.folder import ResultsFolder
 from pytest_inductor_accuracy.results.history.entries import find_entries
 from pytest_inductor_accuracy.results.history.nights import read_nights
 from pytest_inductor_accuracy.results.plan import Plan
 from tests.conftest import CHECKOUT
 from tests.records import AWKWARD, ERROR, PLATFORM, record, save
+from tests.seeded import given, settings, st
 
 RESULTS = {
     ".": ("pass",),
@@ -82,6 +85,12 @@ def at(moment, each):
         ("X.X.X", [("flaky", 0)]),
         (".X.........X..", [("flaky", 1)]),
         ("XXX.XXXX.XX", [("flaky", 0)]),
+        ("..XXXCXXX", [(BROKE, 2), (PAST, 5)]),
+        ("XCXCX", [(PAST, 1), (ALWAYS, 0)]),
+        ("...X.XXX", [(BROKE, 5), (PAST, 3)]),  # A commit, its revert, and the commit again.
+        (". . . ", []),
+        (". .   ", [("without a verdict", 3)]),
+        ("..--!", [("without a verdict", 4)]),
         (".X.X..XXXXX", [(BROKE, 6), ("flaky", 1)]),
         (".C.C..XX", [(BROKE, 6), ("flaky", 1)]),
         ("...!!", [("without a verdict", 3)]),
@@ -94,9 +103,34 @@ def test_what_a_strip_of_nights_means(tmp_path, strip, expected):
     assert [entry[:2] for entry in outline(write_nights(tmp_path, net=strip))] == expected
 
 
+@settings(max_examples=60)
+@given(strips=st.lists(st.text(".XC!- ", min_size=8, max_size=8), min_size=2, max_size=2))
+def test_every_failure_is_in_an_entry_and_every_bisection_runs_from_a_pass(
+    tmp_path_factory, strips
+):
+    nights = read_nights(
+        [write_nights(tmp_path_factory.mktemp("nights"), a=strips[0], b=strips[1])]
+    )
+    entries = find_entries(nights)
+    covered = {
+        (episode.timeline.cell_id, night)
+        for entry in entries
+        for episode in entry.episodes
+        for night in range(episode.first, episode.last + 1)
+    }
+    for name, strip in zip("ab", strips, strict=True):
+        assert {
+            (record(name).cell.id, n) for n, sign in enumerate(strip) if sign in "XC"
+        } <= covered
+    text = "\n".join(history_lines(nights, entries))
+    for bad, good, name in re.findall(r"start c0ffee(\d) c0ffee(\d)\n.*timm::(\w)::", text):
+        assert re.fullmatch(r"\.[! -]*[XC]", strips[name == "b"][int(good) : int(bad) + 1])
+
+
 def test_one_flicker_is_flaky_if_nothing_changed(tmp_path):
-    write_nights(tmp_path, lambda night: PLATFORM, flickers="..X..", broke="...XX")
-    assert outline(tmp_path) == [(BROKE, 3, ["broke"]), ("flaky", 2, ["flickers"])]
+    write_nights(tmp_path, lambda night: PLATFORM, flickers="..X..", broke=".XCXX")
+    expected = [(BROKE, 1, ["broke"]), ("flaky", 2, ["flickers"]), (PAST, 2, ["broke"])]
+    assert outline(tmp_path) == expected
 
 
 @pytest.mark.parametrize(
@@ -123,6 +157,11 @@ def test_cells_that_broke_on_one_night_for_one_cause_are_one_entry(tmp_path, cap
         (BROKE, 2, ["c"]),
     ]
     assert "ended: 1 cell passed on night-4, with torch c0ffee3" in printed(capsys, tmp_path)
+
+
+def test_a_cell_that_was_long_away_does_not_join_a_failure_that_has_ended(tmp_path):
+    write_nights(tmp_path, brief=".X...", away=".   X")
+    assert outline(tmp_path) == [(BROKE, 4, ["away"]), (PAST, 1, ["brief"])]
 
 
 def test_diagnosed_stages_tell_entries_apart_but_not_nights(tmp_path):
@@ -194,7 +233,9 @@ def test_there_is_no_bisection_without_two_commits(tmp_path, capsys, commit):
         ([1, 1, 9, 9], 2),
         ([1, 2, 3, 5, 8], 3),
         ([1, 9, 1], None),
-        ([9, 1, 3], None),
+        ([9, 1, 9, 9], None),
+        ([9, 1, 1, 9], 3),
+        ([1, float("nan")], 1),
         ([0, 0.5], None),  # It is still below eager's own error.
     ],
 )
@@ -258,8 +299,8 @@ def test_runs_are_ordered_by_their_times_and_older_ones_by_their_names(tmp_path)
     save(tmp_path / "b", at(in_tokyo, record("net")))
     for name in ("old-10", "Old-9"):
         save(tmp_path / name, record("net"))
-    for given in ([tmp_path], sorted(tmp_path.iterdir())):
-        assert list(map(str, read_nights(given))) == [
+    for folders in ([tmp_path], sorted(tmp_path.iterdir())):
+        assert list(map(str, read_nights(folders))) == [
             *("Old-9", "old-10"),
             *("b (2026-03-04 20:00 UTC+09:00)", "a (2026-03-04 12:00 UTC)"),
         ]
@@ -279,6 +320,31 @@ def test_a_run_may_be_a_folder_of_shards(tmp_path, capsys):
     assert "\n2: no result for all of shard 2/2\n" in printed(capsys, tmp_path)
 
 
+def test_shards_of_several_nights_in_one_folder_are_not_joined_across_nights(tmp_path):
+    for night, status in enumerate(("pass", "pass", "crash")):
+        for shard, name in enumerate("ab", 1):
+            began = datetime(2026, 3, 1 + night, shard, tzinfo=timezone.utc)
+            save(tmp_path / f"{shard}-{night}", at(began, record(name, status)), shard=(shard, 2))
+    assert outline(tmp_path) == [(BROKE, 4, ["a", "b"])]
+
+
+def test_a_link_to_an_entry_holds_when_its_folder_is_renamed_and_its_cell_turns_flaky(tmp_path):
+    def add(day, status):
+        began = datetime(2026, 3, day, tzinfo=timezone.utc)
+        return save(tmp_path / str(day), at(began, record("net", status)))
+
+    def keys():
+        nights = read_nights([tmp_path])
+        return re.findall(r'"key":"(\w+)"', render_history(nights, find_entries(nights)))
+
+    add(1, "pass")
+    broken = add(2, "crash")
+    (key,) = keys()
+    broken.rename(tmp_path / "moved")
+    add(3, "pass")
+    assert keys() == [key] and outline(tmp_path)[0][0] == "flaky"
+
+
 def test_a_results_folder_that_was_used_again_holds_its_earlier_runs(tmp_path):
     save(tmp_path / "out", at(datetime.now(timezone.utc), record("net", "crash")))
     save(tmp_path / "out/before-2026-03-04-021700", record("net"))
@@ -296,6 +362,10 @@ def test_a_run_that_died_before_its_first_result_is_still_the_last_night(tmp_pat
 def test_runs_that_were_given_as_one_are_pointed_out(tmp_path, capsys):
     months = [write_nights(tmp_path / month, net=".X") for month in ("march", "april")]
     assert "march: its folders disagree on 1 cell" in printed(capsys, *months)
+    for shard in (1, 2):
+        for name in (f"job/{shard}", f"job/{shard}/before-1"):
+            save(tmp_path / name, record(f"net{shard}"), shard=(shard, 2))
+    assert "its shards hold earlier runs" in printed(capsys, tmp_path / "job")
 
 
 def test_bad_input_is_named(tmp_path, capsys):
@@ -346,6 +416,8 @@ def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, c
     )
     page.go_back()
     expect(page.locator(".cell code")).to_have_text(record("shaky").cell.id)
+    page.fill("#search", "c0ffee2")
+    expect(page.locator("#entries h2")).to_have_text(BROKE)
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 

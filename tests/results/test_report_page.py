@@ -16,6 +16,7 @@ from pytest_inductor_accuracy.check.pipeline import check_workload
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.reports.writing import write_reports
+from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.folder import code_path, log_path
 from tests.records import AWKWARD, ERROR, NAME, record, save
@@ -105,6 +106,44 @@ def test_back_and_forward_go_through_the_filters_and_apply_them(report):
         suite, query, count = steps[step]
         expect(page.locator("#shown")).to_have_text(f"{count} of 5,400 cells")
         assert (page.input_value("#suite"), page.input_value("#search")) == (suite, query)
+
+
+def test_back_returns_to_the_earlier_cell_and_takes_the_focus_along(report):
+    page = report("#sort=model")
+    first = box(page, "hf_T5")
+    first.click()
+    box(page, "net_99").click()
+    page.go_back()
+    expect(first).to_be_focused()
+    expect(first).to_be_in_viewport()
+
+
+def test_another_error_than_the_baselines_is_new_and_an_unexpected_pass_is_not(visit, tmp_path):
+    def failing(name, error):
+        return record(name, "fail_to_run", f"RuntimeError: {error}")
+
+    old = [failing("same", "buf1 is odd"), failing("other", "it was"), failing("fixed", "once")]
+    improved = dataclasses.replace(record("fixed"), outcome="failed", surprise="improved")
+    now = [failing("same", "buf2 is odd"), failing("other", "it is"), improved]
+    write_reports(tmp_path, Findings(now, baseline=Baseline({r.cell.id: r for r in old})))
+    page = visit(tmp_path / "report.html")
+    expect(page.locator("#causes tr:has(.new)")).to_contain_text("it is")
+    expect(page.locator("#causes tr:has(.old)")).to_contain_text("buf2 is odd")
+    expect(page.locator("#causes tr:has(.fixed)")).to_contain_text("improved")
+    expect(page.locator("#panel")).to_contain_text("it was fail_to_run: RuntimeError: it was")
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_keys_alone_lead_from_a_search_to_the_command_of_a_failure(report, width):
+    page = report(width=width)
+    page.fill("#search", "crash: the process died of SIGSEGV")
+    for key in ("Enter", "Tab", "Tab"):
+        page.keyboard.press(key)
+    expect(page.locator("#panel .command button")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#panel .command button")).to_have_text("Copied")
+    page.get_by_role("link", name="24 cells of 6 models").press("Enter")
+    expect(page.locator('#view [tabindex="0"]')).to_be_focused()
 
 
 def test_an_address_that_names_nothing_shows_everything(report):
@@ -219,6 +258,7 @@ def test_at_400_pixels_several_columns_fit_and_a_chosen_cell_brings_its_panel(re
     assert 0 < cell["y"] + cell["height"] <= panel["y"] + 1
     page.keyboard.press("Escape")
     expect(page.locator("#panel")).to_be_hidden()
+    expect(box(page, "nanogpt")).to_have_attribute("tabindex", "0")
 
 
 @pytest.mark.parametrize("width", [400, 1280])
@@ -253,13 +293,13 @@ def test_the_plot_counts_stacked_and_absent_cells_and_a_mark_leads_to_its_panel(
         ("HF_T5", "hf_T5, ", 40),
         ("nan", "fail_accuracy", 24),
         ("hf_T5 training cpp", "hf_T5, training", 10),
-        ("torchbench::hf_T5", "hf_T5, ", 40),
+        ("pytest torchbench::hf_T5::inference-float32", "hf_T5, inference-float32", 4),
     ],
 )
 def test_exact_matches_come_first(report, query, best, count):
     page = report("#view=grid")
     page.fill("#search", query)
-    expect(page.locator("#shown")).to_contain_text(f"the {count:,} best matches first")
+    expect(page.locator("#shown")).to_contain_text(f"the best {count:,} first")
     found = titles(page)
     assert all(best in title for title in found[:count])
     assert not any(best in title for title in found[count:])

@@ -28,7 +28,7 @@ class Entry:
         # The cell with the fewest nights between its last pass and its first failure.
         self._example = min(episodes, key=lambda e: (e.first, -(e.before or 0), e.before is None))
         self.episodes = sorted(episodes, key=lambda e: (e.after is not None, e.timeline.cell_id))
-        self.subject = self._example.subject
+        self.cause = self._example.trouble.cause
         self.is_expected = all(episode.trouble.is_expected for episode in episodes)
 
     @property
@@ -47,7 +47,7 @@ class Entry:
     def facts(self) -> list[tuple[str, str]]:
         example, nights = self._example, self._nights
         if example.before is None:
-            facts = [("began", f"by {nights[example.first]}, when it was first checked")]
+            facts = [("began", f"by {nights[example.first]}, with no earlier verdict")]
         else:
             before = example.timeline.verdicts[example.before]
             state = f"failed with {before.trouble.words}" if before.trouble else "passed"
@@ -129,10 +129,16 @@ def _grouped(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     for members in by_subject.values():
         by_night: dict[int, list[Episode]] = defaultdict(list)
         for each in sorted(members, key=lambda episode: episode.first):
-            # A cell that had no verdict on the night when others broke belongs with them.
+            # A cell that had no verdict on the night when others broke belongs with them, if
+            # they are still failing.
             unseen = range(each.first if each.before is None else each.before + 1, each.first)
-            by_night[next((n for n in unseen if n in by_night), each.first)].append(each)
+            shared = (n for n in unseen if _goes_on(by_night.get(n, []), each.first))
+            by_night[next(shared, each.first)].append(each)
         yield from by_night.values()
+
+
+def _goes_on(episodes: Iterable[Episode], night: int) -> bool:
+    return any(episode.after is None or episode.after > night for episode in episodes)
 
 
 def _sides(episode: Episode) -> tuple[Sighting, Sighting] | None:

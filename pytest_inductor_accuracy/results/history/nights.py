@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,14 +14,15 @@ from typing import Any, NamedTuple, TypeVar
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
 from pytest_inductor_accuracy.core.result import FLAKY, Status
-from pytest_inductor_accuracy.core.signatures import failure_cause, without_particulars
+from pytest_inductor_accuracy.core.signatures import without_particulars
 from pytest_inductor_accuracy.results.baseline import conditions_of
 from pytest_inductor_accuracy.results.causes import (
     describe_failure,
+    lasting_cause,
     stage_at_fault,
-    without_model_name,
 )
 from pytest_inductor_accuracy.results.findings import LOST, moment, plural
+from pytest_inductor_accuracy.results.folder import moved_aside
 from pytest_inductor_accuracy.results.history.runs import Run, by_name, find_runs
 from pytest_inductor_accuracy.results.saved import read_saved
 
@@ -80,6 +82,8 @@ def read_nights(given: Sequence[Path]) -> list[Night]:
     uses = Counter(run.path.name for run in runs)
     with _without_garbage_collection():
         nights = [reader.read(r, r.path.name if uses[r.path.name] == 1 else "") for r in runs]
+    if len(runs) == 1 and any(map(moved_aside, runs[0].folders)):
+        nights[0].doubts.append("its shards hold earlier runs; give each shard's folder by itself")
     return sorted(nights, key=lambda n: (bool(n.started), n.started or 0, by_name(n.path)))
 
 
@@ -123,7 +127,7 @@ class _Reader:
         return Sighting(
             result.status,
             self._once(_trouble_of(record)),
-            result.error,
+            math.inf if math.isnan(result.error or 0) else result.error,
             result.noise,
             self._conditions(record),
             self._pairs(result.sources),
@@ -158,10 +162,9 @@ def _trouble_of(record: Record) -> Trouble | None:
     if result.status is Status.PASS and not counts_failed:
         return None
     words = f"{result.status}: {describe_failure(record)}"
-    cause = words if result.status is Status.PASS else failure_cause(result) or result.status.value
     passed = Status.PASS in result.reruns or any(note.startswith(FLAKY) for note in result.notes)
     return Trouble(
-        without_model_name(cause, record.cell),
+        words if result.status is Status.PASS else lasting_cause(record),
         clip(words, _WORDS_LIMIT),
         without_particulars(stage_at_fault(result)),
         record.outcome == "xfailed",

@@ -1,6 +1,7 @@
 """Tells which results folders make up each run."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ def find_runs(given: Sequence[Path]) -> list[Run]:
     runs = [Run(path, require_folders(path)) for path in paths]
     if len(runs) == 1:
         runs = _runs_within(paths[0])
-    return _join_shards(sorted(runs, key=lambda run: _natural(str(run.path.resolve()))))
+    return _join_shards(runs)
 
 
 def by_name(path: Path) -> list[list[str | int]]:
@@ -51,16 +52,16 @@ def _runs_within(path: Path) -> list[Run]:
 
 
 def _join_shards(runs: Sequence[Run]) -> list[Run]:
-    """Neighbouring folders that are different shards of one job are a single run."""
-    joined: list[Run] = []
-    last_job, shards = None, set[int]()
+    """The results folders of one parent are a single run if each is another shard of one job."""
+    by_parent: dict[Path, list[Run]] = defaultdict(list)
     for run in runs:
-        plan = read_plan(run.path)
-        job = plan and (run.path.parent, plan.selection, plan.shards)
-        if plan and job == last_job and plan.shard not in shards:
-            joined[-1].folders.extend(run.folders)
+        by_parent[run.path.resolve().parent].append(run)
+    joined = []
+    for parent, siblings in by_parent.items():
+        plans = list(filter(None, (read_plan(run.path) for run in siblings)))
+        jobs = {(plan.selection, plan.shards) for plan in plans}
+        if len(jobs) == 1 and len({plan.shard for plan in plans}) == len(siblings) > 1:
+            joined.append(Run(parent, [run.path for run in siblings]))
         else:
-            joined.append(run)
-            last_job, shards = job, set()
-        shards.update([plan.shard, *plan.other_shards] if plan else [])
+            joined += siblings
     return joined

@@ -3,7 +3,7 @@
 import enum
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_inductor_accuracy.core.result import Status
@@ -12,11 +12,14 @@ from pytest_inductor_accuracy.results.history.nights import Night, Sighting, Tro
 
 # A cell flickers if it goes back to an earlier state within this many nights.
 _LONGEST_FLICKER = 2
-# A flaky cell has broken for good if it fails on this many nights in a row, and for over twice as
-# long as it ever did otherwise.
-_SHORTEST_LASTING = 5
+# A cell that has flickered is broken all the same if it fails on this many nights in a row, and for
+# over twice as long as it ever did otherwise.
+_SHORTEST_LASTING = 3
 _STEADY_ERROR_FACTOR = 2
 _NOT_RUN = Trouble("not in the run", "not in the run")
+
+# The nights on which a cell failed for one cause, by the index of their streak.
+_Spells = Mapping[int, list[int]]
 
 
 class Kind(enum.Enum):
@@ -48,10 +51,11 @@ class Episode:
 
 @dataclass(frozen=True)
 class _Streak:
-    """Verdicts in a row that have one cause, which is empty for passes."""
+    """Verdicts in a row that all pass, or all fail."""
 
-    cause: str
     nights: list[int]
+    # The same nights by their causes. It is empty for passes.
+    causes: dict[str, list[int]]
 
 
 class Timeline:
@@ -66,14 +70,14 @@ class Timeline:
             if seen and seen.status.recordable
         }
         self._streaks = [
-            _Streak(cause, list(members))
-            for cause, members in itertools.groupby(self.verdicts, self._cause_on)
+            self._streak_of(list(members))
+            for _, members in itertools.groupby(self.verdicts, self._fails_on)
         ]
 
     @property
     def flips(self) -> int:
         """How often it went from passing to failing, or back."""
-        return sum(not (a.cause and b.cause) for a, b in itertools.pairwise(self._streaks))
+        return max(0, len(self._streaks) - 1)
 
     @property
     def trend(self) -> str:
@@ -86,98 +90,114 @@ class Timeline:
     def last_breakage(self, night: int) -> tuple[int, int] | None:
         """The last pass before a night on which it fails, and the failure that followed it."""
         earlier = [each for each in self.verdicts if each <= night]
-        turns = (pair for pair in itertools.pairwise(earlier) if not self._cause_on(pair[0]))
+        turns = (pair for pair in itertools.pairwise(earlier) if not self._fails_on(pair[0]))
         return max(turns, default=None)
 
     def episodes(self) -> list[Episode]:
         return [*self._failures(), *self._growth(), *self._lack_of_verdict()]
 
-    def _cause_on(self, night: int) -> str:
-        trouble = self.verdicts[night].trouble
-        return trouble.cause if trouble else ""
+    def _fails_on(self, night: int) -> bool:
+        return self.verdicts[night].trouble is not None
+
+    def _streak_of(self, nights: list[int]) -> _Streak:
+        causes: dict[str, list[int]] = defaultdict(list)
+        for night in nights:
+            if trouble := self.verdicts[night].trouble:
+                causes[trouble.cause].append(night)
+        return _Streak(nights, dict(causes))
 
     def _failures(self) -> Iterator[Episode]:
-        by_cause: dict[str, list[int]] = defaultdict(list)
+        """Only a pass ends a failure for good. It may come back after a timeout, for example."""
+        by_cause: dict[str, dict[int, list[int]]] = defaultdict(dict)
         for index, streak in enumerate(self._streaks):
-            if streak.cause:
-                by_cause[streak.cause].append(index)
-        for cause, indices in by_cause.items():
-            is_flaky = self._is_flaky(cause, indices)
-            flaky = [i for i in indices if is_flaky and not self._is_lasting(i, indices)]
-            yield from (self._episode(Kind.FAILURE, [i]) for i in indices if i not in flaky)
+            for cause, nights in streak.causes.items():
+                by_cause[cause][index] = nights
+        for spells in by_cause.values():
+            brief = {i: nights for i, nights in spells.items() if not self._lasts(i, spells)}
+            flaky = brief if self._is_flaky(brief) else {}
+            yield from (self._episode(Kind.FAILURE, spells[i]) for i in spells if i not in flaky)
             if flaky:
-                yield self._episode(Kind.FLAKY, flaky)
+                yield self._episode(Kind.FLAKY, list(itertools.chain(*flaky.values())))
 
-    def _is_flaky(self, cause: str, indices: Sequence[int]) -> bool:
-        if any(trouble.passed_a_rerun for i in indices for trouble in self._troubles(i)):
+    def _lasts(self, index: int, spells: _Spells) -> bool:
+        nights = spells[index]
+        if len(nights) < _SHORTEST_LASTING or self._passed_a_rerun(nights[-_SHORTEST_LASTING:]):
+            return False
+        return all(len(nights) > 2 * len(other) for other in spells.values() if other is not nights)
+
+    def _is_flaky(self, spells: _Spells) -> bool:
+        if any(map(self._passed_a_rerun, spells.values())):
             return True
         streaks = self._streaks
+        between_passes = [index for index in spells if 0 < index < len(streaks) - 1]
+        between_failures = [index + 1 for index in spells if index + 2 in spells]
         flickers = [
-            (before, brief, after)
-            for before, brief, after in zip(streaks, streaks[1:], streaks[2:], strict=False)
-            if len(brief.nights) <= _LONGEST_FLICKER
-            and before.cause == after.cause
-            and cause in (before.cause, brief.cause)
+            index
+            for index in (*between_passes, *between_failures)
+            if len(streaks[index].nights) <= _LONGEST_FLICKER
         ]
         # A single flicker may be a commit that was reverted, unless nothing changed.
         return len(flickers) > 1 or any(
             _alike(self.verdicts[earlier.nights[-1]], self.verdicts[later.nights[0]])
-            for flicker in flickers
-            for earlier, later in itertools.pairwise(flicker)
+            for index in flickers
+            for earlier, later in itertools.pairwise(streaks[index - 1 : index + 2])
         )
 
-    def _is_lasting(self, index: int, indices: Sequence[int]) -> bool:
-        length = len(self._streaks[index].nights)
-        if length < _SHORTEST_LASTING or any(t.passed_a_rerun for t in self._troubles(index)):
-            return False
-        return all(length > 2 * len(self._streaks[i].nights) for i in indices if i != index)
+    def _passed_a_rerun(self, nights: Sequence[int]) -> bool:
+        return any(trouble.passed_a_rerun for trouble in self._troubles(nights))
 
-    def _troubles(self, index: int) -> list[Trouble]:
-        return [t for night in self._streaks[index].nights if (t := self.verdicts[night].trouble)]
+    def _troubles(self, nights: Sequence[int]) -> list[Trouble]:
+        return [trouble for night in nights if (trouble := self.verdicts[night].trouble)]
 
-    def _episode(self, kind: Kind, indices: Sequence[int]) -> Episode:
-        streaks, start, end = self._streaks, indices[0], indices[-1]
-        troubles = [trouble for index in indices for trouble in self._troubles(index)]
+    def _episode(self, kind: Kind, nights: Sequence[int]) -> Episode:
+        troubles = self._troubles(nights)
         # The first night that was diagnosed, if any, says the most.
         shown = max(troubles, key=lambda trouble: bool(trouble.stage))
         return Episode(
             self,
             kind,
             shown._replace(is_expected=troubles[-1].is_expected),
-            before=streaks[start - 1].nights[-1] if start else None,
-            first=streaks[start].nights[0],
-            last=streaks[end].nights[-1],
-            after=streaks[end + 1].nights[0] if end + 1 < len(streaks) else None,
+            before=max((night for night in self.verdicts if night < nights[0]), default=None),
+            first=nights[0],
+            last=nights[-1],
+            after=min((night for night in self.verdicts if night > nights[-1]), default=None),
         )
 
     def _growth(self) -> Iterator[Episode]:
-        """Errors are held against the smallest so far, which also shows a slow drift."""
-        if not self._streaks or self._streaks[-1].cause:
-            return
+        """Errors are held against the lowest level so far, which also shows a slow drift."""
         errors = {
             night: seen.error
             for night, seen in self.verdicts.items()
             if seen.status is Status.PASS and seen.error is not None
         }
-        if not errors:
+        if not errors or self._streaks[-1].causes:
             return
-        best = min(errors, key=errors.__getitem__)
+        # One lucky night makes no level, unless it is the first.
+        levels = (max(pair, key=errors.__getitem__) for pair in itertools.pairwise(errors))
+        best = min([min(errors), *levels], key=errors.__getitem__)
         lowest, noise = errors[best], self.verdicts[best].noise
         low = [night for night, error in errors.items() if not has_grown(lowest, error, noise)]
-        if low and (high := [night for night in errors if night > low[-1]]):
+        if high := [night for night in errors if night > low[-1]]:
             words = f"passes, but its error grew from {lowest:.2g} to {errors[high[-1]]:.2g}"
             yield Episode(self, Kind.GROWTH, Trouble("", words), low[-1], high[0], high[-1])
 
     def _lack_of_verdict(self) -> Iterator[Episode]:
-        """A cell that never had a verdict counts only for a fault of the environment."""
         latest, before = len(self.sightings) - 1, max(self.verdicts, default=None)
-        seen = self.sightings[latest]
-        trouble = seen.trouble if seen and seen.trouble else _NOT_RUN
-        if before is not None and before < latest:
-            yield Episode(self, Kind.NO_VERDICT, trouble, before, before + 1, latest)
-        elif seen and seen.status is Status.INFRA_ERROR:
-            first = next(night for night, each in enumerate(self.sightings) if each)
-            yield Episode(self, Kind.NO_VERDICT, trouble, None, first, latest)
+        if before == latest:
+            return
+        troubles = [seen.trouble if seen else _NOT_RUN for seen in self.sightings]
+        seen, trouble = self.sightings[latest], troubles[latest] or _NOT_RUN
+        others = (n for n, each in enumerate(troubles) if not each or each.cause != trouble.cause)
+        first = max(others, default=-1) + 1
+        if seen is None:
+            # Some jobs take turns, or run once a week. Such a cell is not yet overdue.
+            ran = [night for night, each in enumerate(self.sightings) if each]
+            usual_gap = max((b - a for a, b in itertools.pairwise(ran)), default=1)
+            is_news = before is not None and latest - ran[-1] >= usual_gap
+        else:
+            is_news = before is not None or seen.status is Status.INFRA_ERROR
+        if is_news:
+            yield Episode(self, Kind.NO_VERDICT, trouble, before, first, latest)
 
 
 def _describe_trend(errors: Sequence[float]) -> str:

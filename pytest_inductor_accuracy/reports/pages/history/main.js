@@ -4,17 +4,24 @@ const ENTRIES_AT_ONCE = 40;
 const CELLS_AT_FIRST = 4;
 const CELLS_AT_ONCE = 200;
 
+for (const cell of data.cells) {
+  cell.text = cell.id.toLowerCase();
+  const [suite, ...rest] = cell.text.split("::");
+  cell.names = [suite, ...rest, ...rest.at(-1).split("-")];
+}
 for (const entry of data.entries) {
   entry.cells = entry.cells.map((index) => data.cells[index]);
-  entry.words = `${entry.title} ${data.nights[entry.first].name}`.toLowerCase();
+  entry.words = [entry.title, ...entry.facts.map(([, value]) => value)].join(" ").toLowerCase();
 }
+const names = new Set(data.cells.flatMap((cell) => cell.names));
 
-/** The entry, with only those of its cells that match. A pasted id or command matches one cell. */
-function matching(entry, query) {
-  const words = query.toLowerCase().split(/\s+/).map((word) => word.replace(/^['"]|['"]$/g, ""));
-  const ids = words.filter((word) => word.split("::").length > 2);
-  const fits = (id) => (ids.length ? ids.some((each) => id.includes(each)) : words.every((word) => id.includes(word) || entry.words.includes(word)));
-  return { ...entry, shown: entry.cells.filter((cell) => fits(cell.id.toLowerCase())) };
+/** A function that gives an entry with only those of its cells that match. A name must match whole. */
+function matcher(query) {
+  const pasted = new Set(data.cells.filter((cell) => holdsId(query, cell.id)));
+  const words = wordsOf(query);
+  const has = (entry, cell, word) => (names.has(word) ? cell.names.includes(word) : cell.text.includes(word) || entry.words.includes(word));
+  const fits = (entry, cell) => (pasted.size ? pasted.has(cell) : words.every((word) => has(entry, cell, word)));
+  return (entry) => ({ ...entry, shown: entry.cells.filter((cell) => fits(entry, cell)) });
 }
 
 /** Draws the first items, and a button that adds more of them. */
@@ -49,7 +56,7 @@ function card(entry) {
 function draw() {
   const { show, entry: key, q = "" } = address.view;
   const picked = data.entries.filter((entry) => (!show || entry.section === show) && (!key || entry.key === key));
-  const entries = picked.map((entry) => matching(entry, q)).filter((entry) => entry.shown.length);
+  const entries = picked.map(matcher(q)).filter((entry) => entry.shown.length);
   entries.forEach((entry, index) => (entry.opensSection = entry.section !== entries[index - 1]?.section));
   const nothing = data.entries.length ? "No entry matches." : "No cell failed or changed.";
   replaceContent("entries", entries.length ? inParts(entries, ENTRIES_AT_ONCE, ENTRIES_AT_ONCE, "entries", card) : html("p", {}, nothing));
@@ -73,5 +80,5 @@ function drawOverview() {
 }
 
 drawOverview();
-address.start(draw);
+address.start(() => keepingFocus(draw, () => byId("entries").querySelector("a")));
 address.searchWith(byId("search"), { entry: "" });

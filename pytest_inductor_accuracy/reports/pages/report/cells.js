@@ -19,11 +19,11 @@ for (const filter of filters.values()) {
   });
 }
 
-const isNew = (cell) => cell.kind === "failed" && cell.change !== "still failing";
+const isNew = (cell) => cell.kind === "failed" && cell.change !== "fixed" && (cell.change !== "still failing" || cell.otherwise);
 
 /** Each look's class, and its words, from the worst to the mildest. */
 const LOOKS = new Map([
-  ["new", hasBaseline ? "new failure" : "failure"],
+  ["new", hasBaseline ? "new failure" : "unexpected"],
   ["old", "old failure"],
   ["environment", "environment"],
   ["lost", "lost"],
@@ -49,7 +49,7 @@ function lookOf(cell) {
 
 function signOf(cell) {
   const sign = SIGNS[cell.status] ?? "eager";
-  const share = cell.margin === null ? "✓" : `${Math.round(cell.margin * 100)}%`;
+  const share = cell.margin === null ? "✓" : `${Math.min(99, Math.round(cell.margin * 100))}%`;
   const own = { new: `✕${sign}`, old: sign, xfailed: `(${sign})`, environment: "env", lost: "lost", missing: "gone", skipped: "–", fixed: "fixed" };
   return own[cell.look] ?? share + (cell.ranked.grew ? "↑" : "") + (cell.ranked.poor ? "?" : "");
 }

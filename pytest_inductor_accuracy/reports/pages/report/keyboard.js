@@ -9,6 +9,7 @@ function placeAfterKey(event, rows, place) {
   const along = (steps) => clamp(row.indexOf(place) + steps, row);
   // A row may have gaps, so take its nearest place.
   const down = (steps) => {
+    if (rows.length === 1) return along(steps);
     const distance = (each) => Math.abs(each.column - place.column);
     return clamp(place.row + steps, rows).reduce((best, each) => (distance(each) < distance(best) ? each : best));
   };

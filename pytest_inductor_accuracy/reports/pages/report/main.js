@@ -17,8 +17,11 @@ function draw() {
   drawControls(kind);
   const asked = cellsById.get(view.cell);
   const cell = shown.selection.all.includes(asked) ? asked : shown.selection.all[0];
-  byId("layout").classList.toggle("has-choice", Boolean(cell) && cell === asked);
-  drawChoice(cell, isFresh && cell === asked);
+  byId("layout").classList.toggle("has-choice", Boolean(cell) && cell === asked && !view.closed);
+  // On a small screen, the cells that were picked may lie below the causes and out of sight.
+  const isOutOfSight = byId("view").getBoundingClientRect().top > innerHeight - 120;
+  if (isFresh && (view.show || view.q) && isOutOfSight) byId("cells").scrollIntoView();
+  drawChoice(cell, cell === asked);
 }
 
 function drawView(kind, selection) {
@@ -36,7 +39,7 @@ function drawControls(kind) {
   byId("show").value = filter?.key ?? "";
   byId("suite").value = view.suite ?? "";
   byId("order").value = (direction > 0 ? { worst: "", amount: "", model: "model" }[order] : null) ?? "other";
-  const best = sections.length > 1 ? `, the ${count(sections[0].length)} best matches first` : "";
+  const best = sections.length > 1 ? `, the best ${count(sections[0].length)} first` : "";
   byId("shown").textContent = `${count(all.length)} of ${plural(cells.length, "cell")}${best}`;
   byId("clear").hidden = !(filter || view.suite || view.q);
   byId("legend").hidden = kind === "plot";
@@ -44,12 +47,15 @@ function drawControls(kind) {
   for (const link of document.querySelectorAll("[data-show]")) link.setAttribute("aria-current", link.dataset.show === filter?.key);
 }
 
-function drawChoice(cell, bringIntoView) {
+function drawChoice(cell, isAsked) {
   const place = shown.places.find((each) => each.cells.includes(cell));
+  const hasMoved = place && place !== shown.stop;
   if (shown.stop) fill(shown.stop.element, { tabindex: -1, "aria-selected": false }, []);
   shown.stop = place ?? shown.places[0];
   if (shown.stop) fill(shown.stop.element, { tabindex: 0, "aria-selected": Boolean(place) }, []);
-  if (bringIntoView) place?.element.scrollIntoView({ block: "nearest", inline: "nearest" });
+  const hasFocus = document.activeElement.matches("[data-place]");
+  if (hasMoved && hasFocus) place.element.focus({ preventScroll: true });
+  if (hasMoved && (isAsked || hasFocus)) place.element.scrollIntoView({ block: "nearest", inline: "nearest" });
   if (shown.panelKey !== (cell?.id ?? "")) drawPanel(cell, place?.cells ?? []);
   shown.panelKey = cell?.id ?? "";
 }
@@ -59,15 +65,17 @@ function placeOf(event) {
 }
 
 function choose(place, step) {
-  address.change({ cell: place.cells[0].id }, step);
+  address.change({ cell: place.cells[0].id, closed: "" }, step);
   place.element.focus({ preventScroll: true });
   place.element.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 function closePanel() {
-  const { stop } = shown;
-  address.change({ cell: "" });
-  stop?.element.focus({ preventScroll: true });
+  address.change({ closed: "panel" });
+}
+
+function goToCells() {
+  if (shown.stop) choose(shown.stop, "push");
 }
 
 function switchTo(view) {
@@ -77,18 +85,16 @@ function switchTo(view) {
 
 drawOverview();
 replaceContent("views", [...VIEWS.keys()].map((view) => html("button", { type: "button", onclick: () => switchTo(view) }, view)));
-address.start(draw);
+address.start(() => keepingFocus(draw, () => shown.stop?.element));
 address.searchWith(byId("search"), { cell: "" });
 
 byId("show").onchange = (event) => address.change({ show: event.target.value, view: address.view.view === "plot" ? "plot" : "", sort: "", cell: "" });
 byId("suite").onchange = (event) => address.change({ suite: event.target.value, cell: "" });
 byId("order").onchange = (event) => address.change({ sort: event.target.value });
-byId("skip").onclick = () => (shown.stop?.element ?? byId("search")).focus();
-// On a small screen the cells that a link picks may lie below the causes, out of sight.
-byId("layout").addEventListener("click", (event) => {
-  const isHidden = byId("view").getBoundingClientRect().top > innerHeight - 120;
-  if (event.target.closest("[data-show]") && isHidden) byId("cells").scrollIntoView();
-});
+byId("skip").onclick = goToCells;
+byId("search").onkeydown = (event) => {
+  if (event.key === "Enter") goToCells();
+};
 byId("view").onclick = (event) => {
   if (placeOf(event)) choose(placeOf(event), "push");
 };
@@ -101,5 +107,5 @@ byId("view").onkeydown = (event) => {
 };
 byId("view").onkeyup = (event) => placeOf(event) && address.change({}, "replace");
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && byId("close")?.offsetParent) closePanel();
+  if (event.key === "Escape" && byId("close")?.getClientRects().length) closePanel();
 });

@@ -1,7 +1,7 @@
 // What does not change with the view: the run, its counts, its causes and its environment.
 
 const CAUSES_AT_FIRST = 12;
-const CHIPS = ["newly-failing", "still-failing", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "close", "poor", "thin", "xfailed", "skipped"];
+const CHIPS = ["newly-failing", "otherwise", "still-failing", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "close", "poor", "thin", "xfailed", "skipped"];
 const GROUP_TITLES = {
   outcome: "Outcome", baseline: "Against the baseline", passes: "Passes", cause: "Causes",
   environment: "Faults of the environment", expected: "Causes of expected failures", status: "Status",
@@ -27,7 +27,7 @@ function drawOverview() {
 }
 
 function chip(filter) {
-  const look = { "newly-failing": "new", failed: hasBaseline ? "" : "new" }[filter.key] ?? "";
+  const look = { "newly-failing": "new", otherwise: "new", failed: hasBaseline ? "" : "new" }[filter.key] ?? "";
   return filterLink(filter, { class: `chip ${look}` }, html("b", {}, count(filter.cells.length)), ` ${filter.label}`);
 }
 
@@ -37,7 +37,8 @@ function drawCauses(limit) {
   if (!causes.length) return;
   const numbers = (cause) => {
     const [all, fresh] = [cause.cells.length, newCells(cause)];
-    if (cause.group === "environment") return html("td", { class: "number", colspan: 1 + hasBaseline }, html("span", { class: "badge environment" }, count(all)));
+    const neither = ["environment", "fixed"].find((look) => cause.cells.every((cell) => cell.look === look));
+    if (neither) return html("td", { class: "number", colspan: 1 + hasBaseline, style: "text-align: center" }, html("span", { class: `badge ${neither}` }, count(all)));
     const badge = (number, look) => html("td", { class: "number" }, number > 0 && html("span", { class: `badge ${look}` }, count(number)));
     return [badge(fresh, "new"), hasBaseline && badge(all - fresh, "old")];
   };

@@ -13,8 +13,9 @@ function drawPanel(cell, neighbours) {
     html("h2", {}, cell.model),
     html("p", {}, html("code", {}, cell.id)),
     html("p", { id: "reason" }, html("span", { class: `badge ${cell.look}` }, verdictOf(cell)), ` ${cell.reason}`),
-    factList(newsOf(cell)),
     cell.repro && section("Show it again", commandBox("The command that reruns this cell", cell.repro)),
+    html("button", { id: "close", type: "button", onclick: closePanel }, "Close"),
+    factList(newsOf(cell)),
     cell.files?.length > 0 && section("Files", list(cell.files.map(([words, href]) => html("a", { href: `./${href}` }, words)))),
     cell.figures?.length > 0 && section("Figures", [
       html("div", { id: "figures" }, cell.figures.map(([tensor, words]) => html("p", {}, html("b", {}, `${tensor}: `), words))),
@@ -23,14 +24,13 @@ function drawPanel(cell, neighbours) {
     cell.detail && section("Evidence", html("pre", { id: "evidence" }, cell.detail)),
     factList(cell.facts ?? []),
     neighbours.length > 1 && section(`${plural(neighbours.length, "cell")} on this mark`, list([...neighbours.slice(0, NEIGHBOURS_LISTED).map(other), ...(beyond > 0 ? [`and ${count(beyond)} more`] : [])])));
-  byId("panel").prepend(html("button", { id: "close", type: "button", onclick: closePanel }, "Close"));
   byId("panel").scrollTop = 0;
 }
 
 function newsOf(cell) {
   const alike = cell.cause?.cells.length > 1 && filterLink(cell.cause, {}, `${plural(cell.cause.cells.length, "cell")} of ${plural(cell.cause.models.length, "model")}`);
   const facts = [
-    ["baseline", cell.change && (cell.before ? `${cell.change}: it was ${cell.before}` : "it had no verdict")],
+    ["baseline", cell.change && (cell.before ? `${cell.otherwise ? "failing in a new way" : cell.change}: it was ${cell.before}` : "it had no verdict")],
     ["error grew", cell.ranked.grew?.amount],
     ["same cause", alike],
   ];

@@ -22,7 +22,7 @@ function plotView(selection) {
   const element = [
     html("p", { id: "plotted" }, describePlot(spots, selection.all.filter((cell) => !isPlotted(cell)))),
     html("div", { id: "plot-frame" }, picture, tip),
-    html("p", { class: "quiet" }, "RMSE against fp64, as a share of the tensor's RMS. ● passes, ◆ fails, and a number counts the cells of a mark. The edges hold all that lies beyond them, such as zero and infinity."),
+    html("p", { class: "quiet" }, "RMSE against fp64, as a share of the tensor's RMS. A larger ● has more passes, and the number on a ◆ counts its failures. The edges hold all that lies beyond them, such as zero and infinity."),
   ];
   return { element, rows: places.length ? [places.sort((a, b) => a.column - b.column)] : [] };
 }

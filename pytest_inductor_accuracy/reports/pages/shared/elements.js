@@ -64,3 +64,10 @@ function commandBox(label, command) {
   }
   return html("div", { class: "command" }, text, button);
 }
+
+/** Runs `redraw`. If that removes or hides what had the focus, `heir()` gets it. */
+function keepingFocus(redraw, heir) {
+  const focused = document.activeElement;
+  redraw();
+  if (focused !== document.body && !focused.getClientRects().length) heir()?.focus({ preventScroll: true });
+}
