@@ -63,12 +63,8 @@ HANDING_OVER = (
     *("check/runs/compiler.py", "check/runs/float64.py", "check/runs/optimizer.py"),
     *("tensors/internals.py", "tensors/dynamo.py", "tensors/devices.py", "tensors/seeding.py"),
     *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
-    *(
-        "check/runs/randomness.py",
-        "check/runs/exported.py",
-        "tensors/draws.py",
-        "tensors/claims.py",
-    ),
+    *("check/runs/randomness.py", "check/runs/exported.py", "tensors/draws.py"),
+    *("tensors/claims.py", "tensors/generated_code.py"),
     *("child/sources.py", "child/fixtures.py", "core/workload.py"),
 )
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")

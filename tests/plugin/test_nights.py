@@ -150,3 +150,18 @@ def test_a_reused_verdict_keeps_the_time_and_the_log_of_its_own_run(project):
         first["started"],
     )
     assert "said once" in paths_in(resumed.output, "whole log")[0].read_text()
+
+
+@pytest.mark.slow
+def test_an_error_of_aoti_while_its_code_is_being_kept_is_still_the_compilers(project):
+    file = project.models("""
+    @accuracy_model
+    def net():
+        from torch._inductor import codecache
+        def refuse(*args, **kwargs): raise ValueError("no options")
+        codecache.CppTorchDeviceOptions = refuse
+        return simple()
+    """)
+    (record,) = project.run(file, "--shape=static", "--wrapper=aoti", "--stock-build").records
+    assert "save_and_compile" in record["detail"]
+    assert record["status"] == "fail_to_run"
