@@ -1,9 +1,10 @@
 """Made-up results, for what reads them."""
 
+import dataclasses
 import json
 
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.configuration import AXES, Configuration, multiply
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.results.plan import Plan
@@ -21,6 +22,23 @@ def record(model, status="pass", reason="", suite="timm", config=None, platform=
         platform=platform or PLATFORM,
         repro=f"pytest {cell.id}",
     )
+
+
+def many_records():
+    configs = multiply({**AXES, "device": ["cpu"]}, Configuration())
+    return [
+        record(
+            f"model_{model}",
+            *(("fail_to_run", f"Error{model % 40}: " + "long " * 70) if model % 3 else ()),
+            config=dataclasses.asdict(config),
+            detail="a line of a traceback\n" * 40 * bool(model % 3),
+            margin=0.3,
+            error=1e-6 * (1 + model),
+            noise=1e-6,
+        )
+        for model in range(200)
+        for config in configs
+    ]
 
 
 def save(folder, *records, planned=(), shard=(1, 1)):

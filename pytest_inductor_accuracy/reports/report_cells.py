@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.reports.single_file import number
-from pytest_inductor_accuracy.results.causes import describe_failure, lasting_cause
+from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause
 from pytest_inductor_accuracy.results.findings import (
     LOST,
     Findings,
@@ -57,7 +57,7 @@ def page_cells(findings: Findings, folder: Path) -> dict[str, dict[str, Any]]:
         shown, old = cells[record.cell.id], earlier.get(record.cell.id)
         still_fails = shown.get("change") == "still failing"
         if still_fails and old and lasting_cause(old) != lasting_cause(record):
-            shown.update(otherwise=True, before=f"{old.result.status}: {describe_failure(old)}")
+            shown.update(otherwise=True, before=failure_title(old))
     return dict(sorted(cells.items()))
 
 

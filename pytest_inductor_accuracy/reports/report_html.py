@@ -1,12 +1,11 @@
 """The data of report.html. Which cells belong to what is decided here, as for the other reports."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.reports.report_cells import page_cells
 from pytest_inductor_accuracy.reports.single_file import render_page
@@ -108,10 +107,6 @@ def _ranking(group: str, key: str, label: str, ranked: list[tuple[str, Any]]) ->
 
 
 def _cause(group: str, number: int, cause: Cause) -> dict[str, Any]:
-    shown = _filter(group, f"{group}-{number}", cause.title, _ids(cause.records))
+    shown = _filter(group, f"{group}-{number}", cause.title, [r.cell.id for r in cause.records])
     words = describe_failure(cause.example)
     return shown | {"status": cause.status, "words": words, "models": cause.models}
-
-
-def _ids(records: Iterable[Record]) -> list[str]:
-    return [record.cell.id for record in records]

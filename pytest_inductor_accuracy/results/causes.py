@@ -41,7 +41,7 @@ class Cause:
     def title(self) -> str:
         """The example's own error, since a signature with "N" for each number is hard to read."""
         differ = len({record.result.reason for record in self.records}) > 1
-        return f"{self.status}: {describe_failure(self.example)}{AND_THE_LIKE * differ}"
+        return failure_title(self.example) + AND_THE_LIKE * differ
 
 
 def group_by_cause(records: Iterable[Record]) -> list[Cause]:
@@ -51,6 +51,10 @@ def group_by_cause(records: Iterable[Record]) -> list[Cause]:
         groups[record.result.status, _error_of(record)].append(record)
     causes = [Cause(status, members) for (status, _), members in groups.items()]
     return sorted(causes, key=lambda cause: -len(cause.records))
+
+
+def failure_title(record: Record) -> str:
+    return f"{record.result.status}: {describe_failure(record)}"
 
 
 def describe_failure(record: Record) -> str:

@@ -19,7 +19,7 @@ from pytest_inductor_accuracy.reports.writing import write_reports
 from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.folder import code_path, log_path
-from tests.records import AWKWARD, ERROR, NAME, record, save
+from tests.records import AWKWARD, ERROR, NAME, many_records, record, save
 from tests.results import morning
 from tests.results.morning import PLAIN, cell_id
 
@@ -378,3 +378,13 @@ def test_each_view_of_all_the_cells_stays_quick(report):
         page.click(f"#views :text('{view}')")
         page.locator(PLACES).last.dispatch_event("click")
         assert time.monotonic() - started < 10
+
+
+def test_the_page_stays_quick_with_ten_thousand_cells(show):
+    page = show(*many_records())
+    assert page.locator("#shown").text_content() == "10,000 of 10,000 cells"
+    started = time.monotonic()
+    page.fill("#search", "model_199")
+    page.locator(PLACES).last.click()
+    assert page.locator("#shown").text_content() == "50 of 10,000 cells"
+    assert time.monotonic() - started < 10

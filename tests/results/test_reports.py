@@ -1,35 +1,16 @@
 """report.md as a CommonMark parser reads it."""
 
-import dataclasses
 import re
 
 from markdown_it import MarkdownIt
 
-from pytest_inductor_accuracy.core.configuration import AXES, Configuration, multiply
 from pytest_inductor_accuracy.reports.markdown import render_markdown
 from pytest_inductor_accuracy.reports.writing import write_reports
 from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
-from tests.records import AWKWARD, ERROR, NAME, PLATFORM, record
+from tests.records import AWKWARD, ERROR, NAME, PLATFORM, many_records, record
 from tests.results.morning import morning
-
-
-def many_records():
-    configs = multiply({**AXES, "device": ["cpu"]}, Configuration())
-    return [
-        record(
-            f"model_{model}",
-            *(("fail_to_run", f"Error{model % 40}: " + "long " * 70) if model % 3 else ()),
-            config=dataclasses.asdict(config),
-            detail="a line of a traceback\n" * 40 * bool(model % 3),
-            margin=0.3,
-            error=1e-6 * (1 + model),
-            noise=1e-6,
-        )
-        for model in range(200)
-        for config in configs
-    ]
 
 
 def test_users_text_stays_text_in_markdown():

@@ -25,8 +25,6 @@ def describe_torch(seen: Sighting) -> str:
 
 def other_changes(before: Sighting, after: Sighting) -> list[str]:
     """All that differs but torch itself."""
-    if not (before.conditions and after.conditions):
-        return []
     old, new = dict(before.conditions), dict(after.conditions)
     changed = {name: (old.get(name, "unset"), new.get(name, "unset")) for name in old | new}
     lines = []

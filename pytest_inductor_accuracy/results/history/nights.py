@@ -16,11 +16,7 @@ from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
 from pytest_inductor_accuracy.core.result import FLAKY, Status
 from pytest_inductor_accuracy.core.signatures import without_particulars
 from pytest_inductor_accuracy.results.baseline import conditions_of
-from pytest_inductor_accuracy.results.causes import (
-    describe_failure,
-    lasting_cause,
-    stage_at_fault,
-)
+from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause, stage_at_fault
 from pytest_inductor_accuracy.results.findings import LOST, moment, plural
 from pytest_inductor_accuracy.results.folder import moved_aside
 from pytest_inductor_accuracy.results.history.runs import Run, by_name, find_runs
@@ -161,7 +157,7 @@ def _trouble_of(record: Record) -> Trouble | None:
     counts_failed = record.outcome == "failed" and COUNT_CHANGED in record.surprise
     if result.status is Status.PASS and not counts_failed:
         return None
-    words = f"{result.status}: {describe_failure(record)}"
+    words = failure_title(record)
     passed = Status.PASS in result.reruns or any(note.startswith(FLAKY) for note in result.notes)
     return Trouble(
         words if result.status is Status.PASS else lasting_cause(record),

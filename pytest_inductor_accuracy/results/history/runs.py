@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.results.folder import find_folders, moved_aside, require_folders
 from pytest_inductor_accuracy.results.plan import read_plan
+from pytest_inductor_accuracy.results.saved import RESULTS
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,8 @@ class Run:
 def find_runs(given: Sequence[Path]) -> list[Run]:
     """Several paths are a run each, and a single one holds the runs."""
     paths = list({path.resolve(): path for path in given}.values())
-    runs = [Run(path, require_folders(path)) for path in paths]
-    if len(runs) == 1:
-        runs = _runs_within(paths[0])
-    return _join_shards(runs)
+    within = _runs_within(paths[0]) if len(paths) == 1 else []
+    return _join_shards(within or [Run(path, require_folders(path)) for path in paths])
 
 
 def by_name(path: Path) -> list[list[str | int]]:
@@ -40,11 +39,11 @@ def _natural(text: str) -> list[str | int]:
 
 
 def _runs_within(path: Path) -> list[Run]:
-    if find_folders(path) == [path]:
+    if (path / RESULTS).is_file():
         # A job that always has the same --results-dir leaves its earlier runs inside that.
         return [Run(folder, [folder]) for folder in (*moved_aside(path), path)]
     # A link such as "latest" must not count as one more run.
-    children = sorted(path.iterdir(), key=lambda child: not child.is_symlink())
+    children = sorted(path.glob("*"), key=lambda child: not child.is_symlink())
     runs = {
         child.resolve(): Run(child, find_folders(child)) for child in children if child.is_dir()
     }

@@ -44,9 +44,9 @@ class Episode:
     after: int | None = None
 
     @property
-    def subject(self) -> tuple[str, str, str, bool]:
+    def subject(self) -> tuple[Kind, str, str, bool]:
         """Episodes that have one subject, and begin on one night, are a single entry."""
-        return self.kind.name, self.trouble.cause, self.trouble.stage, self.before is None
+        return self.kind, self.trouble.cause, self.trouble.stage, self.before is None
 
 
 @dataclass(frozen=True)
