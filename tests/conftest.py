@@ -26,6 +26,9 @@ def simple():
 """
 # One cell for each model, and no C++ to wait for.
 QUICK = ("--backend=eager", "--shape=static")
+# These change what pytest does, so a test must ask for them. With the first two it repeats every
+# failure in its summary, the next two colour its output, and the last moves its cache.
+NOT_INHERITED = ("CI", "BUILD_NUMBER", "FORCE_COLOR", "PY_COLORS", "TOX_ENV_DIR")
 
 
 @dataclass
@@ -54,8 +57,11 @@ class Project:
 
     def __init__(self, folder):
         self.folder = folder
-        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-        self.environment.pop("TOX_ENV_DIR", None)  # It would move pytest's cache.
+        self.environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in NOT_INHERITED and not name.startswith("PYTEST_")
+        }
         self.environment["COLUMNS"] = "200"
 
     def write(self, name, text):
@@ -89,11 +95,21 @@ class Project:
 
     def command(self, *arguments):
         command = [sys.executable, "-m", "pytest_inductor_accuracy.cli", *arguments]
-        ran = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        ran = subprocess.run(
+            command, cwd=self.folder, env=self.environment, capture_output=True, text=True
+        )
         return Run(ran.returncode, ran.stdout + ran.stderr, self.folder)
 
     def collect(self, *arguments):
         return self.run("--collect-only", "-q", *arguments)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_job_summary():
+    """On GitHub, the made-up failures of these tests would be added to the real job's page."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+        yield
 
 
 @pytest.fixture

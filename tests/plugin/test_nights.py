@@ -75,6 +75,15 @@ def test_a_failure_gives_the_paths_of_its_code_and_its_whole_log(project):
     assert not code.exists()
 
 
+@pytest.mark.parametrize(("variables", "times"), [({}, 2), ({"CI": "true"}, 3)])
+def test_the_path_of_a_log_stays_whole_where_pytest_repeats_a_failure_for_ci(
+    project, variables, times
+):
+    file = project.models("@accuracy_model\ndef net(): print('said once'); raise ValueError")
+    logs = paths_in(project.run(file, *QUICK, **variables).output, "whole log")
+    assert ["said once" in log.read_text() for log in logs] == [True] * times
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "fault", "status", "graph"),
