@@ -245,6 +245,16 @@ def test_a_passing_cell_is_listed_from_the_night_when_its_error_grew(tmp_path, e
     assert outline(tmp_path) == ([("error grew", began, ["net"])] if began else [])
 
 
+def test_of_grown_errors_the_worst_is_the_title_and_comes_first(tmp_path):
+    for night, errors in enumerate([(1e-5, 1e-7, 1e-7), (5e-5, 9e-6, 9e-7)]):
+        records = (record(n, error=e, noise=1e-7) for n, e in zip("abc", errors, strict=True))
+        save(tmp_path / str(night), *records)
+    assert outline(tmp_path) == [("error grew", 1, ["b", "c", "a"])]
+    (entry,) = find_entries(read_nights([tmp_path]))
+    assert entry.title == "passes, but its error grew from 1e-07 to 9e-06, and the like"
+    assert entry.commands()[0] == ("show it again", record("b").repro)
+
+
 @pytest.mark.skipif(not shutil.which("sh"), reason="the command is for a POSIX shell")
 @pytest.mark.parametrize(("strip", "is_nightly"), [(".X", False), (".X", True), (".X.X.", False)])
 def test_the_printed_bisection_finds_the_commit_in_a_real_repository(
@@ -420,6 +430,14 @@ def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, c
     expect(page.locator("#entries h2")).to_have_text(BROKE)
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_a_cell_that_never_reached_torch_adds_no_build_to_its_night(tmp_path, capsys, visit):
+    skipped = dataclasses.replace(record("large", "skipped", "too large"), platform={})
+    save(tmp_path / "night", record("net"), skipped)
+    printed(capsys, tmp_path / "night", "--output", tmp_path / "out")
+    page = visit(tmp_path / "out/history.html")
+    expect(page.locator("#nights td").nth(1)).to_have_text("5c48869 (2.14.1)")
 
 
 def test_users_text_stays_text(tmp_path, capsys, visit):

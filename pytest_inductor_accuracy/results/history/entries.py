@@ -24,10 +24,13 @@ class Entry:
 
     def __init__(self, episodes: Sequence[Episode], nights: Sequence[Night]) -> None:
         self._nights = nights
-        # The cell with the fewest nights between its last pass and its first failure.
-        self._example = min(episodes, key=lambda e: (e.first, -(e.before or 0)))
+        # The cell with the fewest nights between its last pass and its first failure. Of several,
+        # the one whose error grew most.
+        self._example = min(episodes, key=lambda e: (e.first, -(e.before or 0), -e.growth))
         self.first = self._example.first
-        self.episodes = sorted(episodes, key=lambda e: (e.after is not None, e.timeline.cell_id))
+        self.episodes = sorted(
+            episodes, key=lambda e: (e.after is not None, -e.growth, e.timeline.cell_id)
+        )
         self.cause = self._example.trouble.cause
         self.is_expected = all(episode.trouble.is_expected for episode in episodes)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.baseline import has_grown
+from pytest_inductor_accuracy.results.baseline import Growth, has_grown
 from pytest_inductor_accuracy.results.history.nights import Night, Sighting, Trouble
 
 # A cell flickers if it goes back to an earlier state within this many nights.
@@ -42,6 +42,8 @@ class Episode:
     last: int
     # The first night with a verdict after it. None if it has not ended.
     after: int | None = None
+    # The factor by which the error grew. Other kinds of episode leave it at 1.
+    growth: float = 1
 
     @property
     def subject(self) -> tuple[Kind, str, str, bool]:
@@ -178,8 +180,10 @@ class Timeline:
         lowest, noise = errors[best], self.verdicts[best].noise
         low = [night for night, error in errors.items() if not has_grown(lowest, error, noise)]
         if high := [night for night in errors if night > low[-1]]:
-            words = f"passes, but its error grew from {lowest:.2g} to {errors[high[-1]]:.2g}"
-            yield Episode(self, Kind.GROWTH, Trouble("", words), low[-1], high[0], high[-1])
+            now = errors[high[-1]]
+            trouble = Trouble("", f"passes, but its error grew from {lowest:.2g} to {now:.2g}")
+            factor = Growth(self.cell_id, lowest, now).factor
+            yield Episode(self, Kind.GROWTH, trouble, low[-1], high[0], high[-1], growth=factor)
 
     def _lack_of_verdict(self) -> Iterator[Episode]:
         latest, before = len(self.sightings) - 1, max(self.verdicts, default=None)
