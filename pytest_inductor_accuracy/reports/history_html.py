@@ -45,12 +45,10 @@ def _key(entry: Entry, night: Night) -> str:
 
 
 def _night(night: Night) -> dict[str, Any]:
-    builds = {seen.conditions: seen for seen in night.cells.values()}
-    # A cell that was skipped before it started knows nothing of torch.
-    known = (seen for conditions, seen in builds.items() if "torch" in dict(conditions))
+    builds = {seen.conditions: seen for seen in night.cells.values() if seen.conditions}
     return {
         "name": str(night),
-        "torch": "; ".join(sorted(set(map(describe_torch, known)))),
+        "torch": "; ".join(sorted(set(map(describe_torch, builds.values())))),
         "outcomes": ", ".join(f"{n} {outcome}" for outcome, n in sorted(night.outcomes.items())),
         "doubts": night.doubts,
     }

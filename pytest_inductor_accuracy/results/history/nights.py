@@ -132,6 +132,8 @@ class _Reader:
 
     def _conditions(self, record: Record) -> Pairs:
         """Neighbouring cells mostly share them, and comparing is faster than wording."""
+        if not record.platform:  # The cell never started, and so ran under none.
+            return ()
         fields = _CONDITION_FIELDS(record)
         if fields != self._last_conditions[0]:
             named = conditions_of(record)
