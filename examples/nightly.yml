@@ -23,8 +23,8 @@ jobs:
       matrix:
         shard: [1, 2, 3, 4]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # Install your own build of torch before this step, or it brings the latest release.
@@ -32,7 +32,7 @@ jobs:
       - run: >-
           pytest --suite huggingface,timm --scale small -n auto
           --shard ${{ matrix.shard }}/4 --confirm 2 --diagnose --results-dir=results
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: shard-${{ matrix.shard }}
@@ -43,17 +43,17 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install --no-deps "$PLUGIN" charset-normalizer filelock msgspec # Reports need no torch.
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: shard-*
           path: shards
       # Restores the earlier runs, and saves them with this one if no cell was lost.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: nights
           key: accuracy-${{ github.run_id }}-${{ github.run_attempt }}
@@ -66,7 +66,7 @@ jobs:
           mkdir -p "$tonight" && cp --parents shards/*/{results.jsonl,plan.json} "$tonight"
           inductor-accuracy history nights --output report
           inductor-accuracy report shards --output report "${options[@]}"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: report
