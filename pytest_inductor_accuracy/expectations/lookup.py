@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.layouts import own as own_layout
@@ -17,6 +19,7 @@ from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
 # In a folder that has this file, a row is enforced in full only on the platform where it was
 # recorded. Elsewhere an improvement, a changed cause or a changed count is only a warning.
 ADVISORY_MARKER = "ADVISORY"
+_FILES_NAMED = 10
 
 
 def shipped_folder() -> Path:
@@ -45,6 +48,33 @@ class ExpectedFolder:
         if xpu_layout.holds(self.path):
             return "torch-xpu-ops"
         return "pytorch" if pytorch_layout.holds(self.path) else "own"
+
+    def unread_files(self) -> list[Path]:
+        """The CSV files that no layout has a place for, and so whose rows no cell would get."""
+        return [path for path in self._csv_files if not self._has_place_for(path)]
+
+    def require_known_layout(self) -> None:
+        unread = [str(path.relative_to(self.path)) for path in self.unread_files()]
+        if unread and len(unread) == len(self._csv_files):
+            more = f" and {len(unread) - _FILES_NAMED} more" * (len(unread) > _FILES_NAMED)
+            raise InputError(
+                f"--expected-dir: no row would be read from {self.path}, since its CSV files are "
+                f"in no known layout: {', '.join(unread[:_FILES_NAMED])}{more}. Give the folder "
+                "that has <suite>/<configuration>.csv, or files like inductor_timm_training.csv"
+            )
+
+    @functools.cached_property
+    def _csv_files(self) -> list[Path]:
+        walked = os.walk(self.path, followlinks=True)
+        paths = (Path(root, name) for root, _, names in walked for name in names)
+        return sorted(path for path in paths if path.suffix.lower() == ".csv")
+
+    def _has_place_for(self, path: Path) -> bool:
+        if path.parent != self.path and own_layout.names(path):
+            return True
+        # Their subfolders are for other platforms.
+        theirs = {"pytorch": pytorch_layout, "torch-xpu-ops": xpu_layout}.get(self.layout)
+        return theirs is not None and bool(theirs.names(path))
 
     def locate(self, cell: Cell, platform: Platform) -> Place | None:
         own = own_layout.locate(self.path, cell)

@@ -84,17 +84,14 @@ class Table:
         assert row.fields is not None
         index = self.columns.index(column) if column in self.columns else len(row.fields)
         value = row.fields[index] if index < len(row.fields) else ""
-        if column not in _PROSE_COLUMNS:
-            value = _TRAILING_COMMENT.sub("", value)
-        return from_spreadsheet_text(value.strip())
+        return from_spreadsheet_text(value.removesuffix(_comment_in(value, column)).strip())
 
     def set(self, row: Line, values: Mapping[str, str]) -> None:
         assert row.fields is not None
         for column, value in values.items():
             index = self.columns.index(column)
             row.fields += [""] * (index + 1 - len(row.fields))
-            comment = column not in _PROSE_COLUMNS and _TRAILING_COMMENT.search(row.fields[index])
-            row.fields[index] = as_spreadsheet_text(value) + (comment[0] if comment else "")
+            row.fields[index] = as_spreadsheet_text(value) + _comment_in(row.fields[index], column)
         row.text = self._format(row.fields) + _line_ending(row.text)
 
     def add(self, values: Mapping[str, str], blank_lines: int) -> Line:
@@ -219,6 +216,14 @@ def _decode(path: Path, content: bytes) -> tuple[str, str]:
         raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
     return encoding, content.decode(encoding)
+
+
+def _comment_in(field: str, column: str) -> str:
+    """A # is also text within the brackets of a model's parameters, as in `net[issue #12]`."""
+    comment = None if column in _PROSE_COLUMNS else _TRAILING_COMMENT.search(field)
+    if comment and column == "name" and "[" in field[: comment.start()]:
+        comment = _TRAILING_COMMENT.search(field, field.rfind("]") + 1)
+    return comment[0] if comment else ""
 
 
 def _line_ending(text: str) -> str:

@@ -17,6 +17,7 @@ from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
 from pytest_inductor_accuracy.expectations.update import Update, update_expectations
 from pytest_inductor_accuracy.plugin.preflight import check_machine
 from pytest_inductor_accuracy.plugin.progress import Progress, long_run_warning
@@ -222,6 +223,9 @@ class Controller:
             )
         if ignored := ignored_variables():
             write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
+        for folder in () if self._settings.default_expected_dirs else self._settings.expected_dirs:
+            for path in ExpectedFolder(folder).unread_files():
+                write(f"not read, as it is in no known layout: {path}", yellow=True)
         for line in self._update.lines() if self._update else ():
             write(line)
         write(f"results: {self._results.path}")

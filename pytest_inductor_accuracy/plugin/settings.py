@@ -167,6 +167,8 @@ def _find_expected(config: pytest.Config, given: "_Given", updating: bool) -> di
     folders = chosen or [shipped_folder(), config.rootpath.resolve() / "expected"]
     if updating:
         check_writable(folders[-1])
+    for folder in chosen:
+        ExpectedFolder(folder).require_known_layout()
     theirs = any(ExpectedFolder(folder).layout != "own" for folder in chosen)
     return {
         "folders": folders,

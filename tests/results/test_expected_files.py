@@ -278,3 +278,39 @@ def test_xpu_files_have_a_column_for_each_dtype(tmp_path):
     assert path.read_text() == before.replace("pass,pass,pass", "pass,crash,pass") + (
         "b,pass,,timeout,,\n"
     )
+
+
+XPU_FILE = (
+    "name,float32,bfloat16,float16,amp_bf16,amp_fp16\nalpha,fail_to_run,pass,pass,pass,pass\n"
+)
+
+
+def test_older_files_of_torch_xpu_ops_call_the_suite_timm(tmp_path):
+    path = write(tmp_path, XPU_FILE, "inductor_timm_inference.csv")
+    on_xpu = cell("alpha", device="xpu")
+    assert find(tmp_path, on_xpu).text == "fail_to_run"
+    update_expectations([tmp_path], [record(on_xpu)])
+    assert list(tmp_path.iterdir()) == [path] and "alpha,pass,pass" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "expected_accuracy_rolling.csv",
+        "inductor_everything.csv",
+        "lts/inductor_timm_models_inference.csv",
+        "inference-float32-static-default-cpu.csv",
+        "timm/results.CSV",
+    ],
+)
+def test_a_folder_whose_files_are_in_no_known_layout_is_refused(project, name):
+    write(project.folder / "rows", XPU_FILE, name)
+    run = project.collect("--suite=timm", "--expected-dir=rows")
+    assert run.code == pytest.ExitCode.USAGE_ERROR and f"no known layout: {name}." in run.output
+
+
+def test_a_stray_file_beside_known_ones_is_only_named(tmp_path):
+    write(tmp_path, CLEAN)
+    stray = write(tmp_path, XPU_FILE, "notes.csv")
+    ExpectedFolder(tmp_path).require_known_layout()
+    assert ExpectedFolder(tmp_path).unread_files() == [stray]

@@ -140,3 +140,13 @@ def test_an_update_takes_time_in_proportion_to_its_results(tmp_path):
 
     few, many = (min(seconds(count, attempt) for attempt in range(3)) for count in (200, 2000))
     assert many < 20 * few
+
+
+@given(st.lists(st.text(' #[],;"a=', max_size=6), min_size=1, max_size=3, unique=True))
+def test_any_parameter_id_gets_one_row_of_its_own(tmp_path_factory, ids):
+    folder = tmp_path_factory.mktemp("rows")
+    ids = [*ids, "issue #1", "issue #2"]
+    records = [record(f"net[{each}]", "crash", "died", suite="test_it.py") for each in ids]
+    assert len(update_expectations([folder], records).changes) == len(ids)
+    assert update_expectations([folder], records).changes == []
+    assert {outcome(folder, each) for each in records} == {"xfailed"}

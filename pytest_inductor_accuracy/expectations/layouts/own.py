@@ -3,11 +3,21 @@
 from pathlib import Path, PurePosixPath
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.expectations.sheet import Place
 
 
 def locate(folder: Path, cell: Cell) -> Place:
     return Place(suite_folder(folder, cell.suite) / f"{cell.config.name}.csv")
+
+
+def names(path: Path) -> bool:
+    """Whether this layout has a file of that name."""
+    try:
+        return path.name == f"{Configuration.parse(path.stem).name}.csv"
+    except InputError:
+        return False
 
 
 def suite_folder(folder: Path, suite: str) -> Path:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.configuration import AXES
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.expectations.sheet import Place
 
@@ -15,19 +16,25 @@ _BACKENDS = {"inductor": "inductor", "aot_eager": "aot_eager", "eager": "dynamo_
 
 
 def holds(folder: Path) -> bool:
-    return any(_words(path) & set(SUITES) for path in folder.glob("*.csv"))
+    return any(map(names, folder.glob("*.csv")))
+
+
+def names(path: Path) -> bool:
+    """Whether this layout has a file of that name."""
+    words = _words(path)
+    return path.suffix == ".csv" and bool(words & set(SUITES) and words & set(AXES["mode"]))
 
 
 def locate(folder: Path, cell: Cell, rocm: bool) -> Place | None:
     """Returns None if PyTorch's naming scheme has no file name for the cell's configuration."""
-    names = _possible_names(cell)
-    if not names:
+    possible = _possible_names(cell)
+    if not possible:
         return None
     if rocm and cell.config.device == "cuda" and (folder / "rocm").is_dir():
         folder /= "rocm"
     files = {_words(path): path for path in sorted(folder.glob("*.csv"))}
-    existing = (files[frozenset(name)] for name in names if frozenset(name) in files)
-    path = next(existing, folder / f"{'_'.join(names[0])}.csv")
+    existing = (files[frozenset(name)] for name in possible if frozenset(name) in files)
+    path = next(existing, folder / f"{'_'.join(possible[0])}.csv")
     same_counts = cell.config.protocol == "upstream" and cell.config.scale == "full"
     return Place(path, counts_apply=same_counts, own_layout=False)
 
