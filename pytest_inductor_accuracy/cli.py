@@ -10,8 +10,9 @@ from pathlib import Path
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
 from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
 from pytest_inductor_accuracy.reports.history_text import history_lines
 from pytest_inductor_accuracy.reports.terminal import status_line, summary
@@ -74,6 +75,8 @@ def _update(options: argparse.Namespace) -> int:
         if not folder.is_dir():
             raise InputError(f"--expected-dir: there is no folder {folder}")
     check_writable(target)
+    for folder in options.expected_dir or ():
+        ExpectedFolder(folder).require_known_layout()
     saved = read_saved(_results_folders(options.folders))
     update = update_expectations(layers, saved.all_records)
     refusals = [
@@ -112,7 +115,11 @@ def _bisect(options: argparse.Namespace) -> int:
         subprocess.run([*command, *options.pytest_options, *ours], check=False)
         records = list(read_records(Path(folder)).values())
     seen = records[0].result.statuses_seen if len(records) == 1 else []
-    if any(status.blames_compiler for status in seen):
+    is_bad = any(status.blames_compiler for status in seen)
+    if options.any_failure and seen:
+        counts_changed = records[0].outcome == "failed" and COUNT_CHANGED in records[0].surprise
+        is_bad = counts_changed or not {Status.PASS, Status.UNCHECKED}.issuperset(seen)
+    if is_bad:
         code, word = _BAD, "bad"
     else:
         code, word = (_GOOD, "good") if seen == [Status.PASS] else (_SKIP, "cannot be judged")
@@ -169,6 +176,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     bisect = commands.add_parser(
         "bisect", help="for `git bisect run`: exit 0 for good, 1 for bad, 125 for neither"
+    )
+    bisect.add_argument(
+        "--any-failure",
+        action="store_true",
+        help="also take a failure of eager, or a changed count, for bad; it goes before CELL_ID",
     )
     bisect.add_argument("cell", metavar="CELL_ID")
     bisect.add_argument("pytest_options", nargs=argparse.REMAINDER, help="passed on to pytest")

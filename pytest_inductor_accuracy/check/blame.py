@@ -7,16 +7,16 @@ import re
 import sys
 import traceback
 import unittest
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import call_in_turn, direction, run_program
+from pytest_inductor_accuracy.check.runs.program import call_in_turn, run_program
+from pytest_inductor_accuracy.core.boundary import is_our_own
 from pytest_inductor_accuracy.core.errors import (
     BadWorkload,
     BrokenEnvironment,
     CannotRunHere,
+    causes_of,
     describe_error,
 )
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
@@ -56,17 +56,6 @@ _OUT_OF_MEMORY = re.compile(
     r"|_ALLOC_FAILED|_ALLOCATION_FAILED|_ERROR_OUT_OF_(DEVICE_)?MEMORY"
 )
 _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
-# The parts of this package that hand over to the model, to its loader or to the compiler. If the
-# last of our frames in a traceback is anywhere else, the error is our own. A test checks the names.
-HANDING_OVER = (
-    *("tensors/calls.py", "check/runs/program.py", "check/runs/upstream_steps.py"),
-    *("check/runs/compiler.py", "check/runs/float64.py", "check/runs/optimizer.py"),
-    *("tensors/internals.py", "tensors/dynamo.py", "tensors/devices.py", "tensors/seeding.py"),
-    *("tensors/graphs/hooks.py", "tensors/fast_build/", "tensors/cpp_builds.py", "suites/"),
-    *("check/runs/randomness.py", "check/runs/exported.py", "tensors/draws.py"),
-    *("tensors/claims.py", "tensors/generated_code.py"),
-    *("child/sources.py", "child/fixtures.py", "core/workload.py"),
-)
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
 
@@ -80,11 +69,11 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
     if isinstance(error, bdb.BdbQuit):
         return Result(Status.INFRA_ERROR, "the debugger quit; for a prompt, run with -s and no -n")
     detail = _traceback(error)
-    for cause in _causes(error):
+    for cause in causes_of(error):
         if _is_environmental(cause, blame):
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
-    if _is_our_own(error) and not out_of_memory(error):
+    if is_our_own(error) and not out_of_memory(error):
         return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {describe_error(error)}", detail)
     reason = recompile_limit_reached(error) or describe_error(error)
     return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
@@ -93,7 +82,7 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
 def out_of_memory(error: BaseException) -> bool:
     return any(
         isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
-        for cause in _causes(error)
+        for cause in causes_of(error)
     )
 
 
@@ -106,15 +95,6 @@ def _as_the_model_raised_it(error: BaseException) -> BaseException:
     return error
 
 
-def _is_our_own(error: BaseException) -> bool:
-    code = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if direction.__code__ in code:  # It stands among functions that do hand over.
-        return True
-    files = [Path(each.co_filename) for each in code]
-    ours = [file.relative_to(PACKAGE_FOLDER) for file in files if PACKAGE_FOLDER in file.parents]
-    return bool(ours) and not ours[-1].as_posix().startswith(HANDING_OVER)
-
-
 def _is_pytests_skip(error: BaseException) -> bool:
     """pytest is looked up rather than imported: only a user's file brings it into this process."""
     pytest = sys.modules.get("pytest")
@@ -123,7 +103,7 @@ def _is_pytests_skip(error: BaseException) -> bool:
 
 def recompile_limit_reached(error: BaseException) -> str | None:
     """Dynamo's own message would name only the flag that we set to forbid fallbacks."""
-    for cause in _causes(error):
+    for cause in causes_of(error):
         if limit := _RECOMPILE_LIMIT.search(str(cause)):
             return (
                 f"a function needs more graphs than torch._dynamo.config.{limit[1]} ({limit[2]}) "
@@ -149,19 +129,9 @@ def _is_environmental(error: BaseException, blame: Status) -> bool:
     )
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        yield cause
-        seen.append(cause)
-        context = None if cause.__suppress_context__ else cause.__context__
-        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or context
-
-
 def _traceback(error: BaseException) -> str:
     """The traceback, without this package's frames at its start unless the error is ours."""
-    frames, ours = error.__traceback__, _is_our_own(error)
+    frames, ours = error.__traceback__, is_our_own(error)
     while frames and frames.tb_next and not ours:
         file = frames.tb_frame.f_code.co_filename
         if not (file.startswith(str(PACKAGE_FOLDER)) or file == contextlib.__file__):

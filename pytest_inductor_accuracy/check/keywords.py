@@ -26,6 +26,7 @@ def options_from_keywords(
     device: Any,
     backend: str | Callable[..., Any],
     explore: bool,
+    kernel_check: bool,
 ) -> CheckOptions:
     target = _where_it_is(workload) if device is None else _named_device(device)
     values: dict[str, Any] = {
@@ -34,8 +35,9 @@ def options_from_keywords(
         for axis, value in {**axes, "device": target.type}.items()
     }
     function = backend if callable(backend) else None
-    if not isinstance(explore, bool):
-        raise TypeError(f"explore must be True or False, not {explore!r}")
+    for keyword, value in (("explore", explore), ("kernel_check", kernel_check)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{keyword} must be True or False, not {value!r}")
     name = _UNNAMED_BACKEND if function else str(backend)
     config = Configuration(**values, backend=name, explore=explore)
     for problem in (
@@ -47,7 +49,11 @@ def options_from_keywords(
         if problem:
             raise InputError(problem)
     return CheckOptions(
-        config, card=target.index or 0, backend_function=function, moves_tensors=device is not None
+        config,
+        card=target.index or 0,
+        kernel_check=kernel_check,
+        backend_function=function,
+        moves_tensors=device is not None,
     )
 
 

@@ -36,6 +36,8 @@ class CheckOptions:
     # A user's own model keeps its compiled parts and the Inductor settings that it was given, and
     # may call modules outside itself. A built-in one is compiled whole, as its configuration says.
     is_users_own: bool = True
+    # Whether this run stands in for one whose kernels cannot be watched. See `twins.py`.
+    is_twin: bool = False
     # The dtype of an autocast region that the check was started in. `open_subject` sets it.
     outer_autocast: torch.dtype | None = None
 

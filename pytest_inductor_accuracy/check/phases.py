@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_inductor_accuracy.check.blame import result_of_exception
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.core.result import Result, Status
 
 # Told the name of each phase as it starts, so that a crash or a timeout can be placed.
@@ -28,6 +29,8 @@ class Evidence:
     error: BaseException | None = None
     # The first wrong value: the compiled run's, eager's and the reference's.
     values: Sequence[Any] = ()
+    # What the kernel check found on the given calls.
+    kernels: KernelReport = field(default_factory=KernelReport)
 
 
 def announce_nothing(name: str) -> None:

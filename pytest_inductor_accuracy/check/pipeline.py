@@ -4,6 +4,7 @@
 2. `prepare` plans the calls, and makes the eager and reference runs.
 3. `compile_and_compare` makes the compiled run, compares it, and words the result.
 4. If that passes, `compare_bits` and `explore` may go on, with further compiled runs.
+5. A pass becomes `unchecked` if too little could have been found.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from pytest_inductor_accuracy.check.phases import (
     CheckEnded,
     Evidence,
     announce_nothing,
+    blaming,
     phase,
 )
 from pytest_inductor_accuracy.check.runs.compiler import Compiler
@@ -32,6 +34,8 @@ from pytest_inductor_accuracy.check.runs.plan import batch_size
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
+from pytest_inductor_accuracy.check.sufficiency import unchecked_if_too_little
+from pytest_inductor_accuracy.check.twins import with_twins_report
 from pytest_inductor_accuracy.check.upstream import prepare_upstream
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Result, Status
@@ -113,7 +117,7 @@ def check_loaded(
     """Check the workload that `load` builds. It is changed in place, which spares a copy."""
     evidence = evidence or Evidence()
     try:
-        with open_subject(load, options, announce) as subject:
+        with blaming(Status.INFRA_ERROR), open_subject(load, options, announce) as subject:
             check = prepare(subject, shared, announce)
             result = compile_and_compare(check, announce, evidence)
             if options.config.bitwise and result.status is Status.PASS:
@@ -122,7 +126,7 @@ def check_loaded(
             del check
             if options.config.explore and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
-            return result
+            return unchecked_if_too_little(result, subject, evidence.kernels)
     except CheckEnded as ended:
         evidence.error = ended.error
         return ended.result
@@ -184,8 +188,11 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
     subject.device.release_memory()
     result = what_was_compiled(compiler, subject)
     if result.status is Status.PASS:
+        if isinstance(check, StrictCheck):
+            run = with_twins_report(check, run)
         announce("comparing")
         comparison = check.compare(run)
+        evidence.kernels = comparison.kernels
         result = with_comparison(result, comparison)
         if subject.config.explore:
             result = name_added_calls(subject, result, comparison)

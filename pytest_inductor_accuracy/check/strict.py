@@ -21,7 +21,7 @@ from pytest_inductor_accuracy.check.compare.pairing import (
     without_state,
 )
 from pytest_inductor_accuracy.check.compare.preconditions import (
-    depends_on_the_seed,
+    is_moved,
     weakness,
     why_eager_is_unsteady,
     why_nothing_is_trained,
@@ -44,6 +44,7 @@ from pytest_inductor_accuracy.check.runs.eager import (
     run_once,
     runs_on_scaled_inputs,
 )
+from pytest_inductor_accuracy.check.runs.gradients import DoubledGradients
 from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights
 from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
@@ -51,6 +52,7 @@ from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.runs.reference import run_reference
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.boundary import raising_own_errors
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.tensors import dynamo
 
@@ -109,42 +111,40 @@ class StrictCheck:
             audit.start_run()
         start_step()
         try:
-            with blaming(Status.FAIL_TO_RUN), dynamo.compiling_backward(compiler.backend):
+            with (
+                blaming(Status.FAIL_TO_RUN),
+                raising_own_errors(),
+                dynamo.compiling_backward(compiler.backend),
+            ):
                 observation = observe(subject, instance, compiled, after_step=start_step)
         except CheckEnded as ended:
             note = f"the first call ran; it was call {started} that raised"
             if subject.workload.program:
                 note = f"it raised after yield {started - 1}"
+            if ended.result.status is Status.INFRA_ERROR:
+                # A card reports a kernel's fault to whoever uses it next, which may have been us.
+                with blaming(Status.FAIL_TO_RUN):
+                    subject.device.synchronize()
             result = dataclasses.replace(ended.result, notes=[note] * (started > 1))
             if audit and audit.finding:
                 result = with_finding(result, audit.finding)
             raise CheckEnded(result, ended.error) from None
         if audit is None:
-            return CompiledRun(observation, self._twins_report(compiler, observation))
+            return CompiledRun(observation, self._report_without_audit())
         self.announce("checking the rewrites")
         outputs = [t for t in self.targets.values() if t.leaf.kind is Kind.OUTPUT]
         report = audit.finish_run([each.reference for each in outputs])
-        if report.coverage is not None and not report.finding:
+        if report.coverage is not None and not (report.finding or report.is_doubtful):
             self.shared.keep_for_twins(self.subject, observation, report)
         return CompiledRun(observation, report)
 
-    def _twins_report(self, compiler: Compiler, observation: Observation) -> KernelReport:
-        """Kernels that are called from C++ or replayed cannot be watched, but a twin's can."""
+    def _report_without_audit(self) -> KernelReport:
         subject = self.subject
-        if not subject.options.kernel_check or subject.config.export:
+        if not (subject.options.kernel_check and subject.config.uses_inductor):
             return KernelReport()
-        if subject.config.uses_inductor and not subject.device.has_fp64:
-            return KernelReport(notes=["no kernel was checked, since the device has no fp64"])
-        if compiler.calls_kernels_from_python:
-            return KernelReport()
-        if self.usual_calls < len(subject.calls):
-            subject = subject.with_calls(subject.calls[: self.usual_calls])
-            observation = observation[: self.usual_calls]
-        if report := self.shared.from_twin(subject, observation):
-            note = "the kernel figures are those of the default wrapper, which gave the same bits"
-            return dataclasses.replace(report, notes=[*report.notes, note])
-        note = "no kernel was checked, and no checked cell of the default wrapper has these bits"
-        return KernelReport(notes=[note])
+        if not subject.device.has_fp64:
+            return KernelReport.of_nothing("the device has no fp64")
+        return KernelReport(needs_twin=True)
 
     def beside_eager(self, run: Observation) -> tuple[Observation, Observation]:
         """Eager's run and this compiled one, as far as they can be compared."""
@@ -194,7 +194,7 @@ def prepare_strict(
     @functools.cache
     def draws_matter() -> bool:
         reseeded = run_once(subject, other_seed=True)
-        return depends_on_the_seed(eager, runs.second, reseeded, subject.precision.compute)
+        return is_moved(eager, runs.second, reseeded, subject.precision.compute)
 
     with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
@@ -211,9 +211,14 @@ def prepare_strict(
     if reason := why_nothing_to_compare(eager):
         raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
     has_program = subject.workload.program is not None
-    if subject.config.training and (reason := why_nothing_is_trained(eager, has_program)):
-        raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
     compute = subject.precision.compute
+    if subject.config.training and (reason := why_nothing_is_trained(eager, has_program)):
+        # The gradients may be among the outputs.
+        doubled = run_once(subject, watch=DoubledGradients())
+        if not (doubled and is_moved(eager, runs.second, doubled, compute)):
+            raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+        for target in targets.values():
+            target.follows_gradients = True
     if reason := why_eager_is_unsteady(eager, runs.second, targets, compute, subject.step_name):
         raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
 

@@ -138,7 +138,7 @@ def _run_fp64(subject: Subject, rules: UpstreamRules) -> tuple[Any, list[str]]:
         else:
             results = run_steps(subject, rules, subject.instance(torch.float64))
     except Exception as error:
-        log.warning("no fp64 reference", exc_info=True)
+        log.info("no fp64 reference", exc_info=True)
         return None, [f"compared by cosine similarity: the fp64 run raised {describe_error(error)}"]
     widened = internals.tree_map_only(
         torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, results

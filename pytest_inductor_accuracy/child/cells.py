@@ -10,7 +10,7 @@ from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.check.explore.changes import varied
 from pytest_inductor_accuracy.check.explore.trials import NoteVariation
 from pytest_inductor_accuracy.check.options import CheckOptions
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, announce_nothing
+from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, announce_nothing
 from pytest_inductor_accuracy.check.pipeline import check_loaded, open_subject
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
@@ -46,9 +46,10 @@ def check_cell(
     announce: Announce = announce_nothing,
     loader: Loader = load,
     note_variation: NoteVariation = lambda variation: None,
+    evidence: Evidence | None = None,
 ) -> Result:
     options, shared = options_for(job), shared_runs_for(job)
-    return check_loaded(lambda: loader(job), options, shared, announce, None, note_variation)
+    return check_loaded(lambda: loader(job), options, shared, announce, evidence, note_variation)
 
 
 def open_cell(job: Job, loader: Loader = load) -> contextlib.AbstractContextManager[Subject]:

@@ -20,6 +20,7 @@ from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.fingerprint import digest, model_fingerprint
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import evict_oldest
+from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.tensors.devices import Device
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
@@ -85,7 +86,12 @@ class DiskRuns(SharedRuns):
 
     def _twins_path(self, subject: Subject) -> Path:
         twin = dataclasses.replace(subject.config, wrapper="default", cudagraphs=False)
-        return self._path("kernels", subject, [twin.name, self._job.inductor_config])
+        # A user's model or backend may patch the compiler, in a way that no key could show.
+        run = None if subject.options.graph_cache_key else self._job.run_id
+        variables = inherited_variables()
+        return self._path(
+            "kernels", subject, [twin.name, self._job.inductor_config, variables, run]
+        )
 
     def _path(self, name: str, subject: Subject, conditions: Any) -> Path:
         self._fingerprint = self._fingerprint or model_fingerprint(self._job, subject)
@@ -106,7 +112,7 @@ class DiskRuns(SharedRuns):
                 path = self._path(name, subject, conditions)
                 held.enter_context(FileLock(path.with_suffix(".lock")))
             except Exception:
-                log.info("the %s run cannot be shared", name, exc_info=True)
+                log.debug("the %s run cannot be shared", name, exc_info=True)
                 path = None
             if path and _is_whole(path) and (found := _read(path, subject.device)):
                 self.reused.append(name)
@@ -143,7 +149,7 @@ def _read(path: Path, device: Device) -> list[Any]:
         run = torch.load(path, cards, weights_only=False, mmap=True)
         path.touch()  # The entries that were used longest ago are evicted first.
     except Exception:
-        log.info("cannot read %s", path, exc_info=True)
+        log.debug("cannot read %s", path, exc_info=True)
         return []
     return [run]
 
@@ -159,7 +165,7 @@ def _write(path: Path, run: Any) -> bool:
         torch.save(run, temporary)
         temporary.replace(path)
     except Exception:
-        log.info("cannot keep a run in %s", folder, exc_info=True)
+        log.debug("cannot keep a run in %s", folder, exc_info=True)
         return False
     finally:
         temporary.unlink(missing_ok=True)

@@ -69,9 +69,11 @@ def _sources(job: Job, subject: Subject) -> list[Path]:
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] in packages and module is not None
     }
-    theirs = sorted(Path(file) for file in (*files, job.file) if file)
-    ours = sorted(path for kind in ("*.py", "*.toml") for path in PACKAGE_FOLDER.rglob(kind))
-    return [*theirs, *ours]
+    return [*sorted(Path(file) for file in (*files, job.file) if file), *own_sources()]
+
+
+def own_sources() -> list[Path]:
+    return sorted(path for kind in ("*.py", "*.toml") for path in PACKAGE_FOLDER.rglob(kind))
 
 
 def _settings(model: torch.nn.Module) -> Iterator[Any]:

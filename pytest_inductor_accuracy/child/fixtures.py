@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, FixtureTrouble, describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.parameter_sets import as_tests
@@ -74,6 +75,7 @@ class _Driver:
         named = plugins.list_name_plugin()
         elsewhere = [p for name, p in named if name == "skipping" or name.endswith("conftest.py")]
 
+        @hands_over
         def take(when: Literal["setup", "teardown"], **more: None) -> BaseException | None:
             hook = plugins.subset_hook_caller(f"pytest_runtest_{when}", elsewhere)
             return _reported(test, when, lambda: hook(item=test, **more))
@@ -82,6 +84,7 @@ class _Driver:
         if isinstance(failure, pytest.FixtureLookupError):
             failure = BrokenEnvironment(failure.msg or f"there is no fixture {failure.argname!r}")
 
+        @hands_over
         def builder() -> "functools.partial[Any]":
             if failure is not None:
                 raise failure

@@ -19,8 +19,10 @@ from typing import NoReturn
 import psutil
 
 from pytest_inductor_accuracy.child.main import main as run_child
+from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import write_atomically, write_json
+from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_bytes
+from pytest_inductor_accuracy.core.plumbing.files import read_json, write_atomically, write_json
 from pytest_inductor_accuracy.core.plumbing.handoff import LOG_LIMIT
 from pytest_inductor_accuracy.core.plumbing.processes import (
     ENDING_SIGNALS,
@@ -44,6 +46,8 @@ def keep(
     Under `pytest -s`, the child reads from `stdin`, and its output is also copied to `echo`.
     """
     _set_process_option(_ADOPT_ORPHANS, 1)
+    if job := read_json(folder / handoff.REQUEST)["arguments"].get("job"):
+        Job.from_dict(job).learn_credentials()
     output, output_of_child = os.pipe()
     if fork:
         pid = _fork_child(folder, stdin, output_of_child, unused=(lifeline, output))
@@ -92,7 +96,7 @@ def keep(
 
 def _keep_end_of_log(output: int, log: Path, echo: int | None) -> None:
     """Log only the end of the child's output, so that endless printing cannot fill the disk."""
-    while chunk := os.read(output, LOG_LIMIT):
+    while chunk := hide_in_bytes(os.read(output, LOG_LIMIT)):
         if echo is not None:
             with contextlib.suppress(OSError), open(echo, "wb", closefd=False) as terminal:
                 terminal.write(chunk)

@@ -9,6 +9,7 @@ import faulthandler
 import functools
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -18,10 +19,11 @@ from typing import Any, NoReturn
 
 from pytest_inductor_accuracy.child import sources
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
+from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, FixtureTrouble
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result, Status
 from pytest_inductor_accuracy.core.variation import Variation
@@ -38,6 +40,7 @@ def main(folder: Path) -> NoReturn:
     importlib.invalidate_caches()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     faulthandler.enable()
+    _log_to_stderr()
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR1)  # pytest sends it on a timeout, to log the stack.
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
@@ -57,8 +60,18 @@ def main(folder: Path) -> NoReturn:
     os._exit(0)  # A normal exit would take a second, and wait for threads that a model left.
 
 
+def _log_to_stderr() -> None:
+    """The cell's log gets the tracebacks behind its notes, which the one call does not print."""
+    log = logging.getLogger(PACKAGE_FOLDER.name)
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    from pytest_inductor_accuracy.child.cells import Loader, check_cell, with_loader
+    from pytest_inductor_accuracy.check.phases import Evidence
+    from pytest_inductor_accuracy.child.cells import Loader, check_cell, options_for, with_loader
+    from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
     from pytest_inductor_accuracy.core.workload import Loaded
     from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
     from pytest_inductor_accuracy.tensors.devices import open_device
@@ -66,6 +79,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from pytest_inductor_accuracy.tensors.generated_code import save_generated_code
 
     checked = Job.from_dict(job)
+    checked.learn_credentials()
     files_read: set[str] = set()
 
     def announce(phase: str) -> None:
@@ -86,12 +100,17 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     def check(load: Loader) -> Result:
         fixture_setup.close()
         loader = functools.partial(load_and_list_sources, load)
-        return check_cell(checked, announce, loader, note_variation)
+        result = check_cell(checked, announce, loader, note_variation, evidence)
+        return proofs.uphold(result, options, evidence)
 
     build_atomically()
     share_header_lookups(folder.parent)
-    save_generated_code(folder / handoff.CODE)
-    notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
+    options, evidence = options_for(checked), Evidence()
+    proofs = DiskProofs(Path(checked.proofs), checked.platform)
+    proofs.require(Claim.of(options.config, options.kernel_check), checked.card)
+    notes = save_generated_code(folder / handoff.CODE, checked.cell.config.wrapper == "aoti")
+    if not checked.stock_build:
+        notes += use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:
         announce("setting up fixtures")
     with contextlib.ExitStack() as fixture_setup:
@@ -117,6 +136,7 @@ def _diagnose(
     build_atomically()
     write_json(folder / handoff.PHASE, "diagnosing")
     failed, result = Job.from_dict(job), Result.from_dict(failure)
+    failed.learn_credentials()
 
     def take_step(load: Loader) -> None:
         open_check = functools.partial(open_for_diagnosis, loader=load, trigger=result.trigger)
@@ -131,6 +151,22 @@ def _precompile(folder: Path, wrappers: list[str]) -> None:
     cpp_builds.build_atomically()
     cpp_builds.share_header_lookups(folder.parent)
     cpp_builds.precompile_headers(wrappers)
+
+
+def _prove(
+    folder: Path, claim: dict[str, Any], proofs: str, platform: dict[str, str]
+) -> str | None:
+    """Return why the check does not work on this torch, if it does not."""
+    from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
+    from pytest_inductor_accuracy.tensors import cpp_builds
+
+    try:
+        cpp_builds.build_atomically()
+        cpp_builds.share_header_lookups(folder.parent)
+        DiskProofs(Path(proofs), platform).require(Claim.from_dict(claim))
+    except BrokenEnvironment as error:
+        return str(error)
+    return None
 
 
 def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
@@ -164,6 +200,7 @@ _TASKS: dict[str, Any] = {
     "check": _check,
     "diagnose": _diagnose,
     "precompile": _precompile,
+    "prove": _prove,
     "describe_device": _describe_device,
     "why_nothing_compiles": _why_nothing_compiles,
     "find_option_problem": _find_option_problem,

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE
@@ -34,6 +35,7 @@ def noting_reads(paths: set[str]) -> Iterator[None]:
     real_open = builtins.open
 
     @functools.wraps(real_open)
+    @hands_over
     def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if isinstance(file, str | os.PathLike) and "r" in mode:
             paths.add(str(Path(file).absolute()))

@@ -2,7 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from pytest_inductor_accuracy.core.plumbing.credentials import hide
+
+NO_FIT = "this plugin does not fit the installed torch"
 
 _LONGEST_DESCRIPTION = 400
 
@@ -23,6 +27,10 @@ class BrokenEnvironment(Exception):
     """Something that the cell needs is missing or broken; no model or compiler is at fault."""
 
 
+class Misfit(BrokenEnvironment):
+    """This package does not work with the installed torch. That is no fault of the compiler."""
+
+
 class FixtureTrouble(BrokenEnvironment):
     """pytest, in the cell's own process, could not find the model or end its fixtures."""
 
@@ -37,9 +45,20 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(by_lower[name] for name in nearest[:3])}?"
 
 
+def causes_of(error: BaseException) -> Iterator[BaseException]:
+    """The error, the one that it wraps or was raised from, and so on."""
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        yield cause
+        seen.add(id(cause))
+        context = None if cause.__suppress_context__ else cause.__context__
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or context
+
+
 def describe_error(error: BaseException) -> str:
     """One line: the type, the start of the message, and a C++ compiler's first complaint."""
-    message = str(error)
+    message = hide(str(error))
     lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
     text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     if complaint := re.search(r":\d+:\d+: (?:fatal )?(error: .*)", message):

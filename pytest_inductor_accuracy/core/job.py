@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.plumbing import credentials
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 
 
@@ -24,8 +25,8 @@ class PytestSetup(PlainData):
 class Job(PlainData):
     """A cell and the conditions of its run.
 
-    `Runner` makes it from the options. `Machine` fills in the last four fields when the cell is
-    admitted, and sends it to the child.
+    `Runner` makes it from the options. `Machine` fills in the fields from `threads` on when the
+    cell is admitted, and sends it to the child.
     """
 
     cell: Cell
@@ -51,3 +52,14 @@ class Job(PlainData):
     platform: Mapping[str, str] = field(default_factory=dict)
     # The folder in which cells keep eager and fp64 runs for each other.
     shared_runs: str | None = None
+    # The folder with the proofs that the check works on this torch.
+    proofs: str = ""
+    # The same for all cells of one pytest run.
+    run_id: str = ""
+
+    def learn_credentials(self) -> None:
+        """Make this process hide those that the job's settings hold."""
+        options = self.pytest_setup.own_options if self.pytest_setup else []
+        credentials.learn(
+            self.inductor_config, self.torch_config, credentials.options_as_settings(options)
+        )

@@ -1,5 +1,6 @@
 """A line of results.jsonl: a result, with all that is needed to judge and to repeat it."""
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ import msgspec
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.plumbing import credentials
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.result import GraphBreak, Result
 
@@ -19,6 +21,8 @@ FORMAT_VERSION = 1
 _CHECKOUT_KEY = "torchbench_dir"
 # These words in a surprise say that a count has changed.
 COUNT_CHANGED = " went from "
+
+_NO_SETTINGS: tuple[frozenset[str], dict[str, Any]] = (frozenset(), {})
 
 Outcome = Literal["passed", "failed", "xfailed", "skipped"]
 Moment = Annotated[datetime, msgspec.Meta(tz=True)]
@@ -53,6 +57,18 @@ class Record(PlainData):
     started: Moment | None = field(default=None, compare=False)
     # Whether --resume took the result from an earlier run.
     resumed: bool = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        """No record holds a credential, not even one that is read from older results."""
+        settings = (self.environment, self.inductor_config, self.torch_config, self.own_options)
+        found, hidden = _hidden_settings(json.dumps(settings)) if any(settings) else _NO_SETTINGS
+        hidden = hidden | {
+            "result": self.result.without_credentials(found),
+            "surprise": credentials.hide(self.surprise, found),
+            "expected_reason": credentials.hide(self.expected_reason, found),
+            "repro": credentials.hide_in_command(self.repro, found),
+        }
+        vars(self).update(hidden)
 
     @property
     def breaks_to_show(self) -> list[GraphBreak]:
@@ -93,6 +109,18 @@ class Record(PlainData):
     @classmethod
     def from_json(cls, line: str) -> "Record":
         return cls.from_dict(json.loads(line))
+
+
+@functools.lru_cache(maxsize=64)
+def _hidden_settings(settings: str) -> tuple[frozenset[str], dict[str, Any]]:
+    """The credentials in a record's settings, and the fields without them."""
+    *mappings, options = json.loads(settings)
+    found = frozenset(
+        credentials.credentials_in([*mappings, credentials.options_as_settings(options)])
+    )
+    names = ("environment", "inductor_config", "torch_config", "own_options")
+    hidden = (*map(credentials.hide_in_settings, mappings), credentials.hide_in_options(options))
+    return found, dict(zip(names, hidden, strict=True)) if found else {}
 
 
 def start_of(records: Iterable[Record]) -> datetime | None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 
+from pytest_inductor_accuracy.core.plumbing.credentials import hide
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.variation import Exploration, Variation
@@ -41,6 +43,7 @@ class Status(str, enum.Enum):
     FAIL_ACCURACY = "fail_accuracy"
     FAIL_TO_RUN = "fail_to_run"
     NOT_COMPILED = "not_compiled"
+    UNCHECKED = "unchecked"
     MODEL_FAIL_TO_LOAD = "model_fail_to_load"
     EAGER_1ST_RUN_FAIL = "eager_1st_run_fail"
     EAGER_2ND_RUN_FAIL = "eager_2nd_run_fail"
@@ -167,6 +170,27 @@ class Result(PlainData):
         )
         return dataclasses.replace(self, reason=reason, trigger=variation)
 
+    def without_credentials(self, known: frozenset[str]) -> "Result":
+        """It gives itself back if it has none, which is quick."""
+        notes = self.diagnosis.notes if self.diagnosis else []
+        breaks = (each.reason for each in self.graph_break_reasons)
+        texts = "\n".join([self.reason, self.detail, *self.notes, *notes, *breaks])
+        if hide(texts, known) == texts:
+            return self
+        hidden = functools.partial(hide, known=known)
+        return dataclasses.replace(
+            self,
+            reason=hidden(self.reason),
+            detail=hidden(self.detail),
+            notes=list(map(hidden, self.notes)),
+            diagnosis=self.diagnosis
+            and dataclasses.replace(self.diagnosis, notes=list(map(hidden, notes))),
+            graph_break_reasons=[
+                dataclasses.replace(each, reason=hidden(each.reason))
+                for each in self.graph_break_reasons
+            ],
+        )
+
     def clipped(self) -> "Result":
         notes = [clip(note, LINE_LIMIT) for note in self.notes[:_MOST_NOTES]]
         if len(self.notes) > _MOST_NOTES:
@@ -182,3 +206,8 @@ def is_poor_resolution(resolution: float, dtype: str) -> bool:
     """Whether an error as large as those of the detection benchmark could pass unseen."""
     poor = _POOR_RESOLUTION_IN_FLOAT32 if dtype == "float32" else _POOR_RESOLUTION_IN_HALF
     return resolution > poor
+
+
+def as_percent(coverage: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(100 * coverage)}%"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.configuration import (
     AXIS_DEFAULTS,
     Configuration,
@@ -43,6 +44,7 @@ class Workload:
     compile: Callable[[Any], Any] | None = None
     program: Callable[..., Iterator[Any]] | None = None
 
+    @hands_over
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"model must be a module or a function, not {_kind(self.model)}")
@@ -146,6 +148,7 @@ def declaration_of(value: object) -> Declaration | None:
     )
 
 
+@hands_over
 def check_multiplier(multiplier: float | None) -> None:
     if multiplier is not None and not (
         isinstance(multiplier, int | float) and 0 < multiplier < math.inf

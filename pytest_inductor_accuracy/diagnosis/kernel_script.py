@@ -25,8 +25,11 @@ The exit code is 1 if the kernel is wrong. Edit its source below, and run this a
 {definitions}
 
 
+import math
 import sys
 from pathlib import Path
+
+import torch
 
 saved = torch.load(Path(__file__).with_name("{data}"))
 

@@ -23,13 +23,14 @@ from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.core.cell import split_parameters
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_settings, without_credentials
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, write_atomically
 from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT, SCRIPT_DATA
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.tensors import calls, draws, dynamo, internals, leaves
+from pytest_inductor_accuracy.tensors import calls, draws, internals, leaves
 from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
@@ -65,7 +66,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.cell.built_in:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
     vendors = {f"torch_{job.cell.config.device}"} & sys.modules.keys()
-    variables = inherited_variables()
+    variables = without_credentials(inherited_variables())
     variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     head = [
         f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
@@ -117,12 +118,13 @@ def _builder(job: Job) -> str:
 
 def _copied_modules(modules: Iterable[ModuleType]) -> str:
     """They go inside one function, so that their names cannot clash with those of the model."""
-    code = "".join(_standalone_source(module) for module in modules)
-    code += f"from unittest import mock\n\n{inspect.getsource(dynamo.standing_in_for_inductor)}\n"
+    # A script blames nobody, so the mark of the boundary does nothing there.
+    code = "def hands_over(function):\n    return function\n\n"
+    code += "".join(_standalone_source(module) for module in modules)
     body = textwrap.indent(
         f"{code}import types\n\nreturn types.SimpleNamespace(**locals())", "    "
     )
-    names = " = ".join([*_COPIED, "_checks_dynamo"])
+    names = " = ".join(_COPIED)
     return f"\n\ndef _the_checks_code():\n{body}\n\n\n{names} = _the_checks_code()\n"
 
 
@@ -197,9 +199,9 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "arrives_compiled": part.arrives_compiled,
         "has_program": part.workload.program is not None,
         "manners": list(part.manners),
-        "torch_config": dict(part.options.torch_config),
+        "torch_config": hide_in_settings(part.options.torch_config),
         "dynamo_config": internals.recompile_options(),
-        "inductor_config": compiler.inductor_settings(),
+        "inductor_config": hide_in_settings(compiler.inductor_settings()),
         "dynamic": {f"inputs{name}": dims for name, dims in compiler.dynamic.items()},
         "threads": part.options.threads,
         "seed": part.options.seed,

@@ -14,6 +14,7 @@ import pkgutil as _pkgutil
 import random as _random
 import traceback as _traceback
 import typing as _typing
+from unittest import mock as _mock
 
 import numpy as _numpy
 import torch
@@ -22,7 +23,6 @@ import torch._inductor.config
 from pytest_inductor_accuracy.check.runs import program as _checks_program
 from pytest_inductor_accuracy.tensors import calls as _checks_calls
 from pytest_inductor_accuracy.tensors import draws as _checks_draws
-from pytest_inductor_accuracy.tensors import dynamo as _checks_dynamo
 from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
 
 _Any = _typing.Any
@@ -162,7 +162,17 @@ class _Reproduction:
         if backend == "inductor":
             return _contextlib.nullcontext()
         function = _pkgutil.resolve_name(backend) if ":" in backend else backend
-        return _checks_dynamo.standing_in_for_inductor(function)
+        wrapper = torch._TorchCompileInductorWrapper
+        inductor = wrapper.__call__
+
+        def compile_graph(asked: _Any, graph: _Any, inputs: _Any, **_: _Any) -> _Any:
+            with (
+                _mock.patch.object(wrapper, "__call__", inductor),  # The backend may build on it.
+                torch._inductor.config.patch(asked.config),
+            ):
+                return torch._dynamo.lookup_backend(function)(graph, inputs)
+
+        return _mock.patch.object(wrapper, "__call__", compile_graph)
 
     def build(self, how: str) -> tuple[_Any, list[_Any], list[_Any]]:
         """The model, its calls, and the workload's loss, compile and program."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_inductor_accuracy.check.phases import CheckEnded
 from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.check.twins import twin_of
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, KERNEL_SCRIPT, SCRIPT, SUSPECT
@@ -47,7 +48,8 @@ class Steps:
         self._found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
 
     def isolate_kernel(self) -> None:
-        with self._open_check(dataclasses.replace(self._job, kernel_check=True)) as check:
+        with self._open_check(dataclasses.replace(self._job, kernel_check=True)) as given:
+            check = twin_of(given)
             compiler = check.compiler(reconfigured(check.subject.options), self._failure.kernel)
             with compiler.active(), contextlib.suppress(CheckEnded):
                 check.run_compiled(compiler)

@@ -48,7 +48,7 @@ def _stamp_of_torch() -> str:
 
 
 class Caches:
-    """Inductor's cache (`compiled`), and the eager and fp64 runs that cells share (`runs`).
+    """Inductor's cache (`compiled`), the runs that cells share, and the proofs of the check.
 
     Each `Machine` opens one, and concurrent pytest runs may share the folder. Inductor loads any
     cached file that it finds, even one that a killed compiler left incomplete. So:
@@ -64,11 +64,12 @@ class Caches:
         # Inductor finds a built kernel by its source, although torch's C++ headers go into it too.
         self.for_this_torch = self.compiled / _stamp_of_torch()
         self.runs = folder / "runs"
+        self.proofs = folder / "proofs"
         self._folder = folder
         self._limit = limit
         self._inventory = folder / "inventory.json"
         self._kills = folder / "kills"
-        for part in (self.compiled, self.runs, self._kills):
+        for part in (self.compiled, self.runs, self.proofs, self._kills):
             part.mkdir(parents=True, exist_ok=True)
         self._tenancy = Tenancy(folder, self._drop_unlisted)
 

@@ -9,12 +9,15 @@ from pytest_inductor_accuracy.execution.launcher import Traces
 
 Attempt = tuple[Result, Traces]
 
+_NOTHING_WRONG = (Status.PASS, Status.UNCHECKED)
+
 
 def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     """Run the job. If it fails after the fast build, return what the stock build gives instead.
 
     One pass with the stock build does not clear the cell, because the fault may be flaky. The two
-    builds are then tried once more, and the cell passes only if they disagree again.
+    builds are then tried once more. If they disagree again, the fault is the fast build's, and so
+    ours. Whatever the later runs give, a cell that has failed once never ends as a pass.
     """
     first = run(job)
     failure = first[0]
@@ -23,17 +26,19 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     fast = dataclasses.replace(job, reuse=False)
     stock = dataclasses.replace(fast, stock_build=True)
     second = run(stock)
-    if second[0].status is Status.PASS:
+    if second[0].status in _NOTHING_WRONG:
         if not run(fast)[0].status.blames_compiler:
             return _noted(first, f"{FLAKY}it did not fail again with either build")
         second = run(stock)
     status = second[0].status
-    if status is Status.PASS:
-        return _noted(
-            second,
-            f"passes with the stock build, but ends in {failure.status} with the fast one, "
-            "which is a fault of this plugin or of the C++ compiler",
+    if status in _NOTHING_WRONG:
+        reason = (
+            f"it ends in {failure.status} with the fast build, but not with the stock one. That is "
+            "a fault of this plugin or of the C++ compiler; run it with --stock-build"
         )
+        detail = f"{failure.reason}\n{failure.detail}".strip()
+        ours = dataclasses.replace(failure, status=Status.INFRA_ERROR, reason=reason, detail=detail)
+        return ours, first[1]
     # The stock build is slower, so its timeout says nothing against the first result.
     if not status.blames_compiler or (status is Status.TIMEOUT and failure.status is not status):
         return _noted(first, f"not confirmed: the run with the stock build ended in {status}")

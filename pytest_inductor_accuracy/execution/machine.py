@@ -16,8 +16,9 @@ from filelock import FileLock
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.catalog.estimates import estimate_memory
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.devices import HOST, device_type
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment
+from pytest_inductor_accuracy.core.errors import NO_FIT, BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
@@ -50,6 +51,8 @@ _QUESTION_SECONDS = 600
 _WATCH_SECONDS = 0.2
 _LOG_TAIL_LINES = 40
 _LOG_LINE_CHARACTERS = 400
+# After a crash Python lists its extensions, and from 3.14 on its C stack. The whole log keeps them.
+_BESIDE_THE_POINT = ("Extension modules:", "Current thread's C stack", "  Binary file ", "  <trunc")
 # What the fork server imports for each library, so that its children need not. For transformers,
 # importing one model brings in the code that all its models share.
 _PRELOADS = {
@@ -121,6 +124,23 @@ class Machine:
             device, lambda: self.ask("describe_device", on=device, kind=device)
         )
         return described
+
+    def why_check_does_not_work(self, claim: Claim) -> str | None:
+        """Prove the check on this torch, unless the cache has that proof."""
+        arguments = {
+            "claim": claim.to_dict(),
+            "proofs": str(self._caches.proofs),
+            "platform": self.describe(claim.device)["platform"],
+        }
+        with self._start(
+            "prove", arguments, claim.device, Needs((), False, claim.uses_inductor)
+        ) as child:
+            child.wait(_QUESTION_SECONDS)
+            # If the compiler kills this process, the cells must show that.
+            answer = child.answer or {}
+        if "error" in answer:
+            return f"{NO_FIT}: {answer['error']}"
+        return answer.get("value")
 
     def start_precompiling(self, wrappers: list[str]) -> None:
         """Precompile Inductor's C++ headers for CPU cells, in the background.
@@ -227,6 +247,8 @@ class Machine:
             card=ticket.card,
             platform=self.describe(ticket.device)["platform"],
             shared_runs=str(self._caches.runs) if job.reuse else None,
+            proofs=str(self._caches.proofs),
+            run_id=self._scratch.name,
         )
         arguments = {"job": job.to_dict(), **arguments}
         at_once = cards.most_at_once(ticket)
@@ -264,7 +286,9 @@ class Machine:
             result.fast_build = child.used_fast_build
             result.sources = stamps.stamp_all(child.sources, self._started)
             lacked = None
-            if crowded_out or child.exit_code is None:
+            if result.status is Status.FAIL_ACCURACY:
+                pass  # Lack of memory explains no wrong value, so a second try must not hide it.
+            elif crowded_out or child.exit_code is None:
                 lacked = _Lack.MACHINE
             elif child.found_card_full or cards.may_come_of_sharing(result):
                 lacked = _Lack.CARD if self.queue.has_had_company(ticket) else None
@@ -339,7 +363,7 @@ class Machine:
 
     def _tail(self, child: Child) -> str:
         log = child.log() if child.exit_code is not None else self._launcher.server_log()
-        lines = [line for line in log.splitlines() if not line.startswith("Extension modules:")]
+        lines = [line for line in log.splitlines() if not line.startswith(_BESIDE_THE_POINT)]
         return "\n".join(line[:_LOG_LINE_CHARACTERS] for line in lines[-_LOG_TAIL_LINES:])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_inductor_accuracy.core.errors import InputError, suggest
+from pytest_inductor_accuracy.core.plumbing.credentials import hide
 from pytest_inductor_accuracy.core.result import Status
 
 COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
@@ -87,7 +88,8 @@ def parse_causes(text: str) -> tuple[str, ...]:
                 f"{CAUSE_COLUMN} must start with a status and a colon, not {cause[:60]!r}. "
                 "If that belongs to the reason, put the reason in quotes"
             )
-        causes.append(f"{status}: {error.strip()}")
+        # A result has no credential, so a cause that was stored with one must match without it.
+        causes.append(f"{status}: {hide(error.strip(), frozenset())}")
     return tuple(causes)
 
 

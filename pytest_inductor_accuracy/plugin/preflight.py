@@ -1,9 +1,11 @@
 """Raises one error before the run for a problem that would otherwise fail every cell in turn."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, HOST, device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
@@ -37,8 +39,18 @@ def check_machine(runner: Runner, cells: Sequence[Cell]) -> None:
             if builds_cpp and (problem := devices[config.device]["compiler_problem"]):
                 raise InputError(problem)
         _check_toolchains(runner, [c for c in compiled if device_type(c.device).is_accelerator])
+        _prove_the_check(runner, runnable)
     except BrokenEnvironment as error:
         raise InputError(str(error)) from None
+
+
+def _prove_the_check(runner: Runner, cells: Sequence[Cell]) -> None:
+    for claim in sorted({Claim.of(cell.config, runner.settings.kernel_check) for cell in cells}):
+        if problem := runner.machine.why_check_does_not_work(claim):
+            without = dataclasses.replace(claim, checks_kernels=False)
+            if claim.checks_kernels and not runner.machine.why_check_does_not_work(without):
+                problem += ". With --no-kernel-check, cells are compared end to end only"
+            raise InputError(problem)
 
 
 def _check_options(runner: Runner, backends: list[str]) -> None:

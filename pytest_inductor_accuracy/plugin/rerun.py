@@ -6,6 +6,11 @@ import os
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.credentials import (
+    hide_in_options,
+    hide_in_settings,
+    without_credentials,
+)
 from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.suites import SUITES
@@ -28,9 +33,9 @@ def rerun_command(cell: Cell, source: Source | None, settings: Settings, working
     # Even a default value is repeated if it was given: it may have overridden the ini file.
     if "seed" in settings.given:
         words.append(f"--inductor-seed={settings.seed}")
-    for key, value in settings.inductor_config.items():
+    for key, value in hide_in_settings(settings.inductor_config).items():
         words.append(f"--inductor-config={key}={_literal(value)}")
-    for path, value in settings.torch_config.items():
+    for path, value in hide_in_settings(settings.torch_config).items():
         words.append(f"--inductor-torch-config={path}={_literal(value)}")
     if settings.stock_build:
         words.append("--inductor-stock-build")
@@ -47,8 +52,8 @@ def rerun_command(cell: Cell, source: Source | None, settings: Settings, working
         option = SUITES[cell.suite].checkout_option
         words.append(f"--inductor-{option}={_shortest(checkout, working_dir)}")
     if source and source.pytest_setup:
-        words += source.pytest_setup.own_options
-    return shell_command(words, inherited_variables().items())
+        words += hide_in_options(source.pytest_setup.own_options)
+    return shell_command(words, without_credentials(inherited_variables()).items())
 
 
 def _shortest(path: Path, working_dir: Path) -> str:

@@ -10,7 +10,13 @@ from typing import Any
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.handoff import KERNEL_SCRIPT, SCRIPT
+from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_bytes, known_credentials
+from pytest_inductor_accuracy.core.plumbing.handoff import (
+    KERNEL_DATA,
+    KERNEL_SCRIPT,
+    SCRIPT,
+    SCRIPT_DATA,
+)
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
@@ -90,6 +96,7 @@ class Runner:
         settings, platform = self.settings, {}
         attachments: Attachments = {}
         job, resumed = self._job(cell, source), False
+        job.learn_credentials()
         try:
             platform = self.machine.describe(cell.config.device).get("platform", {})
             result = self._earlier_result(job, platform)
@@ -104,9 +111,11 @@ class Runner:
                     attachments[result.kernel_file] = result.kernel_source.encode()
         except (BrokenEnvironment, OSError) as error:
             result = Result(Status.INFRA_ERROR, str(error))
+        result = result.without_credentials(known_credentials())
         expected = self.expectation(cell, platform)
         if judge(result, expected, settings.graph_breaks).outcome == "failed":
             result = self._investigate(job, result, attachments)
+            result = result.without_credentials(known_credentials())
         judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
         record = Record(
             cell,
@@ -120,7 +129,8 @@ class Runner:
             resumed=resumed,
             **_conditions(job, platform),
         )
-        return record, attachments
+        texts = (name for name in attachments if not name.endswith((SCRIPT_DATA, KERNEL_DATA)))
+        return record, attachments | {name: hide_in_bytes(attachments[name]) for name in texts}
 
     def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
         """Add the reruns for --confirm and the diagnosis for --diagnose, unless already there."""
@@ -148,7 +158,7 @@ class Runner:
         earlier = self.earlier.get(job.cell.id)
         if earlier is None or not earlier.result.status.recordable:
             return None
-        if any(getattr(earlier, name) != now for name, now in _conditions(job, platform).items()):
+        if dataclasses.replace(earlier, **_conditions(job, platform)) != earlier:
             return None
         if not stamps.unchanged(earlier.result.sources, job):
             return None

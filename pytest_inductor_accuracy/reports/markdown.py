@@ -1,13 +1,15 @@
 """report.md: ready to paste as a GitHub issue."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from pytest_inductor_accuracy.core.plumbing.text import printable
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.baseline import GREW
+from pytest_inductor_accuracy.results.baseline import FELL, GREW
 from pytest_inductor_accuracy.results.causes import Cause
 from pytest_inductor_accuracy.results.findings import (
     Findings,
@@ -28,6 +30,11 @@ _EXCERPT_FRAMES = 3
 _COMMAND_LIMIT = 2000
 # The table of versions and hardware keeps this many rows, however short the other lists get.
 _ENVIRONMENT_ROWS = 40
+_USUAL_HOMES = (
+    r"[A-Za-z]:[\\/]+Users[\\/]+(?:[\w.@ -]+(?=[\\/])|[\w.@-]+)",
+    r"(?:/[\w.-]+){0,3}/(?:home|Users)/[\w.@-]+",
+    "/root",
+)
 
 
 def render_markdown(findings: Findings) -> str:
@@ -86,7 +93,7 @@ class _Page:
             yield "\n".join(f"- {name}: {code(value)}" for name, value in facts)
             yield fenced(_excerpt(sample))
             if sample.repro:
-                yield fenced(sample.repro[:_COMMAND_LIMIT], "sh")
+                yield fenced(without_home(sample.repro)[:_COMMAND_LIMIT], "sh")
         yield from self._more(len(causes))
 
     def _baseline(self) -> Iterator[str]:
@@ -100,6 +107,8 @@ class _Page:
             yield from self._section(name.capitalize(), ["cell", "baseline", "target"], rows, 3)
         rows = ([code(growth.cell_id), str(growth)] for growth in comparison.grown)
         yield from self._section(GREW.capitalize(), ["cell", "error"], rows, 3)
+        rows = ([code(fall.cell_id), str(fall)] for fall in comparison.fallen)
+        yield from self._section(FELL.capitalize(), ["cell", "coverage"], rows, 3)
 
     def _scenarios(self) -> Iterator[str]:
         scenarios: dict[str, list[Record]] = defaultdict(list)
@@ -182,12 +191,22 @@ class _Page:
 
 def code(text: str) -> str:
     """Put text in a code span, so that GitHub does not read it as markup, a mention or a link."""
-    text = " ".join(text.split())
+    text = " ".join(without_home(text).split())
     if len(text) > _TEXT_LIMIT:
         text = text[:_TEXT_LIMIT] + "..."
     ticks = "`" * (_longest_run_of_ticks(text) + 1)
     gap = " " if "`" in text else ""
     return f"{ticks}{gap}{text}{gap}{ticks}" if text else ""
+
+
+def without_home(text: str) -> str:
+    """The results may come from another machine, so the usual homes of each system count too."""
+    own = os.path.expanduser("~")  # noqa: PTH111 - Path.home() raises if there is none.
+    forms = {own, os.path.realpath(own)} if os.path.isabs(own) and Path(own).name else ()  # noqa: PTH117
+    homes = [*sorted(map(re.escape, forms), key=len, reverse=True), *_USUAL_HOMES]
+    return re.sub(
+        rf"(?:(?<![\w.~-])|(?<=\s-[A-Za-z]))(?:{'|'.join(homes)})(?![\w-]|\.\w)", "~", text
+    )
 
 
 def fenced(text: str, language: str = "text") -> str:
@@ -220,7 +239,7 @@ def _excerpt(record: Record) -> str:
     """The first lines of a failure's detail, or the last few frames if it is a traceback."""
     result = record.result
     lines = (result.detail or result.reason or record.surprise).splitlines()
-    lines += map(str, record.breaks_to_show)
+    lines = [without_home(str(line)) for line in (*lines, *record.breaks_to_show)]
     frames = [n for n, line in enumerate(lines) if line.lstrip().startswith('File "')]
     start = frames[-_EXCERPT_FRAMES:][0] if frames and result.status is not Status.CRASH else 0
     shown = [line[:_TEXT_LIMIT] for line in lines[start : start + _EXCERPT_LINES]]

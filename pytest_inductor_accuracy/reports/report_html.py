@@ -80,6 +80,8 @@ def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterato
             yield _filter("baseline", name.replace(" ", "-"), label, where("change", name))
         yield _filter("baseline", "otherwise", "failing in a new way", where("otherwise", True))
         yield _ranking("baseline", "grew", "error grew", [(g.cell_id, g) for g in comparison.grown])
+        fallen = [(fall.cell_id, fall) for fall in comparison.fallen]
+        yield _ranking("baseline", "fell", "kernel coverage fell", fallen)
     for key, label, ranked in (
         ("close", "close to the limit", findings.close),
         ("poor", "poor resolution", findings.poor),

@@ -8,7 +8,7 @@ from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import CAUTIONS, Status
 from pytest_inductor_accuracy.expectations.lookup import shipped_folder
-from pytest_inductor_accuracy.results.baseline import GREW
+from pytest_inductor_accuracy.results.baseline import FELL, GREW
 from pytest_inductor_accuracy.results.causes import Cause, without_model_name
 from pytest_inductor_accuracy.results.findings import (
     LOST,
@@ -111,6 +111,7 @@ def _against_baseline(findings: Findings) -> Iterator[str]:
         lines = [f"{c.cell_id}: {c.before or 'nothing'} -> {c.now or 'nothing'}" for c in changes]
         yield from _section(name, lines)
     yield from _section(GREW, [f"{growth.cell_id}: {growth}" for growth in comparison.grown])
+    yield from _section(FELL, [f"{fall.cell_id}: {fall}" for fall in comparison.fallen])
     differences = [
         f"{n}: {old} -> {now}" for n, now, old in findings.environments() if old and old != now
     ]

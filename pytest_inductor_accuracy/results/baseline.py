@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.record import Record, start_of
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.result import Result, Status, as_percent
 from pytest_inductor_accuracy.results.folder import find_folders
 from pytest_inductor_accuracy.results.saved import read_records
 from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upstream_csvs
@@ -18,6 +18,9 @@ from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upst
 # kernels changes it by less.
 SHARP_GROWTH = 4.0
 GREW = "errors that grew sharply, but pass"
+FELL = "kernel coverage that fell"
+# A smaller fall comes of a kernel more or less beside one that was never checked.
+_LEAST_FALL = 0.01
 _GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
 
 
@@ -57,11 +60,25 @@ class Growth:
         return f"{self.before:.2g} -> {self.now:.2g}{amount}"
 
 
+@dataclass(frozen=True)
+class Fall:
+    """The two kernel coverages of a cell in which nothing wrong was found in either run."""
+
+    cell_id: str
+    before: float
+    now: float
+
+    def __str__(self) -> str:
+        return f"{as_percent(self.before)} -> {as_percent(self.now)}"
+
+
 @dataclass
 class BaselineComparison:
     groups: dict[str, list[Change]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
     # The errors that grew sharply, the worst first.
     grown: list[Growth] = field(default_factory=list)
+    # The kernel coverages that fell, the farthest first.
+    fallen: list[Fall] = field(default_factory=list)
     # The baseline's versions, hardware and settings, from `conditions`.
     conditions: dict[str, str] = field(default_factory=dict)
     started: datetime | None = None
@@ -101,12 +118,15 @@ def compare(
             comparison.groups[group].append(Change(cell.id, before, record.result.status))
         elif now and cell.id in baseline.records:
             comparison.grown += _growth(baseline.records[cell.id], record)
+        if cell.id in baseline.records:
+            comparison.fallen += _fall(baseline.records[cell.id], record)
     comparison.groups["missing"] += [
         Change(label, earlier[label], None)
         for label in sorted(unseen)
         if earlier[label] and (only is None or label in only)
     ]
     comparison.grown.sort(key=lambda growth: -growth.factor)
+    comparison.fallen.sort(key=lambda fall: fall.now - fall.before)
     return comparison
 
 
@@ -130,6 +150,16 @@ def has_grown(before: float, now: float, noise: float | None) -> bool:
     return now > max(SHARP_GROWTH * before, noise or 0)
 
 
+def coverage_of(result: Result) -> float | None:
+    """None if the cell failed, since the check then ends early. Without the check it is 0."""
+    is_whole = result.status in (Status.PASS, Status.UNCHECKED)
+    return result.kernel_coverage or 0.0 if is_whole else None
+
+
+def has_fallen(before: float, now: float) -> bool:
+    return now < before - _LEAST_FALL
+
+
 def _verdict(record: Record) -> str | None:
     return record.result.status.value if record.result.status.recordable else None
 
@@ -146,3 +176,9 @@ def _growth(old: Record, new: Record) -> Iterator[Growth]:
     before, now = old.result.error, new.result.error
     if before is not None and now and has_grown(before, now, old.result.noise):
         yield Growth(new.cell.id, before, now)
+
+
+def _fall(old: Record, new: Record) -> Iterator[Fall]:
+    before, now = coverage_of(old.result), coverage_of(new.result)
+    if before is not None and now is not None and has_fallen(before, now):
+        yield Fall(new.cell.id, before, now)

@@ -16,6 +16,7 @@ from pytest_inductor_accuracy.core.result import (
     Diagnosis,
     Result,
     Status,
+    as_percent,
     is_poor_resolution,
 )
 from pytest_inductor_accuracy.expectations.expectation import claims_nothing
@@ -79,7 +80,7 @@ class Findings:
             and not _kernels_resolve_well(record)
         ]
         self.thinly_covered = [
-            (record, f"only {_share(coverage)} of its kernel calls were checked")
+            (record, f"only {as_percent(coverage)} of its kernel calls were checked")
             for record in sorted(self.passes, key=lambda record: record.result.kernel_coverage or 0)
             if (coverage := record.result.kernel_coverage) is not None and coverage < GOOD_COVERAGE
         ]
@@ -94,7 +95,7 @@ class Findings:
         resolution = max(result.kernel_resolution or 0.0 for result in results)
         worst = f", and the worst resolution {resolution:.2g}" if resolution else ""
         checked = f"kernels were checked in {len(results)} of {len(self.passes)} passing cells"
-        return f"{checked}; the lowest coverage is {_share(coverage)}{worst}"
+        return f"{checked}; the lowest coverage is {as_percent(coverage)}{worst}"
 
     @property
     def headline(self) -> str:
@@ -197,8 +198,3 @@ def _kernels_resolve_well(record: Record) -> bool:
 
 def _is_poor(resolution: float, record: Record) -> bool:
     return is_poor_resolution(resolution, record.result.compute_dtype or record.cell.config.dtype)
-
-
-def _share(coverage: float) -> str:
-    """Rounded down, so that 100% means all."""
-    return f"{int(100 * coverage)}%"

@@ -1,6 +1,7 @@
 """Reads results folders, and merges them."""
 
 import contextlib
+import dataclasses
 import json
 import re
 from collections import defaultdict
@@ -13,6 +14,7 @@ from typing import Any
 import msgspec
 
 from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.credentials import known_credentials
 from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Record, start_of
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.plan import find_lost, read_plan
@@ -90,7 +92,7 @@ def _severity(record: Record) -> tuple[bool, int, bool]:
 def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
     """The records by cell id, and a description of the last line if that is truncated."""
     records: dict[str, Record] = {}
-    cut_line = None
+    cut_line, known = None, known_credentials()
     try:
         text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
     except UnicodeDecodeError as error:
@@ -110,6 +112,9 @@ def _read_lines(path: Path) -> tuple[dict[str, Record], str | None]:
             record = Record.from_dict(fields)
         except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
             raise InputError(f"{path}:{number}: not a result that can be read: {error}") from None
+        # An older release may have stored one of this machine's credentials in an error's text.
+        if known and (result := record.result.without_credentials(known)) is not record.result:
+            record = dataclasses.replace(record, result=result)
         records[record.cell.id], cut_line = record, None
     return records, cut_line
 

@@ -1,7 +1,7 @@
 """The programs of `--kv-cache`: a prefill, and then one decoding step for each token.
 
 The tokens are fixed, so that the runs cannot drift apart by choosing different ones. A diagnosis
-copies this file into its script, so it imports nothing from this package.
+copies this file into its script, so it needs only torch and transformers.
 """
 
 import inspect
@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 
+
+@hands_over
 def decode(
     model: Any,
     source: Mapping[str, torch.Tensor],
@@ -46,6 +49,7 @@ def decode(
         yield {"logits": output.logits, **held}
 
 
+@hands_over
 def decode_from_memories(
     model: Any,
     source: Mapping[str, torch.Tensor],

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
@@ -23,6 +24,7 @@ from pytest_inductor_accuracy.suites.preparation.weights import (
     give_signal,
     silence_dropout,
 )
+from pytest_inductor_accuracy.tensors.calls import invoke
 
 _SMALL_LENGTH = 64
 _SMALL_DEPTH = 2
@@ -108,6 +110,7 @@ def _decoding_workload(
     return Workload(model, first, later, program=program)
 
 
+@hands_over
 def model_class(name: str) -> Any:
     require("transformers")
     import transformers
@@ -120,7 +123,7 @@ def model_class(name: str) -> Any:
 def make_config(recipe: catalog.Recipe, small: bool = False) -> Any:
     cls = model_class(recipe.architecture)
     settings = _merged(recipe.config, recipe.small if small else {})
-    config = cls.config_class(**copy.deepcopy(settings))
+    config = invoke(cls.config_class, copy.deepcopy(settings))
     if small:
         for part in _parts(config):
             _shrink(part)
@@ -139,11 +142,12 @@ def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
             config.num_labels = max(config.num_labels, _FEWEST_CLASSES)
         if getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = 0  # Decoders classify at the last token ahead of the padding.
-    model = model_class(recipe.architecture)(config)
+    model = invoke(model_class(recipe.architecture), (config,))
     _silence_dropout_settings(model.config)
     return model
 
 
+@hands_over
 def _pretrained(recipe: catalog.Recipe, cell: Configuration) -> Any:
     require("transformers")
     import transformers
@@ -217,6 +221,7 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     return {**base, **changes, **nested}
 
 
+@hands_over
 def _first_output(outputs: Any) -> Any:
     """The first output is the loss if the model was given labels. Otherwise its mean is used."""
     return outputs[0] if outputs[0].ndim == 0 else outputs[0].mean()

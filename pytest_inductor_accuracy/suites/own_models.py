@@ -4,10 +4,12 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import (
     DECLARATION_ATTRIBUTE,
@@ -25,9 +27,7 @@ def load(job: Job) -> Loaded:
 
 def build(job: Job, builder: "functools.partial[Any]") -> Loaded:
     """`builder` is the declared function, with its parameters and fixtures."""
-    workload = builder()
-    if not isinstance(workload, Workload):
-        raise TypeError(f"{job.cell.model} must return a Workload, not {type(workload).__name__}")
+    workload = _workload_of(builder, job.cell.model)
     declared: Declaration = getattr(builder.func, DECLARATION_ATTRIBUTE)
     notes = []
     if declared.multiplier is not None and job.cell.config.protocol == "strict":
@@ -35,6 +35,15 @@ def build(job: Job, builder: "functools.partial[Any]") -> Loaded:
     return Loaded(workload, job.cell.suite, multiplier=declared.multiplier, notes=notes)
 
 
+@hands_over
+def _workload_of(builder: Callable[[], Any], name: str) -> Workload:
+    workload = builder()
+    if not isinstance(workload, Workload):
+        raise TypeError(f"{name} must return a Workload, not {type(workload).__name__}")
+    return workload
+
+
+@hands_over
 def _import(name: str, file: Path) -> ModuleType:
     """Import the user's test file by its module name, or by its path if the name does not find it.
 

@@ -13,6 +13,7 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.suites.loaders import require
 from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
+from pytest_inductor_accuracy.tensors.calls import invoke_with
 
 
 def load(job: Job) -> Loaded:
@@ -41,7 +42,7 @@ def build(recipe: catalog.Recipe, config: Configuration, test_size: bool = True)
         warnings.filterwarnings("ignore", "Mapping deprecated model name")
         if config.pretrained and ":" not in name and not timm.is_model_pretrained(_renamed(name)):
             raise CannotRunHere(f"timm has no pretrained weights for {name}")
-        model = timm.create_model(name, pretrained=config.pretrained)
+        model = invoke_with(timm.create_model, (name,), {"pretrained": config.pretrained})
     data = timm.data.resolve_data_config(
         {}, model=model, use_test_size=test_size and not config.training
     )

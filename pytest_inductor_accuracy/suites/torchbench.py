@@ -10,6 +10,7 @@ from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.suites import huggingface, timm, torchbench_checkout
 from pytest_inductor_accuracy.suites.loaders import require
 from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
+from pytest_inductor_accuracy.tensors.calls import invoke
 
 _IMAGENET_SIDE = 224
 
@@ -41,7 +42,9 @@ def _from_recipe(name: str, recipe: catalog.Recipe, config: Configuration) -> Wo
         import torchvision
 
         weights = "DEFAULT" if config.pretrained else None
-        model = torchvision.models.get_model(recipe.architecture, weights=weights)
+        model = invoke(
+            torchvision.models.get_model, {"name": recipe.architecture, "weights": weights}
+        )
         side = SMALL_SIDE if config.scale == "small" else _IMAGENET_SIDE
         workload = image_workload(model, (3, side, side), recipe, config)
     else:

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from pytest_inductor_accuracy.catalog import Recipe, is_importable
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.devices import device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
@@ -47,16 +48,13 @@ def load(job: Job, recipe: Recipe) -> Loaded:
         fixed = recipe.fixed_batch or not getattr(cls, "ALLOW_CUSTOMIZE_BSIZE", True)
         if fixed and config.batch_size:
             raise CannotRunHere(f"TorchBench fixes the batch size of {job.cell.model}")
-        try:
-            benchmark = cls(
-                test="train" if config.training else "eval",
-                device=config.device,
-                batch_size=None if fixed else batch,
-                extra_args=precision,
-            )
-        except NotImplementedError as refusal:
-            raise CannotRunHere(f"TorchBench does not run it here: {refusal}") from refusal
-        model, inputs = benchmark.get_module()
+        model, inputs = _build(
+            cls,
+            test="train" if config.training else "eval",
+            device=config.device,
+            batch_size=None if fixed else batch,
+            extra_args=precision,
+        )
     if not isinstance(inputs, tuple | list | Mapping):
         inputs = (inputs,)
     if isinstance(model, torch.nn.Module) and not config.pretrained:
@@ -72,6 +70,16 @@ def load(job: Job, recipe: Recipe) -> Loaded:
     return Loaded(Workload(model, inputs), "torchbenchmark", notes=notes)
 
 
+@hands_over
+def _build(cls: Any, **arguments: Any) -> Any:
+    try:
+        benchmark = cls(**arguments)
+    except NotImplementedError as refusal:
+        raise CannotRunHere(f"TorchBench does not run it here: {refusal}") from refusal
+    return benchmark.get_module()
+
+
+@hands_over
 def _model_class(name: str) -> Any:
     for group in ("models", "canary_models"):
         module = f"{_CHECKOUT.package}.{group}.{name}"
@@ -90,6 +98,7 @@ def _without_downloads(recipe: Recipe, small: bool) -> Iterator[None]:
     def refuse(url: str, *args: Any, **kwargs: Any) -> None:
         raise BrokenEnvironment(f"the model needs {url}; pass --pretrained to download it")
 
+    @hands_over
     def from_config(cls: Any, /, name: str, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         return cls(config or cls.config_class.from_pretrained(name))
 

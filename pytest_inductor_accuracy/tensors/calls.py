@@ -1,4 +1,4 @@
-"""Calls a model. A diagnosis copies this file into its script, so it imports only torch."""
+"""Calls a model. A diagnosis copies this file into its script, so it needs only torch."""
 
 import functools
 import inspect
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.core.boundary import hands_over
+
 
 def split_inputs(
     inputs: Sequence[Any] | Mapping[str, Any],
@@ -16,8 +18,15 @@ def split_inputs(
 
 
 def invoke(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> Any:
-    args, kwargs = split_inputs(inputs)
-    return model(*args, **kwargs)
+    """Call code of the model or the compiler. What it raises is theirs."""
+    return invoke_with(model, *split_inputs(inputs))
+
+
+@hands_over
+def invoke_with(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    return function(*args, **kwargs)
 
 
 def as_module(model: Callable[..., Any]) -> torch.nn.Module:
@@ -98,5 +107,6 @@ class _Function(torch.nn.Module):
                 else:
                     self.register_buffer(name, held)
 
+    @hands_over
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

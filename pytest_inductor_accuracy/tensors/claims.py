@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from torch._dynamo.utils import counters
 
 from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.tensors.patches import Original, Patch
 
 # Our counts stand among Dynamo's, which are cleared for each compiled run.
 _OURS = "inductor_accuracy"
@@ -19,9 +19,9 @@ _TIMINGS = ("select_algorithm_autotune", "coordesc_tuning_bench")
 def counting(config: Configuration) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         if config.freezing:
-            patches.enter_context(_counting_constants())
+            patches.enter_context(Patch.FREEZE.hooked_by(_count_constants))
         if config.cudagraphs:
-            patches.enter_context(_counting_replays())
+            patches.enter_context(Patch.REPLAY.hooked_by(_count_replay))
         yield
 
 
@@ -36,28 +36,14 @@ def counted(config: Configuration) -> dict[str, int]:
     return counts
 
 
-def _counting_constants() -> contextlib.AbstractContextManager[Any]:
-    from torch._inductor import freezing
-
-    freeze = freezing.freeze
-
-    def freeze_and_count(*args: Any, **kwargs: Any) -> Any:
-        module, kept_inputs = freeze(*args, **kwargs)
-        names = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
-        counters[_OURS]["frozen_constants"] += sum(n.startswith("_frozen_param") for n in names)
-        return module, kept_inputs
-
-    return mock.patch.object(freezing, "freeze", freeze_and_count)
+def _count_constants(freeze: Original) -> Any:
+    frozen = freeze()
+    names = [str(node.target) for node in frozen[0].graph.find_nodes(op="get_attr")]
+    counters[_OURS]["frozen_constants"] += sum(n.startswith("_frozen_param") for n in names)
+    return frozen
 
 
-def _counting_replays() -> contextlib.AbstractContextManager[Any]:
+def _count_replay(execute: Original) -> Any:
     """The manager executes a node only once it has been warmed up and recorded."""
-    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
-
-    execute = CUDAGraphTreeManager.execute_node
-
-    def execute_and_count(*args: Any, **kwargs: Any) -> Any:
-        counters[_OURS]["graph_replays"] += 1
-        return execute(*args, **kwargs)
-
-    return mock.patch.object(CUDAGraphTreeManager, "execute_node", execute_and_count)
+    counters[_OURS]["graph_replays"] += 1
+    return execute()

@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from pytest_inductor_accuracy.tensors.patches import Original, Patch
 
 # These decide which compiler runs, and where it finds a header.
 _HEADER_VARIABLES = (
@@ -26,24 +27,20 @@ def build_atomically() -> None:
     linker would fail every cell that needs the kernel, and look like a bug in the compiler. For the
     symptom ("file too short"), see https://github.com/pytorch/pytorch/issues/102539.
     """
-    from torch._inductor.cpp_builder import CppBuilder
 
-    build = CppBuilder.build
-
-    @functools.wraps(build)
-    def build_and_move(builder: Any) -> None:
+    def build_and_move(build: Original, builder: Any) -> Any:
         target, flag = Path(builder.get_target_file_path()), getattr(builder, "_output", "")
         if flag != f"-o {target}":  # MSVC, or a torch that words its command in another way.
-            return build(builder)
+            return build()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             unfinished = Path(folder, target.name).absolute()
             with mock.patch.object(builder, "_output", f"-o {unfinished}"):
-                build(builder)
+                built = build()
             unfinished.replace(target)
-        return None
+        return built
 
-    CppBuilder.build = build_and_move  # type: ignore[method-assign, assignment]
+    Patch.BUILD.hook_for_good(build_and_move)
 
 
 def share_header_lookups(folder: Path) -> None:
@@ -52,25 +49,20 @@ def share_header_lookups(folder: Path) -> None:
     Otherwise every cell runs the preprocessor on the header just to compute that path. That step is
     also how Inductor notices a changed header, so `folder` must not outlive the run.
     """
-    from torch._inductor import codecache
     from torch.utils._filelock import FileLock
 
-    look_up = getattr(codecache, "_precompile_header", None)
-    if look_up is None:
-        return
-
-    @functools.wraps(look_up)
-    def look_up_once(header: str, command: str, **options: Any) -> str:
+    def look_up_once(look_up: Original, header: str, command: str) -> str:
         key = repr([header, command, [os.environ.get(name) for name in _HEADER_VARIABLES]])
         note = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.header"
         with FileLock(f"{note}.lock"):
             found: str | None = read_json(note)
             if found is None or not Path(found).exists():
-                found = look_up(header, command, **options)
+                found = look_up()
                 write_json(note, found)
         return found
 
-    codecache._precompile_header = look_up_once  # type: ignore[assignment]
+    if Patch.FIND_HEADER.exists:
+        Patch.FIND_HEADER.hook_for_good(look_up_once)
 
 
 def precompile_headers(wrappers: Sequence[str]) -> None:

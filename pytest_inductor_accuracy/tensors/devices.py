@@ -18,6 +18,7 @@ import torch
 from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, device_type
 from pytest_inductor_accuracy.core.errors import suggest
 from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.flags import backend_flag, repeatable_libraries
 
 # Added to 1, this is lost in float32 but not in float64.
@@ -49,11 +50,11 @@ class Device:
     def _call(self, name: str, *args: Any, common: str | None = None) -> Any:
         """The module's function, or the one named `common` in torch.accelerator. Else None."""
         if function := getattr(self._module, name, None):
-            return function(*args)
+            return invoke(function, args)
         current = torch.accelerator.current_accelerator()
         if common and current is not None and current.type == self.kind:
             with contextlib.suppress(RuntimeError):  # A backend need not implement all of it.
-                return getattr(torch.accelerator, common)(*args)
+                return invoke(getattr(torch.accelerator, common), args)
         return None
 
     def is_known_to_torch(self) -> bool:

@@ -1,6 +1,6 @@
 """Replaces torch's random kernels by ones that draw alike in every run.
 
-A diagnosis copies this file into its script, so it imports only torch.
+A diagnosis copies this file into its script, so it needs only torch.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from pytest_inductor_accuracy.core.boundary import hands_over
 
 # The operators that fill a tensor with random numbers. randn_like, dropout and others call them.
 _FILLS = (
@@ -43,12 +45,14 @@ def draws_by_position(device: str) -> Iterator[None]:
         yield
 
 
+@hands_over
 def _fill(kernel: Any, keys: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     in_order = tensor.contiguous()
     kernel.call_boxed(keys, in_order, *args, **kwargs)
     return tensor if in_order is tensor else tensor.copy_(in_order)
 
 
+@hands_over
 def _dropout(
     kernel: Any, keys: Any, tensor: torch.Tensor, rate: float, train: bool | None
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,25 +4,23 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._dynamo
-import torch._dynamo.compiled_autograd
 import torch._higher_order_ops.utils
 import torch._inductor.config
 from torch._dynamo import eval_frame
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import TracingContext
 
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.text import clip, one_line
 from pytest_inductor_accuracy.core.result import GraphBreak
-from pytest_inductor_accuracy.tensors.calls import as_given, invoke, reachable_from
+from pytest_inductor_accuracy.tensors.calls import as_given, invoke, invoke_with, reachable_from
+from pytest_inductor_accuracy.tensors.patches import Original, Patch, private
 
 DEFAULT_RECOMPILE_LIMIT = 8
 
@@ -60,18 +58,14 @@ def uncompiled() -> Iterator[set[int]]:
     closures. They must go on doing so, or those tensors would get no gradient.
     """
     called: set[int] = set()
-    by_stance = eval_frame._callback_from_stance
 
-    def callback_for(callback: Any) -> Any:
+    def callback_for(by_stance: Original, callback: Any) -> Any:
         if torch._higher_order_ops.utils._in_hop_compile():
             return callback
         called.update([id(callback)] if callback else [])
-        return by_stance(callback)
+        return by_stance()
 
-    with (
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(eval_frame, "_callback_from_stance", callback_for),
-    ):
+    with torch.compiler.set_stance("force_eager"), Patch.STANCE.hooked_by(callback_for):
         yield called
 
 
@@ -79,26 +73,22 @@ def uncompiled() -> Iterator[set[int]]:
 def without_new_graphs() -> Iterator[list[BaseException]]:
     """A call that no compiled graph accepts raises. The list gets the error, even a caught one."""
     refusals: list[BaseException] = []
-    by_stance: Any = eval_frame._callback_from_stance
 
-    def callback_for(callback: Any) -> Any:
-        if not (failing := by_stance(callback)):
+    def callback_for(by_stance: Original, callback: Any) -> Any:
+        if not (failing := by_stance()):
             return failing
 
         @functools.wraps(failing)
         def noting(*args: Any, **kwargs: Any) -> Any:
             try:
-                return failing(*args, **kwargs)
+                return invoke_with(failing, args, kwargs)
             except Exception as error:
                 refusals.append(error)
                 raise
 
         return noting
 
-    with (
-        torch.compiler.set_stance("fail_on_recompile"),
-        mock.patch.object(eval_frame, "_callback_from_stance", callback_for),
-    ):
+    with torch.compiler.set_stance("fail_on_recompile"), Patch.STANCE.hooked_by(callback_for):
         yield refusals
 
 
@@ -108,19 +98,31 @@ def standing_in_for_inductor(backend: Any) -> Iterator[None]:
 
     Forcing it through a stance would also drop that call's `fullgraph` and `dynamic`.
     """
-    wrapper = torch._TorchCompileInductorWrapper
-    inductor = wrapper.__call__
+    within_backend = False
 
-    def compile_graph(asked: Any, graph: Any, inputs: Any, **_: Any) -> Any:
-        # The backend may build on Inductor.
-        with (
-            mock.patch.object(wrapper, "__call__", inductor),
-            torch._inductor.config.patch(asked.config),
-        ):
-            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+    def compile_graph(inductor: Original, asked: Any, graph: Any, inputs: Any) -> Any:
+        nonlocal within_backend
+        if within_backend:  # The backend may build on Inductor.
+            return inductor()
+        within_backend = True
+        try:
+            with torch._inductor.config.patch(asked.config):
+                return invoke(torch._dynamo.lookup_backend(backend), (graph, inputs))
+        finally:
+            within_backend = False
 
-    with mock.patch.object(wrapper, "__call__", compile_graph):
+    with Patch.INDUCTOR_BACKEND.hooked_by(compile_graph):
         yield
+
+
+def overriding_options(settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """These settings of Inductor win over the `mode` and `options` of every torch.compile."""
+
+    def compile_graph(inductor: Original, asked: Any, *_: Any) -> Any:
+        with mock.patch.dict(asked.config, settings):
+            return inductor()
+
+    return Patch.INDUCTOR_BACKEND.hooked_by(compile_graph)
 
 
 def compiling_backward(backend: Any) -> contextlib.AbstractContextManager[None]:
@@ -129,7 +131,7 @@ def compiling_backward(backend: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     compiler = functools.partial(torch.compile, backend=backend)
     dynamic = not torch._dynamo.config.assume_static_by_default
-    return torch._dynamo.compiled_autograd._enable(compiler, dynamic, False)
+    return private("torch._dynamo.compiled_autograd", "_enable")(compiler, dynamic, False)  # type: ignore[no-any-return]
 
 
 def quick_validation() -> contextlib.AbstractContextManager[Any]:
@@ -138,17 +140,16 @@ def quick_validation() -> contextlib.AbstractContextManager[Any]:
     torch writes each one out for a debug log, even if that is off, and repeats every shared term.
     Z3's own notation names such terms once, so long guards are given in that.
     """
-    from torch.fx.experimental import _config, validator
+    from torch.fx.experimental import _config
 
-    if not _config.translation_validation or not hasattr(validator, "z3str"):
+    if not getattr(_config, "translation_validation", False):
         return contextlib.nullcontext()
-    in_full = validator.z3str
 
-    def as_text(guard: Any) -> str:
+    def as_text(in_full: Original, guard: Any) -> str:
         short = str(guard.sexpr())
-        return short if len(short) > _LONGEST_GUARD else in_full(guard)
+        return short if len(short) > _LONGEST_GUARD else in_full()
 
-    return mock.patch.object(validator, "z3str", as_text)
+    return Patch.GUARD_TEXT.hooked_by(as_text)
 
 
 def most_compiled_function() -> tuple[str, int]:
@@ -185,30 +186,26 @@ class Census:
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         # Dynamo's counter of graph breaks has no source lines, and omits some kinds of break.
-        log_break = InstructionTranslatorBase.log_graph_break
-        call_user_compiler = OutputGraph.call_user_compiler
-        call_backend = torch._TorchCompileWrapper.__call__
-
-        def note_break(tracer: Any, *args: Any, exc: Any, **kwargs: Any) -> None:
-            if not exc.logged and (found := _graph_break(exc)) not in self.graph_breaks:
+        def note_break(log: Original, tracer: Any, code: Any, reason: Any, error: Any) -> Any:
+            if not error.logged and (found := _graph_break(error)) not in self.graph_breaks:
                 self.graph_breaks.append(found)
-            log_break(tracer, *args, exc=exc, **kwargs)  # type: ignore[misc]
+            return log()
 
-        def compile_graph(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
+        def note_graph(compile_graph: Original, output: Any, graph: torch.fx.GraphModule) -> Any:
             self.steps_that_compiled.append(self._step)
             self.shape_environments.append(output.shape_env)
             operators = _operators_in(graph)  # The compiler may change the graph.
-            return self._counting(call_user_compiler(output, graph, *args), operators)
+            return self._counting(compile_graph(), operators)
 
-        def note_backend(named: Any, *args: Any, **kwargs: Any) -> Any:
+        def note_backend(call_backend: Original, named: Any) -> Any:
             if not torch._higher_order_ops.utils._in_hop_compile():
                 self.named_backends.add(named.compiler_name)
-            return call_backend(named, *args, **kwargs)
+            return call_backend()
 
         with (
-            mock.patch.object(torch._TorchCompileWrapper, "__call__", note_backend),
-            mock.patch.object(InstructionTranslatorBase, "log_graph_break", note_break),
-            mock.patch.object(OutputGraph, "call_user_compiler", compile_graph),
+            Patch.NAMED_BACKEND.hooked_by(note_backend),
+            Patch.GRAPH_BREAK.hooked_by(note_break),
+            Patch.COMPILE_GRAPH.hooked_by(note_graph),
         ):
             yield
 
@@ -256,7 +253,7 @@ class EagerOperators(torch.overrides.TorchFunctionMode):
             self._depth += levels
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = invoke_with(func, args, kwargs or {})
         self.count += self._depth > 0 and _holds_tensor(result)
         return result
 

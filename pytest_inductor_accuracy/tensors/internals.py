@@ -2,9 +2,13 @@
 
 import contextlib
 import importlib
+import itertools
+import logging
+import os
 import re
 import sys
 import tempfile
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +17,6 @@ from unittest import mock
 
 import torch
 import torch._dynamo
-import torch._dynamo.testing
 import torch._dynamo.utils
 import torch._inductor
 import torch._inductor.config
@@ -22,18 +25,18 @@ from torch.utils._config_module import ConfigModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.errors import InputError, suggest
+from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with
 from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
 from pytest_inductor_accuracy.tensors.dynamo import DEFAULT_RECOMPILE_LIMIT
+from pytest_inductor_accuracy.tensors.patches import Patch, private
 
 __all__ = ["TorchDispatchMode", "tree_map_only"]
 
-clone_inputs: Callable[..., Any] = torch._dynamo.utils.clone_inputs
-collect_results: Callable[..., Any] = torch._dynamo.testing.collect_results
-mark_dynamic: Callable[[torch.Tensor, int], None] = torch._dynamo.maybe_mark_dynamic
-reduce_to_scalar_loss: Callable[[Any], Any] = torch._dynamo.testing.reduce_to_scalar_loss
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-same: Callable[..., bool] = torch._dynamo.utils.same
+
+TRACE_LOGGER = logging.getLogger("torch.__trace")
 
 _IMPORTED_ON_FIRST_USE = (
     *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),
@@ -107,6 +110,17 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    invoke(torch._dynamo.maybe_mark_dynamic, (tensor, dim))
+
+
+def set_lazy_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
+    """Set the flags with which torch puts off a conjugation or a negation. No memory changes."""
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+    return tensor
+
+
 def in_transform() -> bool:
     """Whether vmap, grad or the like is under way. Its tensors are valid only until it ends."""
     return torch._C._functorch.peek_interpreter_stack() is not None
@@ -143,6 +157,15 @@ def restoring_compiler_settings() -> Iterator[None]:
         for (module, key), value in current().items():
             if value is not before[module, key]:
                 setattr(module, key, before[module, key])
+
+
+def custom_passes() -> list[str]:
+    """The settings of Inductor in which the user has put a function, such as a graph pass."""
+    config: Any = torch._inductor.config
+    unset = (key for key, entry in config._config.items() if entry.default is None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Reading a deprecated setting warns.
+        return [key for key in unset if callable(getattr(config, key))]
 
 
 def inductor_config_keys() -> list[str]:
@@ -239,8 +262,12 @@ def borrowed_compiler() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]:
-    """Reset Dynamo and its counters, and make it raise instead of falling back to eager."""
+def fresh_compiler(options: Mapping[str, Any], cache_tag: str | None) -> Iterator[None]:
+    """Reset Dynamo and its counters, and make it raise instead of falling back to eager.
+
+    Inductor reuses a graph from its cache only if that was compiled under the same tag. Without a
+    tag, the graphs go to a cache that starts empty and is removed on exit.
+    """
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch._dynamo.utils.clear_compilation_metrics()
@@ -249,24 +276,43 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str) -> Iterator[None]
     with (
         torch._dynamo.config.patch(dynamo),
         torch._inductor.config.patch(dict(options)),
-        torch.compiler.config.patch(cache_key_tag=cache_tag),  # type: ignore[attr-defined]
-        _own_autotune_timings(),
+        torch.compiler.config.patch(cache_key_tag=cache_tag or uuid.uuid4().hex),  # type: ignore[attr-defined]
+        _own_caches(graphs_too=cache_tag is None),
+        _trace_only_if_asked_for(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _own_autotune_timings() -> Iterator[None]:
-    """Give Inductor an empty cache of autotuning timings.
+def _own_caches(graphs_too: bool) -> Iterator[None]:
+    """Give Inductor an empty cache of autotuning timings, and perhaps of graphs.
 
     With another cell's timings it would skip autotuning, and a fault there would go unnoticed.
     """
-    from torch._inductor.codecache import CacheBase
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:
+        patches.enter_context(Patch.TIMINGS_FILE.hooked_by(lambda _: Path(folder, "timings.json")))
+        for cache in (Patch.GRAPH_CACHE, Patch.AUTOGRAD_CACHE) if graphs_too else ():
+            patches.enter_context(cache.hooked_by(lambda _, at=Path(folder, cache.name): str(at)))
+        # A wrapper's file holds its graph's number. Counting afresh gives the same file again.
+        if graphs_too and Patch.GRAPH_NUMBERS.exists:
+            patches.enter_context(Patch.GRAPH_NUMBERS.replaced_by(itertools.count()))
+        yield
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = staticmethod(lambda: Path(folder, "timings.json"))
-        with mock.patch.object(CacheBase, "get_local_cache_path", path):
-            yield
+
+@contextlib.contextmanager
+def _trace_only_if_asked_for() -> Iterator[None]:
+    """torch writes a trace of each compilation as soon as its logger for that has any handler.
+
+    pytest puts the root logger's handlers on it, and would show the trace as empty lines.
+    """
+    general = [handler for handler in TRACE_LOGGER.handlers if handler in logging.root.handlers]
+    for handler in general:
+        TRACE_LOGGER.removeHandler(handler)
+    try:
+        yield
+    finally:
+        for handler in general:
+            TRACE_LOGGER.addHandler(handler)
 
 
 def empty_caches() -> contextlib.AbstractContextManager[Any]:
@@ -292,11 +338,12 @@ def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, st
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str) -> Callable[..., Any]:
-    torch._inductor.aoti_compile_and_package(program, package_path=path)
-    loaded: Callable[..., Any] = torch._inductor.aoti_load_package(path)
+    invoke_with(torch._inductor.aoti_compile_and_package, (program,), {"package_path": path})
+    loaded: Callable[..., Any] = invoke(torch._inductor.aoti_load_package, (path,))
     return loaded
 
 
+@hands_over
 def passes_guards(exported: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the inputs satisfy an exported module's guards. The module itself is not run."""
     try:
@@ -331,6 +378,17 @@ def has_cuda_graphs() -> bool:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     containers = trees.get_obj(trees.local, "tree_manager_containers") if trees else {}
     return any(container.tree_manager for container in containers.values())
+
+
+def is_compiler_on() -> bool:
+    """False if the user has made torch.compile do nothing, by a setting, a variable or a stance."""
+    disabled = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return not disabled and private("torch._dynamo.eval_frame", "_stance").stance == "default"
+
+
+def generated_kernels() -> int:
+    """How many Inductor has generated, or taken from its cache, in this process."""
+    return int(private("torch._inductor.metrics", "generated_kernel_count"))
 
 
 def folded_convolutions() -> int:

@@ -5,6 +5,7 @@ A diagnosis copies this file into its script, so it imports nothing from this pa
 
 import dataclasses
 import enum
+import itertools
 import math
 import numbers
 import types
@@ -25,6 +26,8 @@ _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.
 # How deep to look for tensors in a module's attribute. This reaches into a key-value cache, but
 # stops before it has followed a logger through the whole program.
 _ATTRIBUTE_DEPTH = 3
+# The most leaves that a container may have, to be opened again by each path that leads to it.
+_LARGEST_REOPENED = 1000
 # torch.compile(module) adds this to paths. It is left out, so that every run has the same ones.
 COMPILED_STEP = "_orig_mod."
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -44,29 +47,56 @@ class Opaque:
     type_name: str
 
 
+@dataclass
+class _Opened:
+    """A container whose children `walk` is going through."""
+
+    value: Any
+    path: str
+    depth: float
+    children: Iterator[tuple[str, Any]]
+    # How many leaves had been yielded before them.
+    start: int
+    in_cycle: bool = False
+
+
 def walk(
-    value: Any,
-    path: str,
-    depth: float = math.inf,
-    names: Mapping[int, str] | None = None,
-    _parents: tuple[int, ...] = (),
+    value: Any, path: str, depth: float = math.inf, names: Mapping[int, str] | None = None
 ) -> Iterator[tuple[str, Any]]:
     """Yield (path, leaf), where the path is the Python expression that reaches the leaf.
 
     `names` says, by their ids, what to call objects that are the keys of a mapping.
+
+    A container that is met again is opened again, so that it looks like a copy of itself. If it is
+    large or part of a cycle it is not, because the paths to it may be countless.
     """
-    if isinstance(value, _NUMERIC + _PLAIN):
-        yield path, value
-        return
-    children = children_of(value, names)
-    if children is None:
-        yield path, Opaque(type(value).__name__)
-        return
-    yield path, Container(type(value).__name__)
-    if depth and id(value) not in _parents:
-        for step, child in children:
-            inner = path + step.replace(COMPILED_STEP, "")
-            yield from walk(child, inner, depth - 1, names, (*_parents, id(value)))
+    opened: list[_Opened] = []
+    on_the_way: set[int] = set()
+    # Holding these keeps their ids from being used again.
+    only_once: dict[tuple[int, float], Any] = {}
+    for count in itertools.count(1):
+        if isinstance(value, _NUMERIC + _PLAIN):
+            yield path, value
+        elif (children := children_of(value, names)) is None:
+            yield path, Opaque(type(value).__name__)
+        else:
+            yield path, Container(type(value).__name__)
+            if id(value) in on_the_way or (id(value), depth) in only_once:
+                opened[-1].in_cycle = True
+            elif depth:
+                opened.append(_Opened(value, path, depth, iter(children), count))
+                on_the_way.add(id(value))
+        while opened and (child := next(opened[-1].children, None)) is None:
+            closed = opened.pop()
+            on_the_way.remove(id(closed.value))
+            if closed.in_cycle or count - closed.start > _LARGEST_REOPENED:
+                only_once[id(closed.value), closed.depth] = closed.value
+            if opened:
+                opened[-1].in_cycle |= closed.in_cycle
+        if not opened or child is None:
+            return
+        path = opened[-1].path + child[0].replace(COMPILED_STEP, "")
+        value, depth = child[1], opened[-1].depth - 1
 
 
 def tensors_in(

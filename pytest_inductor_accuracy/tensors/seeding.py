@@ -3,13 +3,13 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from unittest import mock
 
 import numpy as np
 import torch
 
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.devices import accelerators, unless_the_card_is_broken
+from pytest_inductor_accuracy.tensors.patches import Patch
 
 _later_seeds = random.Random()
 
@@ -22,8 +22,8 @@ def borrowed_generators() -> Iterator[None]:
     # Some models, such as Reformer, call torch.seed() for a fresh seed in every training step.
     with (
         internals.without_dynamos_rule_for_seed(),
-        mock.patch.object(torch, "seed", _repeatable_seed),
-        mock.patch.object(torch.random, "seed", _repeatable_seed),
+        Patch.SEED.replaced_by(_repeatable_seed),
+        Patch.RANDOM_SEED.replaced_by(_repeatable_seed),
         contextlib.ExitStack() as cards,
     ):
         for device in accelerators():  # torch.manual_seed() seeds all of them.

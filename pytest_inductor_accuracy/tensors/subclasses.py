@@ -26,6 +26,11 @@ def plain_parts(tensor: torch.Tensor, path: str = "") -> Iterator[tuple[str, tor
         yield from plain_parts(part, f"{path}.{name}" if len(inner) > 1 else path)
 
 
+def without_nesting(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of a nested tensor as an ordinary one, through which gradients still flow."""
+    return tensor.values() if tensor.is_nested else tensor
+
+
 def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Another wrapper like this one, around converted tensors of the same sizes and dtypes."""
     if hasattr(wrapper, "__tensor_flatten__"):

@@ -55,7 +55,9 @@ def test_translation_validation_finds_a_wrong_guard_that_the_outputs_do_not_show
 
     with mock.patch.object(ShapeEnv, "_maybe_evaluate_static", too_sure):
         assert check_shapes().status is Status.PASS
-        result = check_shapes(torch_config=VALIDATION)
+        # In torch 2.16, the search for the node that brought the wrong guard raises by itself.
+        no_search = {"fx.experimental._config.translation_validation_no_bisect": True}
+        result = check_shapes(torch_config=VALIDATION | no_search)
     assert result.status is Status.FAIL_TO_RUN
     assert "translation validation failed" in result.detail
 

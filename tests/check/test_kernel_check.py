@@ -227,10 +227,10 @@ def test_a_custom_operator_is_not_repeated_during_the_run_and_lowers_the_coverag
     assert (result.status, result.kernel_coverage) == (Status.PASS, pytest.approx(2 / 3))
 
 
-def test_a_graph_that_cannot_be_planned_runs_and_is_not_counted_as_checked():
+def test_a_graph_that_cannot_be_planned_runs_and_is_unchecked():
     with mock.patch.object(Recording, "wrapper_written", side_effect=KeyError):
         result = check_damped()
-    assert (result.status, result.kernel_coverage) == (Status.PASS, 0.0)
+    assert (result.status, result.kernel_coverage) == (Status.UNCHECKED, 0.0)
     assert "the kernels of a graph were not checked" in result.notes[0]
 
 

@@ -10,9 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pytest_inductor_accuracy.check import blame
 from pytest_inductor_accuracy.check.runs import recorder
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.result import Status
 from tests.checking import OFF_BY_A_PERCENT, Stateful, check, compiling, mlp, randn
 
@@ -410,8 +408,3 @@ def test_an_error_of_our_own_is_not_the_models(monkeypatch):
     assert result.status is Status.INFRA_ERROR
     assert result.reason.startswith("the check itself failed: RuntimeError: shape")
     assert "recorder.py" in result.detail
-
-
-@pytest.mark.parametrize("part", blame.HANDING_OVER)
-def test_each_part_that_hands_over_to_the_model_exists(part):
-    assert (PACKAGE_FOLDER / part).exists()

@@ -79,7 +79,7 @@ def test_two_kernels_are_built_as_one_unit_and_checked(project):
     assert max(len(set(re.findall(r"#define kernel (\w+)", text))) for text in sources) == 2
 
 
-def test_no_fault_of_the_fast_build_decides_a_verdict(project):
+def test_no_fault_of_the_fast_build_is_a_verdict(project):
     file = project.models(
         TWO_KERNELS
         + """
@@ -107,13 +107,17 @@ def test_no_fault_of_the_fast_build_decides_a_verdict(project):
     """
     )
     run = project.run(file, *ONE_CELL, "--cold")
-    assert run.code == 0
+    statuses = {name: record["status"] for name, record in run.by_model.items()}
+    assert (run.code, statuses.pop("miscompiled"), {*statuses.values()}) == (
+        1,
+        "infra_error",
+        {"pass"},
+    )
     found = {name: (r["fast_build"], *r["notes"]) for name, r in run.by_model.items()}
     assert found["sound"] == (True,)
     assert "the C++ compiler refused a unit" in found["refused"][1]
     assert run.output.count("refused a unit") == 1
-    assert not found["miscompiled"][0]
-    assert "ends in fail_accuracy with the fast one" in found["miscompiled"][1]
+    assert "ends in fail_accuracy with the fast build" in run.by_model["miscompiled"]["reason"]
     assert "do not work with this torch" in found["on_another_torch"][1]
 
 
@@ -182,7 +186,8 @@ def test_a_torch_without_the_hook_keeps_its_stock_build(monkeypatch):
         ("fast:crash stock:infra_error", 0, "not confirmed"),
         ("fast:crash stock:pass fast:pass", 0, "flaky"),
         ("fast:crash stock:pass fast:crash stock:crash", 3, None),
-        ("fast:crash stock:pass fast:crash stock:pass", 3, "passes with the stock build"),
+        ("fast:crash stock:pass fast:crash stock:pass", 0, None),
+        ("fast:crash stock:unchecked fast:crash stock:unchecked", 0, None),
     ],
 )
 def test_which_run_of_a_confirmation_is_reported(runs, reported, note):
@@ -196,6 +201,9 @@ def test_which_run_of_a_confirmation_is_reported(runs, reported, note):
     result, log = run_and_confirm(Job(Cell("a.py", "net", Configuration()), reuse=True), run)
     assert next(script, None) is None
     assert log == str(reported)
+    assert (result.status is Status.PASS) == (runs == "fast:pass")
+    if runs.endswith(("stock:pass", "stock:unchecked")):
+        assert result.status is Status.INFRA_ERROR
     assert [text.startswith(note) for text in result.notes] == ([True] if note else [])
 
 

@@ -55,16 +55,21 @@ def test_a_warm_cache_keeps_the_check_and_a_twin_of_equal_bits_shares_it(project
         assert ran.code == 0
         return ran.records[0], ran.output
 
-    alone, _ = run("--wrapper=cpp")
-    assert alone["kernel_coverage"] is None
-    assert "no kernel was checked" in alone["notes"][0]
     run("--wrapper=default", "--no-kernel-check")
     (cold, _), (warm, output), (twin, _) = (
         run(f"--wrapper={w}") for w in ("default", "default", "cpp")
     )
     assert warm["counters"]["compile_milliseconds"] < cold["counters"]["compile_milliseconds"]
-    for record in (warm, twin):
+    alone, _ = run("--wrapper=cpp", "--cold")
+    for record in (warm, twin, alone):
         assert record["kernel_coverage"] == cold["kernel_coverage"] == 1
         assert record["kernel_resolution"] == cold["kernel_resolution"]
     assert "which gave the same bits" in twin["notes"][0]
     assert "kernels were checked in 1 of 1 passing cells; the lowest coverage is 100%" in output
+
+
+def test_a_cpp_cell_fails_with_its_twin_and_gets_the_kernels_script(project):
+    run = project.run(project.models(MODELS), "--wrapper=cpp", "--stock-build", "--diagnose")
+    (record,) = run.records
+    assert (run.code, record["status"]) == (1, "fail_accuracy") and "tanh" in record["kernel"]
+    assert record["diagnosis"]["kernel_script"] and record["diagnosis"]["notes"] == []

@@ -45,14 +45,25 @@ class Finding:
 
 @dataclass(frozen=True)
 class KernelReport:
-    """The fields are those of `Result`. The figures are None if no kernel was checked."""
+    """The first fields are those of `Result`. A figure is None if nothing was to be checked."""
 
     finding: Finding | None = None
     resolution: float | None = None
     coverage: float | None = None
+    # The same share among only the kernels that Inductor generated.
+    generated_coverage: float | None = None
     # Whether every graph was compared with what Dynamo captured.
     rewrites_checked: bool = False
+    # Whether something was left out for a reason that might be a fault of the check itself.
+    is_doubtful: bool = False
+    # Whether the kernels are not called from Python, so that only `twins.py` can check them.
+    needs_twin: bool = False
     notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_nothing(cls, why: str) -> "KernelReport":
+        """For a run whose kernels should have been checked, and were not."""
+        return cls(None, None, 0.0, 0.0, notes=[f"no kernel was checked, since {why}"])
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,12 @@ def describe_element(
     who: str, runs: Sequence[torch.Tensor], shape: Sequence[int], index: int
 ) -> str:
     """`runs` are the flat numbers of `who`, of eager and of the reference."""
-    own, eager, reference = (f"{run[index].item():.8g}" for run in runs)
+    own, eager, reference = (_number(run[index].item()) for run in runs)
     parts = len(runs[0]) // math.prod(shape)  # Two for complex numbers.
     position = [int(step) for step in np.unravel_index(index // parts, shape)]
     return f"element {position}: {who} {own}, eager {eager}, reference {reference}"
+
+
+def _number(value: float) -> str:
+    """An integer is shown whole, since two large ones may differ only in their last digit."""
+    return f"{value:.8g}" if isinstance(value, float) else str(int(value))

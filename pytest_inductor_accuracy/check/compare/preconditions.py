@@ -87,16 +87,16 @@ def why_eager_is_unsteady(
     return None
 
 
-def depends_on_the_seed(
-    first: Observation, second: Observation, reseeded: Observation, compute: torch.dtype
+def is_moved(
+    first: Observation, second: Observation, changed: Observation, compute: torch.dtype
 ) -> bool:
-    """Whether another seed moves eager's results further than a second run or rounding does."""
-    if any(any(structural_mismatches(first, run, "")) for run in (second, reseeded)):
+    """Whether a change, such as of the seed, moves eager's results beyond their own spread."""
+    if any(any(structural_mismatches(first, run, "")) for run in (second, changed)):
         return True
     targets = pair_with_reference(first, [], compute, None)
     usual, moved = (
         max((spread for _, spread in _spreads(targets, run)), default=0.0)
-        for run in (second, reseeded)
+        for run in (second, changed)
     )
     return moved > max(FLOORS[compute], _SPREADS_BY_CHANCE * usual)
 

@@ -1,5 +1,6 @@
 """The comparison of the upstream protocol, which is that of `torch._dynamo.utils.same`."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +8,9 @@ from pytest_inductor_accuracy.check.compare.bounds import Yardstick
 from pytest_inductor_accuracy.check.compare.comparison import Mismatch, rmse_line
 from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
 from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from pytest_inductor_accuracy.tensors.patches import private
 
 
 def disagreement(eager: Any, run: Any, fp64: Any, **options: Any) -> Mismatch | None:
@@ -45,8 +46,11 @@ def _complaint(eager: Any, run: Any, fp64: Any, options: dict[str, Any]) -> str 
         # torch's own format has five decimals, which prints most float32 errors as 0.00000.
         complaints.append(rmse_line(*args[:6]) if message.startswith("RMSE") else message % args)
 
+    same = private("torch._dynamo.utils", "same")
+    # If this torch takes other arguments, the error is ours and says nothing about the run.
+    call = inspect.signature(same).bind(eager, run, fp64, log_error=note, **options)
     try:
-        if internals.same(eager, run, fp64, log_error=note, **options):
+        if same(*call.args, **call.kwargs):
             return None
     except Exception as error:
         return f"the comparison raised {describe_error(error)}"

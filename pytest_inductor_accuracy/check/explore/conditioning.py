@@ -16,11 +16,19 @@ _MOST_GROWTH = 10
 
 
 def is_ill_conditioned(check: StrictCheck, plain: Result) -> bool:
-    if check.reference == "eager" != plain.reference:
-        return True
+    """Whether any output is, or the median gradient."""
     results = (t for t in check.targets.values() if t.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT))
     noise = summarise((target, noise_of(target)) for target in results if target.is_float)
     return (noise or 0.0) > most_noise(check, plain)
+
+
+def cannot_be_judged(check: StrictCheck, plain: Result) -> bool:
+    """One sound output is reason enough to run a variation, whatever its other results are."""
+    if check.reference == "eager" != plain.reference:
+        return True
+    outputs = (t for t in check.targets.values() if t.leaf.kind is Kind.OUTPUT and t.is_float)
+    most = most_noise(check, plain)
+    return is_ill_conditioned(check, plain) and all(noise_of(each) > most for each in outputs)
 
 
 def most_noise(check: StrictCheck, plain: Result) -> float:
@@ -31,7 +39,11 @@ def most_noise(check: StrictCheck, plain: Result) -> float:
 
 def noise_of(target: Target) -> float:
     """Eager's relative error. It is infinite if eager overflows where the reference does not."""
-    if not target.eager.isfinite().equal(target.reference.to(target.eager.dtype).isfinite()):
+    if overflows(target.eager, target.reference):
         return float("inf")
     stick = target.yardsticks[0]
     return 0.0 if target.vanishes else stick.relative(stick.eager_deviation)
+
+
+def overflows(eager: torch.Tensor, reference: torch.Tensor) -> bool:
+    return not eager.isfinite().equal(reference.to(eager.dtype).isfinite())

@@ -4,14 +4,23 @@ Among hundreds of variations, some have a value that nearly cancels or lies at a
 happens to get right. Such a variation is dropped, and never counted as a pass.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.check.compare.bounds import MULTIPLIER, Yardstick
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Finding, Mismatch
+from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
 from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
 from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
-from pytest_inductor_accuracy.check.explore.conditioning import most_noise, noise_of
+from pytest_inductor_accuracy.check.explore.conditioning import (
+    is_ill_conditioned,
+    most_noise,
+    noise_of,
+    overflows,
+)
 from pytest_inductor_accuracy.check.runs.eager import runs_on_scaled_inputs
 from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
@@ -55,29 +64,47 @@ def is_excused(
     plain: Result,
     usual: Usual,
 ) -> bool:
-    """Whether ill-conditioning explains all that is wrong."""
+    """Whether ill-conditioning explains all that is wrong. Each value needs its own excuse."""
+    if any(structural_mismatches(*check.beside_eager(run.observation), "")):
+        return False
     hows = {change.how for change in variation.changes}
     lacks_spread = not hows.isdisjoint(WITHOUT_SPREAD)
-    in_float32 = check.subject.precision.compute == torch.float32
-    if not in_float32 and _is_at_a_cut(check, run, failed):
-        return True
-    if (finding := failed.kernels.finding) and not (lacks_spread and _is_residue(finding)):
+    compute = check.subject.precision.compute
+    compiled, most = leaves_of(run.observation), most_noise(check, plain)
+    is_unsteady = is_ill_conditioned(check, plain)
+    if (finding := failed.kernels.finding) and not (
+        _is_at_a_cut(finding.values, compute)
+        or (lacks_spread and _is_residue(finding))
+        or (is_unsteady and _is_as_bad_in_eager(finding, most))
+    ):
         return False
-    if failed.mismatches and (lacks_spread or may_be_rounding(failed)):
+
+    def is_at_a_cut(mismatch: Mismatch) -> bool:
+        target = check.targets[mismatch.key]
+        return _is_at_a_cut(
+            (compiled[mismatch.key].numbers, target.eager, target.reference), compute
+        )
+
+    if failed.mismatches and (
+        lacks_spread or may_be_rounding(failed) or any(map(is_at_a_cut, failed.mismatches))
+    ):
         # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
         # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
         with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})
         for scaled in runs_on_scaled_inputs(check.subject):
             check.noise.add_other_inputs(scaled, with_integers)
         failed = check.compare(run)
-    compiled, most = leaves_of(run.observation), most_noise(check, plain)
+    in_float32 = compute == torch.float32
     room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF
 
     def is_explained(mismatch: Mismatch) -> bool:
-        target = check.targets.get(mismatch.key)
-        if target is None or not target.is_float:
+        target = check.targets[mismatch.key]
+        # Every gradient passes through the value that is ill-conditioned.
+        if is_unsteady and target.follows_gradients:
+            return True
+        if not target.is_float:
             return False
-        if noise_of(target) > most:
+        if noise_of(target) > most or is_at_a_cut(mismatch):
             return True
         if not (mismatch.inexact and lacks_spread):
             return False
@@ -90,16 +117,29 @@ def is_excused(
     return all(map(is_explained, failed.mismatches))
 
 
-def _is_at_a_cut(check: StrictCheck, run: CompiledRun, failed: Comparison) -> bool:
-    """Had eager made these crossings, the variation would have been dropped before it was run."""
-    if finding := failed.kernels.finding:
-        return bool(finding.values) and _has_few_crossings(finding.values[0], finding.values[-1])
-    compiled = leaves_of(run.observation)
-    return any(
-        _has_few_crossings(numbers, check.targets[key].reference)
-        for key in {m.key for m in failed.mismatches} & check.targets.keys() & compiled.keys()
-        if (numbers := compiled[key].numbers) is not None
+def _is_at_a_cut(values: Sequence[Any], compute: torch.dtype) -> bool:
+    """Whether a few elements have crossed a cut to infinity, and all the others are right.
+
+    `values` are the run's, eager's and the reference's. Had eager made these crossings, the value
+    would have counted as ill-conditioned.
+    """
+    if compute == torch.float32 or not values or not _has_few_crossings(values[0], values[-1]):
+        return False
+    run, eager, reference = (value.reshape(-1) for value in values)
+    rest = torch.where(run.isinf() == reference.isinf(), run, eager)
+    return all(
+        stick.limit([], MULTIPLIER, compute, 0.0).margin(stick.measure(rest)) <= 1
+        for stick in Yardstick.for_tensor(reference, eager)
     )
+
+
+def _is_as_bad_in_eager(finding: Finding, most: float) -> bool:
+    """Whether eager too is far off on the kernel's inputs."""
+    if not finding.values or not finding.values[0].is_floating_point():
+        return False
+    _, eager, reference = (value.reshape(-1) for value in finding.values)
+    stick = Yardstick.for_tensor(reference, eager)[0]
+    return overflows(eager, reference) or stick.relative(stick.eager_deviation) > most
 
 
 def _has_few_crossings(run: torch.Tensor, reference: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.aliasing import find_aliases
 from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
@@ -28,6 +29,7 @@ class Screen(internals.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @hands_over
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += 1
         if self._limit is not None:

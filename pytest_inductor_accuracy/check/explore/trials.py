@@ -18,7 +18,7 @@ from pytest_inductor_accuracy.check.explore.changes import (
     VALUES,
     varied,
 )
-from pytest_inductor_accuracy.check.explore.conditioning import is_ill_conditioned
+from pytest_inductor_accuracy.check.explore.conditioning import cannot_be_judged, is_ill_conditioned
 from pytest_inductor_accuracy.check.explore.excuses import Usual, is_excused
 from pytest_inductor_accuracy.check.explore.screening import Screen
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
@@ -105,7 +105,7 @@ class Bench:
                 raise
             unsteady = ended.result.status is Status.EAGER_TWO_RUNS_DIFFER
             return Fate.ILL_CONDITIONED if unsteady else Fate.REFUSED
-        return Fate.ILL_CONDITIONED if is_ill_conditioned(check, self.plain) else check
+        return Fate.ILL_CONDITIONED if cannot_be_judged(check, self.plain) else check
 
 
 class Session:
@@ -160,7 +160,8 @@ class Session:
             )
         if self.graphs > graphs:
             self.history.append(variation)
-        return Trial(variation, Fate.ILL_CONDITIONED if comparison.fails else Fate.PASSED)
+        is_dropped = comparison.fails or is_ill_conditioned(check, bench.plain)
+        return Trial(variation, Fate.ILL_CONDITIONED if is_dropped else Fate.PASSED)
 
     def after_history(self, variation: Variation) -> Variation:
         calls = tuple(call for each in (*self.history, variation) for call in each.calls)

@@ -1,6 +1,7 @@
 """Checks the kernels and the rewrites of all graphs that Inductor compiles for one model."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import re
@@ -15,24 +16,23 @@ import torch
 from pytest_inductor_accuracy.check.compare.comparison import Finding, KernelReport
 from pytest_inductor_accuracy.check.kernels.findings import describe_origins
 from pytest_inductor_accuracy.check.kernels.judging import Judge
+from pytest_inductor_accuracy.check.kernels.losses import Losses, Uncheckable
 from pytest_inductor_accuracy.check.kernels.placing import first_departure
 from pytest_inductor_accuracy.check.kernels.rewrites import (
     Capture,
     Difference,
     Rewrites,
-    Uncheckable,
 )
 from pytest_inductor_accuracy.check.kernels.tally import Tally
 from pytest_inductor_accuracy.check.kernels.watch import Graph, Watch
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.plumbing.text import clip
+from pytest_inductor_accuracy.core.boundary import called_back
 from pytest_inductor_accuracy.core.result import REWRITE
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate_graph
 from pytest_inductor_accuracy.tensors.graphs.plan import Plan, Step
-from pytest_inductor_accuracy.tensors.graphs.wrapper import observed, source_of
+from pytest_inductor_accuracy.tensors.graphs.wrapper import observed, source_of, unplanned_steps
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ _RESOLVED_SHARE = 0.95
 _MOST_SIZES = 3
 # With more elements than this in its inputs, one size must do: fp64 is then much of a cell's cost.
 _LARGE_GRAPH = 10**8
-_LONGEST_ERROR = 200
-_KERNEL_CALL = re.compile(r"^ +(\w+ = )?(cpp_\w+\(|\w+\.run\(|extern_kernels\.|torch\.ops\.)", re.M)
+_EXTERNAL_CALL = re.compile(r"^ +(\w+ = )?(extern_kernels|torch\.ops)\.", re.MULTILINE)
+_REWRITES = "the rewrites of a graph"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Evaluated:
 
 
 class Audit:
-    """`StrictCheck` makes one for each compiler that runs a Python wrapper.
+    """A `hooks.Listener`. `StrictCheck` makes one for each compiler that runs a Python wrapper.
 
     Inside `installed`, each graph that is compiled or loaded gets a plan. Each run of the model
     then goes: `start_run`, `start_step` before each call or yield, and `finish_run`.
@@ -67,9 +67,12 @@ class Audit:
         self._share_weights = share_weights
         self._replayed = replayed
         self._patches = contextlib.ExitStack()
-        self._graphs: list[Graph] = []
+        # The graphs that have a plan, and the number of all that Inductor has made.
+        self.graphs: list[Graph] = []
         self._loaded = 0
-        self._notes: list[str] = []
+        self._has_hidden_graph = self._has_unwatched_graph = self._has_lost_rewrites = False
+        self._generated_before = 0
+        self._losses = Losses()
         self._tally = Tally(judge, replayed)
         # By the graph and the sizes that it was called at.
         self._captures: dict[Any, Capture] = {}
@@ -79,14 +82,11 @@ class Audit:
     @contextlib.contextmanager
     def installed(self, cached: bool) -> Iterator[None]:
         """`cached` says whether a later process may load these graphs from Inductor's cache."""
-        with self._patches:
-            try:
-                # This imports private parts of torch, which another release may lack.
-                from pytest_inductor_accuracy.tensors.graphs.hooks import planning_graphs
+        self._generated_before = internals.generated_kernels()
+        # This imports private parts of torch, which a run without the kernel check need not have.
+        from pytest_inductor_accuracy.tensors.graphs.hooks import planning_graphs
 
-                self._patches.enter_context(planning_graphs(self._load, self._capture, cached))
-            except (ImportError, AttributeError) as error:
-                self._notes.append(f"the kernel check does not fit this torch: {error}")
+        with self._patches, planning_graphs(self, cached):
             yield
 
     @property
@@ -101,79 +101,103 @@ class Audit:
 
     def finish_run(self, references: Sequence[torch.Tensor]) -> KernelReport:
         """`references` are the flat outputs of the model's fp64 run."""
-        tally, notes = self._tally, list(self._notes)
-        finding, unchecked = tally.finding, []
-        while self._captures and not finding:
-            key = next(iter(self._captures))
-            rewrites = Rewrites(self._captures.pop(key), self._evaluating, self._share_weights)
-            try:
-                if difference := rewrites.first_difference(references):
-                    finding = self._wrong_rewrite(rewrites, difference)
-                else:
-                    self._rewrites_passed.add(key)
-            except Exception as error:
-                log.info("cannot check the rewrites of a graph", exc_info=True)
-                why = str(error) if isinstance(error, Uncheckable) else describe_error(error)
-                unchecked.append(clip(why, _LONGEST_ERROR))
+        tally = self._tally
+        if self._has_hidden_graph and not tally.finding:
+            self._captures.clear()
+            return KernelReport(needs_twin=True)
+        # Inductor's own count shows a graph that has passed by our hooks.
+        is_unseen = not self._loaded and internals.generated_kernels() > self._generated_before
+        if (is_unseen or self._has_unwatched_graph) and not tally.finding:
+            self._captures.clear()
+            nothing = KernelReport.of_nothing("a graph's wrapper could not be watched")
+            notes = [*nothing.notes, *self._losses.notes]
+            return dataclasses.replace(nothing, notes=notes, is_doubtful=True)
+        finding = tally.finding or self._first_wrong_rewrite(references)
         self._captures.clear()
-        notes += [f"the rewrites of a graph were not checked: {why}" for why in unchecked]
-        resolutions = tally.resolutions
+        generated = tally.coverage(only_generated=True)
         return KernelReport(
             finding,
-            float(np.quantile(resolutions, _RESOLVED_SHARE)) if resolutions else None,
-            tally.checked_calls / tally.kernel_calls if tally.kernel_calls else None,
-            bool(self._rewrites_passed) and not unchecked,
-            list(dict.fromkeys(notes)),
+            float(np.quantile(tally.resolutions, _RESOLVED_SHARE)) if tally.resolutions else None,
+            tally.coverage(),
+            generated,
+            rewrites_checked=bool(self._rewrites_passed) and not self._has_lost_rewrites,
+            is_doubtful=self._losses.met_an_error or generated not in (None, 1),
+            notes=list(self._losses.notes),
         )
 
-    def _load(self, module: ModuleType | None, plan: Plan | None) -> None:
+    def _first_wrong_rewrite(self, references: Sequence[torch.Tensor]) -> Finding | None:
+        for key in list(self._captures):
+            rewrites = Rewrites(self._captures.pop(key), self._evaluating, self._share_weights)
+            try:
+                difference = rewrites.first_difference(references)
+            except Exception as error:
+                self.cannot_check(_REWRITES, error)
+                continue
+            if difference:
+                return self._wrong_rewrite(rewrites, difference)
+            self._rewrites_passed.add(key)
+        return None
+
+    def cannot_check(self, what: str, error: Exception) -> None:
+        """The rewrites are checked through the plans, so they are lost with whatever is."""
+        self._has_lost_rewrites = True
+        self._losses.add(what, error)
+
+    def graph_hidden(self) -> None:
         self._loaded += 1
-        if module is None:
-            self._notes.append("kernels that are called from C++ or a CUDA graph were not checked")
-            return
+        self._has_hidden_graph = True
+
+    def graph_loaded(self, module: ModuleType, plan: Plan | None) -> None:
+        self._loaded += 1
+        if plan is None and not self._losses.met_an_error:  # As for one from another process.
+            self.cannot_check("the kernels of a graph", Uncheckable("it came without a plan"))
         try:
-            if plan is None:
-                self._notes.append("the kernels of a graph were not checked; see the cell's log")
             graph = Graph(module, plan or _plan_of_nothing(source_of(module)))
             start = functools.partial(self._observer, graph)
             self._patches.enter_context(observed(module, graph.plan.steps, start))
-            if plan is not None:
-                self._graphs.append(graph)
-        except Exception:
-            log.warning("cannot watch %s", module.__file__, exc_info=True)
-            self._notes.append("a graph's wrapper could not be watched; see the cell's log")
+        except Exception as error:
+            self._has_unwatched_graph = True
+            self.cannot_check("the kernels of a graph", error)
+        else:
+            self.graphs += [graph] if plan else []
 
     def _observer(self, graph: Graph, args: list[Any]) -> Any:
         if self._substitute is None:
-            with internals.plain_eager():
-                return Watch(graph, args, self._tally)
+            with called_back(), internals.plain_eager():
+                return Watch(graph, args, self._tally, self._losses)
         if not graph.plan.operations:
-            raise NotImplementedError("a graph has no plan")
+            raise Uncheckable("its backward graph has no plan")
         with torch.no_grad():
             return _Evaluated(evaluate_graph(graph.plan, args, self._substitute))
 
-    def _capture(self, graph: torch.fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
-        loaded, watched = self._loaded, len(self._graphs)
+    def graph_captured(self, graph: torch.fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        loaded, watched = self._loaded, len(self.graphs)
         compiled = compile_graph()
         # Without a plan, a wrapper would run its kernels on float64 inputs.
-        if self._loaded == loaded or self._loaded - loaded != len(self._graphs) - watched:
+        if self._loaded == loaded or self._loaded - loaded != len(self.graphs) - watched:
             return compiled
 
         seen: set[Any] = set()
 
         @functools.wraps(compiled)
         def noting_calls(*args: Any) -> Any:
-            key = (id(graph), *map(_size_of, args))
-            large = sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor)) > _LARGE_GRAPH
-            if len(seen) < (1 if large else _MOST_SIZES):
-                seen.add(key)
-            if key in seen and key not in self._captures and key not in self._rewrites_passed:
-                with internals.plain_eager():
-                    kept = _kept(args)
-                self._captures[key] = Capture(graph, compiled, kept, torch.is_grad_enabled())
+            with called_back():
+                self._note_call(Capture(graph, compiled, args, torch.is_grad_enabled()), seen)
             return invoke(compiled, args)
 
         return noting_calls
+
+    def _note_call(self, call: Capture, seen: set[Any]) -> None:
+        key = (id(call.graph), *map(_size_of, call.args))
+        large = sum(a.numel() for a in call.args if isinstance(a, torch.Tensor)) > _LARGE_GRAPH
+        if len(seen) < (1 if large else _MOST_SIZES):
+            seen.add(key)
+        if key in seen and key not in self._captures and key not in self._rewrites_passed:
+            try:
+                with internals.plain_eager():
+                    self._captures[key] = dataclasses.replace(call, args=_kept(call.args))
+            except Exception as error:
+                self.cannot_check(_REWRITES, error)
 
     @contextlib.contextmanager
     def _evaluating(self, arithmetic: Arithmetic) -> Iterator[None]:
@@ -190,9 +214,9 @@ class Audit:
             f"in fp64, {difference.value} of the final graph is {difference.error:.3g} of its RMS"
             f" away from that of the captured graph; the limit is {difference.limit:.3g}"
         ]
-        graphs = {id(graph.plan): graph for graph in self._graphs}
+        graphs = {id(graph.plan): graph for graph in self.graphs}
         try:
-            found = first_departure(rewrites, [g.plan for g in self._graphs], backward)
+            found = first_departure(rewrites, [g.plan for g in self.graphs], backward)
         except Exception:
             log.info("cannot place a wrong rewrite", exc_info=True)
             found = None
@@ -208,8 +232,8 @@ class Audit:
 
 def _plan_of_nothing(source: str) -> Plan:
     """For a graph that has no plan. Its kernel calls still count against the coverage."""
-    steps = tuple(Step("", generated=False) for _ in _KERNEL_CALL.finditer(source))
-    return Plan({}, (), {}, steps, {}, backward=False)
+    external = (Step("", generated=False) for _ in _EXTERNAL_CALL.finditer(source))
+    return Plan({}, (), {}, (*external, *unplanned_steps(source)), {}, backward=False)
 
 
 def _kept(args: Sequence[Any]) -> list[Any]:

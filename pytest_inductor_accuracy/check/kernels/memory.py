@@ -1,7 +1,9 @@
 """Guard zones around the wrapper's buffers, poison within them, and checksums of their contents."""
 
+import zlib
 from typing import Any
 
+import numpy as np
 import torch
 
 from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
@@ -14,7 +16,8 @@ POISON = 0x7FA5
 _SMALLEST_GUARD = 4096
 LARGEST_GUARD = 1 << 18
 _GUARDS = "accuracy_guards"
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A checksum copies at most about this many elements at a time.
+_CHUNK = 1 << 22
 
 
 def guarded(buffer: torch.Tensor) -> torch.Tensor:
@@ -27,6 +30,18 @@ def guarded(buffer: torch.Tensor) -> torch.Tensor:
     storage = words.untyped_storage()[guard : guard + size]
     setattr(storage, _GUARDS, (words[: guard // 2], words[(guard + size) // 2 :], size % 2))
     return buffer.new_empty(0).set_(storage, 0, buffer.shape, buffer.stride())
+
+
+def is_guarded(value: Any) -> bool:
+    return _guards_of(value) is not None
+
+
+def write_past_the_end(buffer: torch.Tensor) -> None:
+    """Do to a guarded buffer what a faulty kernel would: change the byte after its last one."""
+    guards = _guards_of(buffer)
+    assert guards is not None
+    whole = buffer.new_empty(0, dtype=torch.uint8).set_(guards[0].untyped_storage())
+    whole[buffer.data_ptr() + buffer.nbytes - whole.data_ptr()] = 0
 
 
 def trespass(value: Any) -> str | None:
@@ -70,16 +85,19 @@ def holds_poison(tensor: torch.Tensor) -> int:
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
-    """A digest of its bits. It is computed on the tensor's own device, without a copy."""
-    bits = _INTEGERS.get(tensor.element_size())
-    if bits is None or not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
+    """A digest of its bits and their order. Sums would not do: many changes cancel in them."""
+    if not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
-    integers = torch.atleast_1d(tensor.detach().view(bits))
-    outermost_first = sorted(range(integers.ndim), key=integers.stride, reverse=True)
-    rows = integers.permute(outermost_first).squeeze()
-    sums = rows.sum(-1, dtype=bits) if rows.ndim > 1 else rows
-    # Once NumPy has seen a storage, it cannot be resized, which FSDP must do to its weights.
-    return hash((tensor.shape, sums.to("cpu", copy=True).numpy().tobytes()))
+    values = torch.atleast_1d(tensor.detach())
+    outermost_first = sorted(range(values.ndim), key=values.stride, reverse=True)
+    in_order, digest = values.permute(outermost_first), 0
+    if in_order.is_contiguous():
+        in_order = in_order.view(-1)
+    for part in in_order.split(max(1, _CHUNK * len(in_order) // in_order.numel())):
+        flat = part.contiguous().as_strided((part.numel(),), (1,)).cpu()
+        # Unlike .numpy(), this leaves the storage resizable, which FSDP needs for its weights.
+        digest = zlib.crc32(np.from_dlpack(flat.view(torch.uint8)).data, digest)
+    return hash((tensor.shape, *outermost_first, digest))
 
 
 def _guards_of(value: Any) -> tuple[torch.Tensor, torch.Tensor, int] | None:

@@ -15,6 +15,7 @@ import torch
 
 from pytest_inductor_accuracy.check.compare.bounds import Deviation, Yardstick
 from pytest_inductor_accuracy.check.kernels import arithmetic
+from pytest_inductor_accuracy.check.kernels.losses import Uncheckable
 from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
 from pytest_inductor_accuracy.check.runs.observation import comparable_numbers
 from pytest_inductor_accuracy.check.runs.program import direction
@@ -24,7 +25,7 @@ from pytest_inductor_accuracy.tensors.graphs.plan import Operation, Role
 from pytest_inductor_accuracy.tensors.internals import without_autocast
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
-from pytest_inductor_accuracy.tensors.subclasses import plain_parts
+from pytest_inductor_accuracy.tensors.subclasses import plain_parts, without_nesting
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
 # of float32, in which Inductor folds some constants.
@@ -56,10 +57,6 @@ class Difference:
     # Both are shares of the value's RMS.
     error: float
     limit: float
-
-
-class Uncheckable(Exception):
-    """Its message says why nothing can be held to the captured graph."""
 
 
 class Rewrites:
@@ -120,6 +117,8 @@ class Rewrites:
             for index, arg in enumerate(args)
             if isinstance(arg, torch.Tensor) and arg is not given[index]
         }
+        # A buffer that the graph writes to may come to require a gradient, but has none of its own.
+        leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         seed_everything(seed)
         mode = Float64(itertools.repeat(torch.float32), dtype)
         with (
@@ -129,18 +128,18 @@ class Rewrites:
         ):
             outputs = function(*args)
             values = {
-                f"output {index}": output
+                f"output {index}": without_nesting(output)
                 for index, output in enumerate(outputs)
                 if isinstance(output, torch.Tensor)
             }
-            values |= _gradients(values, inputs)
+            values |= _gradients(values, leaves)
         # BatchNorm updates its statistics without a word to autograd, so only the values tell.
         values |= {
             f"input {index}": arg
             for index, (arg, before) in enumerate(zip(args, given, strict=True))
             if f"input {index}" in inputs and _differ(arg, before)
         }
-        parts = (part for name, value in values.items() for part in plain_parts(value, name))
+        parts = (part for n, v in values.items() for part in plain_parts(without_nesting(v), n))
         return {name: comparable_numbers(part.detach().reshape(-1)) for name, part in parts}
 
     def _is_shared(self, arg: Any) -> bool:
@@ -204,7 +203,7 @@ def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    pairs = zip(plain_parts(first), plain_parts(second), strict=True)
+    pairs = zip(*(plain_parts(without_nesting(each)) for each in (first, second)), strict=True)
     return not all(bool((one == other).all()) for (_, one), (_, other) in pairs)
 
 
@@ -212,9 +211,8 @@ def _copy(arg: Any, copier: Copier) -> Any:
     return copier.copy(arg) if isinstance(arg, torch.Tensor) else arg
 
 
-def _gradients(outputs: Values, inputs: Values) -> Values:
+def _gradients(outputs: Values, leaves: Values) -> Values:
     roots = {name: output for name, output in outputs.items() if output.requires_grad}
-    leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
     if not (roots and leaves and torch.is_grad_enabled()):
         return {}
     directions = [direction(*root) for root in roots.items()]

@@ -1,5 +1,6 @@
 """Judges the kernel calls of one run with no more work than they need, and keeps the score."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,13 +63,21 @@ class Tally:
     replayed: str | None
     # The step of the run that is under way, such as "call 2".
     moment: str = ""
-    kernel_calls: int = 0
-    checked_calls: int = 0
+    # The calls, by whether their kernel was generated and whether it was checked.
+    calls: Counter[tuple[bool, bool]] = field(default_factory=Counter)
     resolutions: list[float] = field(default_factory=list)
     finding: Finding | None = None
     # The resolutions of the calls that have passed, by their bits and by their kind.
     _by_bits: dict[Any, list[float]] = field(default_factory=dict)
     _by_kind: dict[Any, list[float]] = field(default_factory=dict)
+
+    def count(self, step: Step, checked: bool) -> None:
+        self.calls[step.generated, checked] += 1
+
+    def coverage(self, only_generated: bool = False) -> float | None:
+        kinds = [True] if only_generated else [True, False]
+        checked, missed = (sum(self.calls[kind, was] for kind in kinds) for was in (True, False))
+        return checked / (checked + missed) if checked + missed else None
 
     def judge_call(self, call: KernelCall) -> tuple[Holder, Verdict] | None:
         """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
@@ -86,7 +95,6 @@ class Tally:
                 resolutions += judgement.resolutions
         self._by_bits[bits] = self._by_kind[call.kind] = resolutions
         self.resolutions += resolutions
-        self.checked_calls += call.step.is_complete
         return None
 
     def _passes_like_its_kind(self, call: KernelCall) -> bool:

@@ -1,8 +1,7 @@
 """Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
 
-import contextlib
 import functools
-import logging
+import math
 import re
 from collections.abc import Collection
 from types import ModuleType
@@ -18,7 +17,9 @@ from pytest_inductor_accuracy.check.kernels.findings import (
     describe_verdict,
 )
 from pytest_inductor_accuracy.check.kernels.judging import Verdict
+from pytest_inductor_accuracy.check.kernels.losses import Losses
 from pytest_inductor_accuracy.check.kernels.tally import KernelCall, Tally
+from pytest_inductor_accuracy.core.boundary import called_back
 from pytest_inductor_accuracy.core.result import KERNEL
 from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
@@ -26,8 +27,6 @@ from pytest_inductor_accuracy.tensors.graphs.evaluation import needed_for
 from pytest_inductor_accuracy.tensors.graphs.plan import Holder, Plan, Step
 from pytest_inductor_accuracy.tensors.graphs.wrapper import Scope, source_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
-
-log = logging.getLogger(__name__)
 
 
 class Graph:
@@ -43,6 +42,11 @@ class Graph:
         checked = {holder.content for step in plan.steps for holder in step.results}
         self.unchecked = {content for step in plan.steps for content in step.writes} - checked
 
+    @functools.cached_property
+    def names(self) -> dict[str, Any]:
+        """For a plan's expressions. A wrapper imports only the modules that its own code uses."""
+        return {"math": math, "torch": torch, **vars(self.module)}
+
 
 class Watch:
     """A `wrapper.Observer`. It holds a buffer only as long as the wrapper itself does.
@@ -54,8 +58,8 @@ class Watch:
     replaces_call = False
     outputs = None
 
-    def __init__(self, graph: Graph, args: list[Any], tally: Tally) -> None:
-        self._graph, self._plan, self._tally = graph, graph.plan, tally
+    def __init__(self, graph: Graph, args: list[Any], tally: Tally, losses: Losses) -> None:
+        self._graph, self._plan, self._tally, self._losses = graph, graph.plan, tally, losses
         given = dict(zip(self._plan.inputs, args, strict=False))
         # By content. A buffer that a kernel reuses in place has lost its variable by then.
         self._buffers = {name: given[name] for name in given if name in graph.last_read}
@@ -67,25 +71,30 @@ class Watch:
         self._known: dict[str, Any] | None = None
         self._checksums: list[Any] = []
         self._saved: dict[str, Any] = {}
-        self._steps_seen = 0
+        self._steps_unseen = dict(enumerate(self._plan.steps))
 
+    @called_back()
     def allocated(self, buffer: torch.Tensor) -> torch.Tensor:
-        # A device may be unable to slice a storage, or have no room for the guard zones.
-        with internals.plain_eager(), contextlib.suppress(RuntimeError):
-            return memory.guarded(buffer)
-        return buffer
+        try:
+            with internals.plain_eager():
+                return memory.guarded(buffer)
+        except RuntimeError as error:  # A card may have no room for the guard zones.
+            self._losses.add("the bounds of some buffers", error)
+            return buffer
 
+    @called_back()
     def before(self, step: int, scope: Scope) -> None:
         self._known = None
         self._carefully(self._take_inputs, self._plan.steps[step], scope)
 
+    @called_back()
     def after(self, step: int, scope: Scope) -> None:
         if not self._tally.finding:
-            for action in (self._inspect_guards, self._keep_results, self._judge):
-                self._carefully(action, self._plan.steps[step], scope)
-            self._steps_seen += 1
-            self._tally.kernel_calls += 1
-            self._tally.checked_calls += self._tally.finding is not None
+            ran = self._steps_unseen.pop(step)
+            actions = (self._inspect_guards, self._keep_results, self._judge)
+            done = [self._carefully(action, ran, scope) for action in actions]
+            is_checked = all(done) and self._known is not None and ran.is_complete
+            self._tally.count(ran, is_checked or self._tally.finding is not None)
         self._known, self._saved = None, {}
         for content in self._plan.steps[step].reads:
             if self._graph.last_read[content] == step:
@@ -94,23 +103,27 @@ class Watch:
             if self._graph.last_carried[holder] == step:
                 self._carried.pop(holder, None)
 
+    @called_back()
     def returning(self, outputs: Any, scope: Scope) -> Any:
-        if not self._tally.finding:  # Some calls may not have been found in the wrapper.
-            self._tally.kernel_calls += len(self._plan.steps) - self._steps_seen
+        # Some calls may not have been found in the wrapper.
+        for step in () if self._tally.finding else self._steps_unseen.values():
+            self._tally.count(step, checked=False)
         others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
         with internals.plain_eager():
             memory.release([tensor for _, tensor in tensors_in(outputs)], others)
         return outputs
 
-    def _carefully(self, action: Any, step: Step, scope: Scope) -> None:
-        """What cannot be evaluated lowers the coverage. It is no fault of the kernel."""
+    def _carefully(self, action: Any, step: Step, scope: Scope) -> bool:
+        """Whether it was done. What cannot be evaluated is no fault of the kernel."""
         if self._tally.finding:
-            return
+            return False
         try:
             with internals.plain_eager():
                 action(step, scope)
         except Exception as error:
-            log.info("cannot check %s: %r", step.kernel, error)
+            self._losses.add("some kernel calls", error)
+            return False
+        return True
 
     def _take_inputs(self, step: Step, scope: Scope) -> None:
         if step.kernel == self._tally.replayed:
@@ -224,7 +237,7 @@ class Watch:
         return self._evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
 
     def _evaluate(self, expression: str, scope: Scope) -> Any:
-        return eval(_compiled(expression), vars(self._graph.module), scope)
+        return eval(_compiled(expression), self._graph.names, scope)
 
     def _named_in(self, step: Step, scope: Scope) -> dict[str, Any]:
         """The variables in the step's statements, with any constants that the module holds."""
@@ -235,9 +248,9 @@ class Watch:
 
 
 def _expression(holder: Holder, variable: str) -> str:
-    """Python for the value, in the wrapper's own terms."""
+    """Python for the value. It uses none of the wrapper's helpers, which vary with the graph."""
     if holder.layout is not None:
-        variable = f"reinterpret_tensor({variable}, {holder.layout})"
+        variable = f"{variable}.as_strided({holder.layout} + {variable}.storage_offset())"
     return f"{variable} / ({holder.divisor})" if holder.divisor else variable
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import pkgutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,15 +13,18 @@ from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.runs.exported import Exported
 from pytest_inductor_accuracy.check.runs.program import compiled_by
 from pytest_inductor_accuracy.check.subject import Calls, Dimensions
+from pytest_inductor_accuracy.core.boundary import raising_own_errors
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import claims, dynamo, internals
-from pytest_inductor_accuracy.tensors.calls import split_inputs
+from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with
 from pytest_inductor_accuracy.tensors.flags import deterministic_algorithms
 from pytest_inductor_accuracy.tensors.graphs import plan_format
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 _INDUCTOR_CONFIG = "_inductor.config."
+# With these settings of Inductor, each kernel is called from Python, where it can be watched.
+WATCHABLE = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
 
 
 def resolve_backend(name: str) -> Any:
@@ -68,8 +70,7 @@ class Compiler:
     @property
     def calls_kernels_from_python(self) -> bool:
         settings = self.inductor_settings()
-        elsewhere = ("cpp_wrapper", "fx_wrapper", "triton.cudagraphs")
-        return not self._config.is_exported and not any(map(settings.get, elsewhere))
+        return not self._config.is_exported and not any(map(settings.get, WATCHABLE))
 
     @property
     def backend(self) -> Any:
@@ -95,14 +96,19 @@ class Compiler:
                 for path, value in by_path
                 if path.startswith(_INDUCTOR_CONFIG)
             },
+            **(WATCHABLE if self._options.is_twin else {}),
         }
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as patches:
             enter = patches.enter_context
+            enter(raising_own_errors())
             enter(internals.fresh_compiler(self.inductor_settings(), self._cache_tag()))
             enter(internals.patched_settings(self._options.torch_config))
+            if self._options.is_twin:
+                enter(internals.patched_settings({_INDUCTOR_CONFIG + k: False for k in WATCHABLE}))
+                enter(dynamo.overriding_options(WATCHABLE))
             enter(dynamo.quick_validation())
             if self.audit:
                 enter(self.audit.installed(self._reuses_graphs()))
@@ -141,7 +147,7 @@ class Compiler:
 
         def step(*args: Any, **kwargs: Any) -> Any:
             torch.compiler.cudagraph_mark_step_begin()
-            return compiled(*args, **kwargs)
+            return invoke_with(compiled, args, kwargs)
 
         return step
 
@@ -162,11 +168,11 @@ class Compiler:
         frozen = self.audit is not None and self.inductor_settings()["freezing"]
         return self._options.graph_cache_key is not None and not frozen
 
-    def _cache_tag(self) -> str:
+    def _cache_tag(self) -> str | None:
         """Inductor reuses a cached graph only if it was compiled under the same tag."""
         options, config = self._options, self._config
         if not self._reuses_graphs():
-            return uuid.uuid4().hex
+            return None
         config = dataclasses.replace(config, explore=False, bitwise=())
         if not self.dynamic:  # With no dimension marked, it compiles just as a static one does.
             config = dataclasses.replace(config, shape="static")
@@ -181,5 +187,4 @@ class Compiler:
         if package is None:
             package = Exported(model, inputs, self.dynamic, self._config)
             self._packages.append(package)
-        args, kwargs = split_inputs(inputs)
-        return package.run(*args, **kwargs)
+        return invoke(package.run, inputs)

@@ -26,6 +26,7 @@ from pytest_inductor_accuracy.check.runs.plan import (
 from pytest_inductor_accuracy.check.runs.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Calls, Subject
+from pytest_inductor_accuracy.core.boundary import is_our_own
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Status
 from pytest_inductor_accuracy.tensors.attributes import StateChanges
@@ -93,8 +94,10 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
     try:
         with uncompiled(), jittered(instance.model, subject.precision.compute, number, steps):
             return observe(subject, instance)
-    except Exception:
-        log.warning("the jittered run failed, so the noise stays as it is", exc_info=True)
+    except Exception as error:
+        if is_our_own(error):
+            raise
+        log.info("the jittered run failed, so the noise stays as it is", exc_info=True)
         return []
 
 
@@ -109,7 +112,9 @@ def run_once(
     try:
         with uncompiled(), watch or contextlib.nullcontext():
             return observe(subject, instance, other_seed=other_seed)
-    except Exception:
+    except Exception as error:
+        if is_our_own(error):
+            raise
         log.debug("eager refuses these calls", exc_info=True)
         return []
 
@@ -139,7 +144,7 @@ def count_operators(subject: Subject) -> int:
         with uncompiled(), EagerOperators(instance.model) as operators:
             observe(subject, instance)
     except Exception:
-        log.warning("the operators could not be counted", exc_info=True)
+        log.info("the operators could not be counted", exc_info=True)
         return 0
     return int(operators.count)
 

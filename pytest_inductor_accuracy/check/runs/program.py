@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.tensors.calls import as_given, invoke
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
@@ -38,9 +39,9 @@ def in_manners(
     usual_gradients, switched = torch.is_grad_enabled(), False
     for inputs, (training, gradients) in zip(calls, manners, strict=True):
         if training is not None:
-            model.train(training)
+            invoke(model.train, (training,))
         elif switched:
-            model.train(usual_modes[model])
+            invoke(model.train, (usual_modes[model],))
             for module, usual in usual_modes.items():
                 module.training = usual
         switched = training is not None
@@ -64,13 +65,14 @@ def call_in_turn(
         differentiates = backward is not None and torch.is_grad_enabled()
         with autocast():
             outputs = invoke(forward, inputs)
-            loss = loss_of(outputs) if loss_of and differentiates else None
+            loss = invoke(loss_of, (outputs,)) if loss_of and differentiates else None
         if backward and differentiates:
             backward(outputs, loss)
         yield outputs
         del outputs, loss  # They would otherwise hold their memory during the next call.
 
 
+@hands_over
 def run_program(
     program: Callable[..., Any], model: Any, calls: Iterable[Any]
 ) -> Generator[Any, None, None]:
@@ -85,7 +87,7 @@ def run_program(
 
 def compiled_by(own: Callable[[Any], Any], model: torch.nn.Module) -> Any:
     """What to call, after a workload's own `compile` function has had the model."""
-    compiled = own(as_given(model))
+    compiled = invoke(own, (as_given(model),))
     return model if compiled is None else compiled
 
 
@@ -102,6 +104,7 @@ def stand_in(
     if forward is model and autocast is None:
         return as_given(model)
 
+    @hands_over
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self is not twin:  # Another model, which the program has made of the same class.
             return kind.__call__(self, *args, **kwargs)
@@ -137,11 +140,17 @@ def _sharing_attributes(kind: type, other: Any) -> Any:
 def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
     """From the loss, or without one from all outputs."""
     if loss is not None:
-        loss.backward()
+        _backward_from(loss)
         return
     roots = {n: t.values() if t.is_nested else t for n, t in tensors_in(outputs) if t.requires_grad}
     if roots:
-        torch.autograd.backward(list(roots.values()), [direction(*root) for root in roots.items()])
+        directions = [direction(*root) for root in roots.items()]
+        invoke(torch.autograd.backward, (list(roots.values()), directions))
+
+
+@hands_over
+def _backward_from(loss: torch.Tensor) -> None:
+    loss.backward()
 
 
 def direction(name: str, output: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pytest_inductor_accuracy.tensors.calls import invoke_with
 from pytest_inductor_accuracy.tensors.devices import Device
 from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
@@ -65,7 +66,7 @@ class DrawRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = self._device.random_state() if _may_draw(func) else None
-        result = func(*args, **(kwargs or {}))
+        result = invoke_with(func, args, kwargs or {})
         if before is None:
             return result
         operator = func.overloadpacket

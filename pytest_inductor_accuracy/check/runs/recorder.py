@@ -90,14 +90,15 @@ class _Recorder:
         return inputs
 
     def backward(self, outputs: Any, loss: torch.Tensor | None) -> None:
+        self._subject.device.synchronize()
         # The outputs are copied first, because a backward pass may overwrite them.
         self._outputs = self._copy(Kind.OUTPUT, outputs, "output")
         backpropagate(outputs, loss)
 
     def record(self, outputs: Any) -> Snapshot:
+        self._subject.device.synchronize()
         leaves = self._outputs or self._copy(Kind.OUTPUT, outputs, "output")
         leaves |= self._gradients()
-        self._subject.device.synchronize()
         self._state = self._watcher.leaves()
         before, after = self._before, self._state | self._copy(Kind.INPUT, self._inputs, "inputs")
         mutated = frozenset(n for n in before if n in after and not same_leaf(before[n], after[n]))

@@ -77,7 +77,7 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
             # A full card leaves the host to try. A full host leaves nothing.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
                 raise
-            log.warning("no %s reference", name, exc_info=True)
+            log.info("no %s reference", name, exc_info=True)
             if attempt.dtype is not None:
                 raised = f"the fp64 run raised {describe_error(error)}"
                 note = note or (str(error) if isinstance(error, BadWorkload) else raised)

@@ -7,10 +7,11 @@ import torch
 
 from pytest_inductor_accuracy.check.runs.program import call_in_turn
 from pytest_inductor_accuracy.check.subject import Instance, Subject
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.devices import device_type
 from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.patches import private
 from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 # The upstream harness runs each step twice, and keeps the results of the second.
@@ -62,6 +63,7 @@ def _autocast(subject: Subject) -> Callable[[], torch.autocast]:
 def _inference_step(subject: Subject) -> Step:
     autocast = _autocast(subject)
 
+    @hands_over
     def step(model: torch.nn.Module, inputs: Inputs, last: bool) -> Any:
         with autocast():
             return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
@@ -71,11 +73,14 @@ def _inference_step(subject: Subject) -> Step:
 
 def _training_step(subject: Subject, rules: UpstreamRules, instance: Instance) -> Step:
     autocast, divisor = _autocast(subject), rules.loss_divisor
-    loss_of = instance.loss or internals.reduce_to_scalar_loss
+    loss_of = instance.loss or private("torch._dynamo.testing", "reduce_to_scalar_loss")
+    clone_inputs = private("torch._dynamo.utils", "clone_inputs")
+    collect_results = private("torch._dynamo.testing", "collect_results")
     optimizer = _optimizer(rules, instance.model) if _optimizes(subject, rules) else None
 
+    @hands_over
     def step(model: torch.nn.Module, inputs: Inputs, last: bool) -> Any:
-        own = internals.clone_inputs(inputs)
+        own = clone_inputs(inputs)
         (optimizer or model).zero_grad(True)
         with autocast():
             loss = loss_of(model(**own) if isinstance(own, Mapping) else model(*own))
@@ -84,11 +89,12 @@ def _training_step(subject: Subject, rules: UpstreamRules, instance: Instance) -
         loss.backward()
         if optimizer is not None:
             optimizer.step()
-        return internals.collect_results(model, None, loss, own) if last else None
+        return collect_results(model, None, loss, own) if last else None
 
     return step
 
 
+@hands_over
 def _optimizer(rules: UpstreamRules, model: torch.nn.Module) -> torch.optim.Optimizer:
     weights = list(model.parameters())
     if rules.optimizer == "adam":

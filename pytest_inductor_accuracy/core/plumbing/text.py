@@ -1,6 +1,8 @@
-"""Makes text from a model or a user safe to print: short, with no control codes or CI commands."""
+"""Makes text from a model or a user safe to print: short, with no secrets or control codes."""
 
 import re
+
+from pytest_inductor_accuracy.core.plumbing.credentials import hide
 
 # GitHub Actions and Azure Pipelines treat these patterns in a job's output as commands.
 _CI_COMMAND_AT_LINE_START = re.compile(r"^([ \t]*)(?=::)", re.MULTILINE)
@@ -9,7 +11,8 @@ _CI_COMMAND_ANYWHERE = re.compile(r"##(?=(?:vso)?\[)")
 
 def clip(text: str, limit: int) -> str:
     """Cut out the middle, because an error starts with its type and a log ends with the failure."""
-    if len(text) <= limit:
+    # Half of a credential could no longer be recognised.
+    if len(text) <= limit or len(text := hide(text)) <= limit:
         return text
     half = limit // 2
     return f"{text[:half]} [{len(text) - 2 * half} characters left out] {text[-half:]}"
@@ -26,5 +29,5 @@ def one_line(text: str) -> str:
 
 
 def for_terminal(text: str) -> str:
-    text = _CI_COMMAND_AT_LINE_START.sub(r"\1\\", printable(text))
+    text = _CI_COMMAND_AT_LINE_START.sub(r"\1\\", printable(hide(text)))
     return _CI_COMMAND_ANYWHERE.sub(r"#\\#", text)

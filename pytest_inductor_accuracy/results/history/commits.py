@@ -8,7 +8,11 @@ from pytest_inductor_accuracy.results.history.nights import Sighting
 from pytest_inductor_accuracy.results.history.timeline import changed_sources
 
 _TORCH_KEYS = ("torch", "torch_commit")
-_BUILD = 'python setup.py develop || exit 125; cd "${PROJECT:-$HOME}" &&'
+_BUILD = (
+    "git submodule sync && git submodule update --init --recursive"
+    " && python -m pip install --no-build-isolation -e . || exit 125;"
+    ' cd "${PROJECT:-$HOME}" &&'
+)
 _ASSIGNMENT = re.compile(r"\w+=")
 
 
@@ -47,8 +51,7 @@ def bisect_commands(cell_id: str, good: Sighting, bad: Sighting, is_flaky: bool)
     if (revisions := _revisions(good, bad)) is None:
         return None
     variables, arguments = _split_rerun_command(bad.repro) or ([], [cell_id])
-    # `inductor-accuracy bisect` skips every commit for a failure that is not the compiled run's.
-    program = ["inductor-accuracy", "bisect"] if bad.status.blames_compiler else ["pytest"]
+    program = ["inductor-accuracy", "bisect", *["--any-failure"] * (not bad.status.blames_compiler)]
     words = [*["env"] * bool(variables), *variables, *program, *arguments]
     check = shlex.join(words)
     if is_flaky:  # One pass would say little.

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.causes import AND_THE_LIKE
 from pytest_inductor_accuracy.results.findings import plural
 from pytest_inductor_accuracy.results.history import commits
@@ -10,11 +11,22 @@ from pytest_inductor_accuracy.results.history.nights import Night, Sighting
 from pytest_inductor_accuracy.results.history.timeline import Episode, Kind, Timeline
 
 SECTIONS = (
-    *("broke, and still failing", "flaky", "error grew", "without a verdict"),
+    *(
+        "broke, and still failing",
+        "flaky",
+        "error grew",
+        "kernel coverage fell",
+        "without a verdict",
+    ),
     *("past failures", "failing since first checked"),
 )
-_BROKE, _FLAKY, _GREW, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
-_SECTION_OF = {Kind.FLAKY: _FLAKY, Kind.GROWTH: _GREW, Kind.NO_VERDICT: _NO_VERDICT}
+_BROKE, _FLAKY, _GREW, _FELL, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
+_SECTION_OF = {
+    Kind.FLAKY: _FLAKY,
+    Kind.GROWTH: _GREW,
+    Kind.LOST_COVERAGE: _FELL,
+    Kind.NO_VERDICT: _NO_VERDICT,
+}
 _MOST_CHANGES = 20
 _MOST_ENDINGS = 5
 
@@ -73,6 +85,9 @@ class Entry:
         latest = timeline.sightings[example.last] or timeline.sightings[example.before or 0]
         commands = [("show it again", latest.repro if latest else None)]
         breakage = self._breakage()
+        # Checking that was lost makes no commit bad.
+        if breakage and timeline.verdicts[breakage[1]].status is Status.UNCHECKED:
+            breakage = None
         if (sides := _sides(example)) and breakage != (example.before, example.first):
             commands.append(("list the commits of that night", commits.log_command(*sides)))
         if breakage:

@@ -15,7 +15,7 @@ from pytest_inductor_accuracy.core.plumbing.text import clip
 from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
 from pytest_inductor_accuracy.core.result import FLAKY, Status
 from pytest_inductor_accuracy.core.signatures import without_particulars
-from pytest_inductor_accuracy.results.baseline import conditions_of
+from pytest_inductor_accuracy.results.baseline import conditions_of, coverage_of
 from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause, stage_at_fault
 from pytest_inductor_accuracy.results.findings import LOST, moment, plural
 from pytest_inductor_accuracy.results.folder import moved_aside
@@ -54,6 +54,7 @@ class Sighting(NamedTuple):
     conditions: Pairs = ()
     sources: Pairs = ()
     repro: str = ""
+    coverage: float | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class _Reader:
             self._conditions(record),
             self._pairs(result.sources),
             self._once(record.repro),
+            self._once(coverage_of(result)),
         )
 
     def _conditions(self, record: Record) -> Pairs:

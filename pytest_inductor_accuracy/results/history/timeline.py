@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.baseline import Growth, has_grown
+from pytest_inductor_accuracy.core.result import Status, as_percent
+from pytest_inductor_accuracy.results.baseline import FELL, Growth, has_fallen, has_grown
 from pytest_inductor_accuracy.results.history.nights import Night, Sighting, Trouble
 
 # A cell flickers if it goes back to an earlier state within this many nights.
@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     FAILURE = enum.auto()
     FLAKY = enum.auto()
     GROWTH = enum.auto()
+    LOST_COVERAGE = enum.auto()
     NO_VERDICT = enum.auto()
 
 
@@ -96,7 +97,12 @@ class Timeline:
         return max(turns, default=None)
 
     def episodes(self) -> list[Episode]:
-        return [*self._failures(), *self._growth(), *self._lack_of_verdict()]
+        return [
+            *self._failures(),
+            *self._growth(),
+            *self._lost_coverage(),
+            *self._lack_of_verdict(),
+        ]
 
     def _fails_on(self, night: int) -> bool:
         return self.verdicts[night].trouble is not None
@@ -184,6 +190,20 @@ class Timeline:
             trouble = Trouble("", f"passes, but its error grew from {lowest:.2g} to {now:.2g}")
             factor = Growth(self.cell_id, lowest, now).factor
             yield Episode(self, Kind.GROWTH, trouble, low[-1], high[0], high[-1], growth=factor)
+
+    def _lost_coverage(self) -> Iterator[Episode]:
+        """It is held against the highest so far. A cell that became `unchecked` is a failure."""
+        shares = {
+            n: seen.coverage for n, seen in self.verdicts.items() if seen.coverage is not None
+        }
+        if not shares or self._streaks[-1].causes:
+            return
+        highest = max(shares.values())
+        last_high = max(night for night, share in shares.items() if not has_fallen(highest, share))
+        if low := [night for night in shares if night > last_high]:
+            fall = f"from {as_percent(highest)} to {as_percent(shares[low[-1]])}"
+            trouble = Trouble(FELL, f"passes, but its kernel coverage fell {fall}")
+            yield Episode(self, Kind.LOST_COVERAGE, trouble, last_high, low[0], low[-1])
 
     def _lack_of_verdict(self) -> Iterator[Episode]:
         latest, before = len(self.sightings) - 1, max(self.verdicts, default=None)

@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.core.workload import Workload
 from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
 from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
 from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
-from pytest_inductor_accuracy.tensors.internals import reduce_to_scalar_loss
+from pytest_inductor_accuracy.tensors.patches import private
 
 SMALL_SIDE = 96
 _SMALL_BATCH = 4
@@ -31,7 +31,7 @@ def image_workload(
         prune_repeats(model, (torch.zeros(1, *size),))
     batches = batch_sizes(config, min(recipe.batch, _SMALL_BATCH) if small else recipe.batch)
     if config.protocol == "upstream":
-        return Workload(model, (upstream_images((batches[0], *size)),), loss=_mean_of_first)
+        return Workload(model, (upstream_images((batches[0], *size)),), loss=_mean_of_first())
     silence_dropout(model)
     if not config.pretrained:
         give_signal(model, (varied_images(_CALIBRATION_BATCH, size),))
@@ -50,5 +50,6 @@ def varied_images(batch: int, size: tuple[int, ...]) -> torch.Tensor:
     return images / 2
 
 
-def _mean_of_first(outputs: Any) -> Any:
-    return reduce_to_scalar_loss(outputs[0] if isinstance(outputs, tuple) else outputs)
+def _mean_of_first() -> Callable[[Any], Any]:
+    reduce = private("torch._dynamo.testing", "reduce_to_scalar_loss")
+    return lambda outputs: reduce(outputs[0] if isinstance(outputs, tuple) else outputs)

@@ -5,7 +5,7 @@ import torch
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, tensors_of
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
@@ -44,5 +44,7 @@ def convert_in_place(
             f"and check it with the dtype {AS_GIVEN}"
         ) from error
     for tensor in pending():
-        if not is_wrapper(tensor):
+        if tensor.is_neg() or tensor.is_conj():  # `to` would apply the sign that it has put off.
+            tensor.data = Copier(dtype, device).copy(tensor.data)
+        elif not is_wrapper(tensor):
             tensor.data = tensor.data.to(*form(tensor))

@@ -10,6 +10,7 @@ import torch
 
 from pytest_inductor_accuracy.tensors import dynamo
 from pytest_inductor_accuracy.tensors.copies.closures import Rebinder
+from pytest_inductor_accuracy.tensors.internals import set_lazy_signs
 from pytest_inductor_accuracy.tensors.leaves import attribute_state, children_of, tensors_in
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts, rewrapped
@@ -108,8 +109,12 @@ class Copier:
         if _is_freed(tensor):
             raise NotImplementedError("a tensor's memory has been freed")
         tensor = tensor.detach()
-        if not has_plain_storage(tensor) or tensor.is_conj() or tensor.is_neg():
+        if not has_plain_storage(tensor):
             return _copy_as(tensor, device, dtype)
+        if tensor.is_conj() or tensor.is_neg():
+            # The memory is copied as it is, since a kernel that ignores the flags reads just that.
+            signs = tensor.is_conj(), tensor.is_neg()
+            return set_lazy_signs(self._convert(set_lazy_signs(tensor, False, False)), *signs)
         storage = tensor.untyped_storage()
         key = (storage.data_ptr(), tensor.dtype)
         if key not in self._storages:
@@ -190,9 +195,9 @@ def dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         data = data.as_subclass(type(original))
     dressed = data.requires_grad_(original.requires_grad)
     # Attributes carry the user's own mark_dynamic() calls, and libraries' flags. Those that `data`
-    # has already are a wrapper's contents.
+    # has already are a wrapper's contents, and a capsule is where torch caches a wrapper's sizes.
     for name, value in vars(original).items():
-        if name not in vars(dressed):
+        if name not in vars(dressed) and not name.endswith(("_capsule", "_capsule_len")):
             vars(dressed)[name] = copy.copy(value)
     return dressed
 

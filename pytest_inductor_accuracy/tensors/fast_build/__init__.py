@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from pytest_inductor_accuracy.core.errors import Misfit
+
 
 def use_fast_build(on_use: Callable[[], None]) -> list[str]:
     """Patch Inductor for the rest of this process's life.
@@ -22,6 +24,6 @@ def use_fast_build(on_use: Callable[[], None]) -> list[str]:
 
         kernel_units.build_kernels_in_units(on_use, fall_back)
         wrapper.build_wrappers_at_o1(on_use, fall_back)
-    except (ImportError, AttributeError) as error:
-        fall_back(f"the fast one does not fit this torch: {error}")
+    except (ImportError, Misfit) as error:
+        fall_back(f"the fast one does not fit this torch: {error.__cause__ or error}")
     return notes

@@ -8,7 +8,6 @@ later graph finds it there, whichever kernels it was built with.
 """
 
 import contextlib
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -20,11 +19,13 @@ from typing import Any
 from torch._inductor import async_compile, codecache, exc
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.tensors.fast_build.unit_source import (
     KernelSource,
     split_into_units,
     unit_source,
 )
+from pytest_inductor_accuracy.tensors.patches import Original, Patch
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class _HeldKernel:
     code: str
     build_alone: Callable[[], Any]
 
+    @hands_over
     def __call__(self, *args: Any) -> Any:
         """Hand-written code may call a kernel that it never passed to `wait`."""
         built = self.build_alone()
@@ -53,32 +55,32 @@ class _HeldKernel:
 
 def build_kernels_in_units(on_use: Callable[[], None], fall_back: Callable[[str], None]) -> None:
     """A kernel that cannot be put in a unit is left to Inductor, so any error is Inductor's own."""
-    compiler: Any = async_compile.AsyncCompile
-    build_alone, wait = compiler.cpp_pybinding, compiler.wait
+    has_failed = False
 
-    @functools.wraps(build_alone)
-    def hold_back(instance: Any, *args: Any, **kwargs: Any) -> Any:
-        alone = functools.partial(build_alone, instance, *args, **kwargs)
-        if kwargs or len(args) != 2:
+    def hold_back(build_alone: Original, compiler: Any, argtypes: list[str], code: str) -> Any:
+        given = build_alone.given
+        if given.kwargs or given.args != (compiler, argtypes, code):
             fall_back("this torch passes further arguments with a kernel")
-            return alone()
-        return _HeldKernel(args[0], args[1], alone)
+            return build_alone()
+        return build_alone() if has_failed else _HeldKernel(argtypes, code, build_alone)
 
-    @functools.wraps(wait)
-    def build_and_wait(instance: Any, scope: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def build_and_wait(wait: Original, compiler: Any, scope: dict[str, Any]) -> Any:
+        nonlocal has_failed
         held = {name: value for name, value in scope.items() if type(value) is _HeldKernel}
         built = {}
         try:
             built = _build(list(held.values()), on_use) if held else {}
         except Exception as error:
-            log.info("cannot build kernels in units", exc_info=True)
+            log.debug("cannot build kernels in units", exc_info=True)
             fall_back(_explain(error))
-            compiler.cpp_pybinding = build_alone  # The next graph would fail in the same way.
+            has_failed = True  # The next graph would fail in the same way.
         for name, kernel in held.items():
             scope[name] = built.get(kernel) or kernel.build_alone()
-        return wait(instance, scope, *args, **kwargs)
+        return wait()
 
-    compiler.cpp_pybinding, compiler.wait = hold_back, build_and_wait
+    Patch.BUILD_KERNEL.original()  # Neither is patched unless both are there.
+    Patch.AWAIT_KERNELS.hook_for_good(build_and_wait)
+    Patch.BUILD_KERNEL.hook_for_good(hold_back)
 
 
 def _explain(error: Exception) -> str:

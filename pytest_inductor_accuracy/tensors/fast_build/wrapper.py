@@ -5,12 +5,11 @@ g++'s time for it at -O3 grows much faster than its length. Inductor itself buil
 -O1 for a GPU and for AOTInductor, and it is given that level here. The kernels stay at -O3.
 """
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
 
-from torch._inductor import codecache
+from pytest_inductor_accuracy.tensors.patches import Original, Patch
 
 _ENTRY_FUNCTION = re.compile(r"^(?=void inductor_entry_impl\()", re.MULTILINE)
 # Only g++ has this attribute, and a debugging build is to stay unoptimised.
@@ -22,13 +21,8 @@ __attribute__((optimize("O1")))
 
 
 def build_wrappers_at_o1(on_use: Callable[[], None], fall_back: Callable[[str], None]) -> None:
-    cache: Any = codecache.CppWrapperCodeCache
-    load = cache.load_async.__func__
-    signature = inspect.signature(load)
-
-    def load_at_o1(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
+    def load_at_o1(load: Original) -> Any:
+        given = load.given.arguments
         # When the kernels come apart from the wrapper, Inductor already builds the wrapper at -O1.
         if given.get("device_type", "cpu") == "cpu" and not given.get("optimized_code"):
             code, found = _ENTRY_FUNCTION.subn(_AT_O1, given.get("main_code", ""))
@@ -37,6 +31,6 @@ def build_wrappers_at_o1(on_use: Callable[[], None], fall_back: Callable[[str], 
                 given["main_code"] = code
             else:
                 fall_back("this torch's C++ wrapper has an unknown form")
-        return load(*call.args, **call.kwargs)
+        return load()
 
-    cache.load_async = classmethod(load_at_o1)
+    Patch.BUILD_WRAPPER.hook_for_good(load_at_o1)

@@ -2,180 +2,159 @@
 
 import contextlib
 import copy
-import functools
-import logging
 import pickle
 import uuid
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
-from unittest import mock
+from typing import Any, Protocol
 
 from torch import fx
-from torch._dynamo.output_graph import OutputGraph
-from torch._inductor import codecache, config, pattern_matcher, scheduler
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor import codecache, config
 from torch._inductor.graph import GraphLowering
-from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.virtualized import V
 
 from pytest_inductor_accuracy.tensors.graphs import plain_graph
 from pytest_inductor_accuracy.tensors.graphs.plan import Plan
 from pytest_inductor_accuracy.tensors.graphs.recording import Recording
-
-log = logging.getLogger(__name__)
+from pytest_inductor_accuracy.tensors.patches import Hook, Original, Patch, misfit
 
 # The attributes that hold our own data on Inductor's objects.
 _RECORDING = "accuracy_recording"
 _PLAN = "accuracy_plan"
 
-# Gets a wrapper's module and its plan, or None if no plan could be made. The module is None if the
-# graph's own options, given to torch.compile, keep its kernels from being watched.
-OnLoad = Callable[[ModuleType | None, Plan | None], None]
-# Gets the graph that Dynamo captured, and a function that compiles it. Returns what Dynamo calls.
-OnCapture = Callable[[fx.GraphModule, Callable[[], Any]], Any]
+
+class Listener(Protocol):
+    """Is told of the graphs that Inductor compiles, or takes from its cache."""
+
+    def graph_loaded(self, module: ModuleType, plan: Plan | None) -> None:
+        """Gets a wrapper's module and its plan, or None if no plan could be made."""
+
+    def graph_hidden(self) -> None:
+        """A graph's own options, given to torch.compile, keep its kernels from being watched."""
+
+    def graph_captured(self, graph: fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
+
+    def cannot_check(self, what: str, error: Exception) -> None:
+        """The compilation goes on, but something stays unchecked."""
 
 
 @contextlib.contextmanager
-def planning_graphs(on_load: OnLoad, on_capture: OnCapture, cached: bool) -> Iterator[None]:
+def planning_graphs(listener: Listener, cached: bool) -> Iterator[None]:
     """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
-    # Even within one run, Inductor takes a graph that it has seen before from its cache.
-    plans: dict[str | None, Plan | None] = {}
-
-    def load(compiled: Any) -> None:
-        replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
-        if config.cpp_wrapper or config.fx_wrapper or replayed:
-            on_load(None, None)
-            return
-        name, stored = getattr(compiled, _PLAN, (None, None))
-        plan = plans.get(name)
-        if plan is None and stored:
-            with _harmless():
-                plan = pickle.loads(stored)
-        modules = reversed(codecache.PyCodeCache.modules)
-        if module := next((each for each in modules if each.key == compiled.cache_key), None):
-            on_load(module, plan)
-
-    def create(original: Any, compiled: Any, *args: Any, **kwargs: Any) -> None:
-        original(compiled, *args, **kwargs)
-        graph = next(each for each in (*args, *kwargs.values()) if isinstance(each, GraphLowering))
-        recording = vars(graph).pop(_RECORDING, None)
-        name, stored = uuid.uuid4().hex, None
-        plans[name] = recording and recording.plan
-        if cached:
-            # As bytes, it does not keep a process without this package from loading the graph.
-            with _harmless():
-                stored = pickle.dumps(plans[name])
-        setattr(compiled, _PLAN, (name, stored))
-        load(compiled)
-
-    def restore(original: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        path = original(compiled, *args, **kwargs)
-        load(compiled)
-        return path
-
-    def capture(original: Any, output: Any, module: fx.GraphModule, *args: Any) -> Any:
-        compile_graph, captured = functools.partial(original, output, module, *args), None
-        with _harmless():  # It is copied, since Inductor's first passes change it in place.
-            captured = fx.GraphModule(module, copy.deepcopy(module.graph))
-        return compile_graph() if captured is None else on_capture(captured, compile_graph)
-
     with contextlib.ExitStack() as patches:
-        for owner, name, hook in (
-            (OutputGraph, "call_user_compiler", capture),
-            (pattern_matcher.LoweringPatternEntry, "apply", _apply_pattern),
-            (GraphLowering, "run", _run),
-            (GraphLowering, "run_node", _run_node),
-            (GraphLowering, "codegen", _codegen),
-            (scheduler.BaseSchedulerNode, "mark_run", _mark_run),
-            (scheduler.Scheduler, "codegen_extern_call", _call_external),
-            (PythonWrapperCodegen, "generate_kernel_call", _call_generated),
-            (CompiledFxGraph, "__init__", create),
-            (CompiledFxGraph, "after_deserialization", restore),
-        ):
-            patches.enter_context(mock.patch.object(owner, name, _method(hook, owner, name)))
+        for patch, hook in _Hooks(listener, cached).by_patch().items():
+            patches.enter_context(patch.hooked_by(hook))
         yield
 
 
-def _method(hook: Callable[..., Any], owner: type, name: str) -> Callable[..., Any]:
-    original = getattr(owner, name)
-    return functools.wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs))
+class _Hooks:
+    def __init__(self, listener: Listener, cached: bool) -> None:
+        self._listener = listener
+        self._cached = cached
+        # Even within one run, Inductor takes a graph that it has seen before from its cache.
+        self._plans: dict[str | None, Plan | None] = {}
 
+    def by_patch(self) -> dict[Patch, Hook]:
+        """In the order in which a compilation reaches them."""
+        return {
+            Patch.COMPILE_GRAPH: self._compile_graph,
+            Patch.APPLY_PATTERN: self._apply_pattern,
+            Patch.LOWER_GRAPH: self._lower_graph,
+            Patch.LOWER_NODE: self._lower_node,
+            Patch.GENERATE_CODE: self._generate_code,
+            Patch.CALL_EXTERNAL: self._call_external,
+            Patch.SCHEDULE_NODE: self._schedule_node,
+            Patch.FREE_BUFFERS: self._free_buffers,
+            Patch.CALL_GENERATED: self._call_generated,
+            Patch.CREATE_GRAPH: self._create_graph,
+            Patch.RESTORE_GRAPH: self._restore_graph,
+        }
 
-@contextlib.contextmanager
-def _harmless() -> Iterator[None]:
-    """An error of ours must not fail the compilation. It only leaves something unchecked."""
-    try:
-        yield
-    except Exception:
-        log.warning("cannot plan the check of a graph", exc_info=True)
+    def _compile_graph(self, original: Original, output: Any, module: fx.GraphModule) -> Any:
+        try:  # It is copied, since Inductor's first passes change it in place.
+            captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+        except Exception as error:
+            self._listener.cannot_check("the rewrites of a graph", error)
+        else:
+            return self._listener.graph_captured(captured, original)
+        return original()
 
-
-def _tell(graph: Any, event: Callable[..., None], *args: Any) -> None:
-    """An error ends the recording, and so leaves the graph without a plan."""
-    if recording := getattr(graph, "__dict__", {}).get(_RECORDING):
-        with _harmless():
-            event(recording, *args)
-            return
-        delattr(graph, _RECORDING)
-
-
-def _apply_pattern(original: Any, entry: Any, match: Any, *args: Any) -> None:
-    with _harmless():
+    def _apply_pattern(self, original: Original, entry: Any, match: Any) -> Any:
         plain_graph.remember(match)
-    original(entry, match, *args)
+        return original()
 
-
-def _run(original: Any, graph: Any, *args: Any) -> Any:
-    # The subclass is for the branches of control flow, which have no wrapper of their own.
-    with _harmless():
+    def _lower_graph(self, original: Original, graph: Any) -> Any:
+        # The subclass is for the branches of control flow, which have no wrapper of their own.
         if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
             setattr(graph, _RECORDING, Recording(graph))
-    return original(graph, *args)
+        return original()
 
+    def _lower_node(self, original: Original, graph: Any, node: fx.Node) -> Any:
+        lowered = original()
+        self._tell(graph, Recording.node_lowered, node, lowered)
+        return lowered
 
-def _run_node(original: Any, graph: Any, node: fx.Node) -> Any:
-    lowered = original(graph, node)
-    _tell(graph, Recording.node_lowered, node, lowered)
-    return lowered
+    def _generate_code(self, original: Original, graph: Any) -> Any:
+        self._tell(graph, Recording.scheduling_starts)
+        generated = original()
+        wrapper = generated[0]
+        self._tell(graph, Recording.wrapper_written, wrapper)
+        if hasattr(wrapper, "line_map"):
+            Recording.remove_marks(wrapper)
+        return generated
 
+    def _call_external(self, original: Original, scheduler: Any, node: Any) -> Any:
+        self._tell(V.graph, Recording.external_comes, node)
+        return original()
 
-def _codegen(original: Any, graph: Any) -> Any:
-    _tell(graph, Recording.scheduling_starts)
-    wrapper, kernels = original(graph)
-    _tell(graph, Recording.wrapper_written, wrapper)
-    if hasattr(wrapper, "line_map"):
-        Recording.remove_marks(wrapper)
-    return wrapper, kernels
+    def _schedule_node(self, original: Original, node: Any) -> Any:
+        scheduled = original()
+        self._tell(V.graph, Recording.node_scheduled, node)
+        return scheduled
 
+    def _free_buffers(self, original: Original) -> Any:
+        self._tell(V.graph, Recording.freeing_starts)
+        return original()
 
-def _mark_run(original: Any, node: Any) -> None:
-    original(node)
-    _tell(V.graph, Recording.node_scheduled, node)
+    def _call_generated(self, original: Original, wrapper: Any, name: str, arguments: Any) -> Any:
+        self._tell(V.graph, Recording.call_starts, name, arguments)
+        written = original()
+        self._tell(V.graph, Recording.call_ends)
+        return written
 
+    def _create_graph(self, original: Original, compiled: Any, function: Any, graph: Any) -> None:
+        original()
+        recording = vars(graph).pop(_RECORDING, None)
+        name = uuid.uuid4().hex
+        plan = self._plans[name] = recording and recording.plan
+        # As bytes, it does not keep a process without this package from loading the graph.
+        setattr(compiled, _PLAN, (name, pickle.dumps(plan) if self._cached else None))
+        self._load(compiled)
 
-def _call_external(original: Any, owner: Any, node: Any) -> None:
-    """The call lies between `mark_run`, which allocates, and `free_buffers`. Both run once."""
-    kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
+    def _restore_graph(self, original: Original, compiled: Any) -> Any:
+        path = original()
+        self._load(compiled)
+        return path
 
-    def mark_run() -> None:
-        del node.mark_run
-        node.mark_run()
-        _tell(V.graph, Recording.call_starts, kernel, None)
+    def _load(self, compiled: Any) -> None:
+        replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
+        if config.cpp_wrapper or config.fx_wrapper or replayed:
+            self._listener.graph_hidden()
+            return
+        name, stored = getattr(compiled, _PLAN, (None, None))
+        plan = self._plans.get(name) or (pickle.loads(stored) if stored else None)
+        modules = reversed(codecache.PyCodeCache.modules)
+        module = next((each for each in modules if each.key == compiled.cache_key), None)
+        if module is None:
+            raise misfit("the module of a compiled graph is not in PyCodeCache.modules")
+        self._listener.graph_loaded(module, plan)
 
-    def free_buffers() -> None:
-        del owner.free_buffers
-        _tell(V.graph, Recording.call_ends)
-        owner.free_buffers()
-
-    node.mark_run, owner.free_buffers = mark_run, free_buffers
-    original(owner, node)
-
-
-def _call_generated(
-    original: Any, wrapper: Any, kernel_name: str, call_args: Any, *args: Any, **kwargs: Any
-) -> Any:
-    _tell(V.graph, Recording.call_starts, kernel_name, call_args)
-    result = original(wrapper, kernel_name, call_args, *args, **kwargs)
-    _tell(V.graph, Recording.call_ends)
-    return result
+    def _tell(self, graph: Any, event: Callable[..., None], *args: Any) -> None:
+        """An error ends the recording, and so leaves the graph without a plan."""
+        if recording := getattr(graph, "__dict__", {}).get(_RECORDING):
+            try:
+                event(recording, *args)
+            except Exception as error:
+                delattr(graph, _RECORDING)
+                self._listener.cannot_check("the kernels of a graph", error)

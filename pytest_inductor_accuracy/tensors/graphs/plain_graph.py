@@ -9,6 +9,9 @@ import operator
 from typing import Any
 
 from torch import fx
+from torch._inductor.pattern_matcher import Match
+
+from pytest_inductor_accuracy.tensors.patches import misfit
 
 _DEFINITION = "accuracy_definition"
 
@@ -38,7 +41,10 @@ class PlainGraph:
         """A graph that computes the node, and the nodes that its placeholders stand for."""
         definition, given = None, nodes_in((node.args, node.kwargs))
         if isinstance(node.target, functools.partial) and node.target.args:
-            definition = getattr(node.target.args[0], _DEFINITION, None)
+            match = node.target.args[0]
+            if isinstance(match, Match) and not hasattr(match, _DEFINITION):
+                raise misfit("Inductor fused a pattern without calling our hook")
+            definition = getattr(match, _DEFINITION, None)
         elif getattr(node.target, "__name__", None) == "control_deps":
             body, *given = nodes_in(node.args[1:])
             definition = operator.attrgetter(str(body.target))(self._module).graph

@@ -15,6 +15,7 @@ from pytest_inductor_accuracy.tensors.graphs.plain_graph import PlainGraph
 from pytest_inductor_accuracy.tensors.graphs.plan import WITHOUT_BIAS, Holder, Plan, Role, Step
 from pytest_inductor_accuracy.tensors.graphs.planning import Planner
 from pytest_inductor_accuracy.tensors.graphs.translation import Translation
+from pytest_inductor_accuracy.tensors.graphs.wrapper import unplanned_steps
 
 
 @dataclass(eq=False)
@@ -41,6 +42,8 @@ class Recording:
         self._unclaimed: dict[Any, None] = {}
         self._calls: list[_Call] = []
         self._depth = 0
+        # The scheduler's node of an external kernel, while its call is being written.
+        self._external: Any = None
 
     def node_lowered(self, node: fx.Node, lowered: Any) -> None:
         if node.graph is not self._graph.module.graph:  # A lowering may have a graph of its own.
@@ -56,9 +59,21 @@ class Recording:
     def scheduling_starts(self) -> None:
         self._holders.settle()
 
+    def external_comes(self, node: Any) -> None:
+        """Its call lies between `node_scheduled`, after the allocations, and `freeing_starts`."""
+        self._external = node
+
     def node_scheduled(self, node: Any) -> None:
         if not isinstance(node.node, ir.NopKernel):
             self._unclaimed[node] = None
+        if node is self._external:
+            kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
+            self.call_starts(kernel, None)
+
+    def freeing_starts(self) -> None:
+        if self._external is not None:
+            self._external = None
+            self.call_ends()
 
     def call_starts(self, kernel: str, arguments: Iterable[Any] | None) -> None:
         """`arguments` is None for an external kernel."""
@@ -87,13 +102,14 @@ class Recording:
             if isinstance(call, _Call):
                 stripped = map(str.strip, lines[starts.setdefault(call, number) - 1 : number - 1])
                 call.statements = tuple(line for line in stripped if line and line[0] != "#")
-        self.plan = self._make_plan()
+        known = {statement for call in self._calls for statement in call.statements}
+        self.plan = self._make_plan(unplanned_steps(wrapper.value, known))
 
     @staticmethod
     def remove_marks(wrapper: Any) -> None:
         wrapper.line_map = [entry for entry in wrapper.line_map if type(entry[1]) is not _Call]
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self, unplanned: Sequence[Step]) -> Plan:
         operations = self._translation.operations
         steps = self._bare_steps()
         given = [
@@ -114,7 +130,7 @@ class Recording:
             operations,
             self._translation.outputs,
             self._translation.updates,
-            tuple(map(planner.complete, steps)),
+            (*map(planner.complete, steps), *unplanned),
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
         )

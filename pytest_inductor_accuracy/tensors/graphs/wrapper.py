@@ -8,7 +8,7 @@ import ast
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Protocol
@@ -21,7 +21,10 @@ from pytest_inductor_accuracy.tensors.graphs.plan import Step
 # The wrapper's local variables.
 Scope = dict[str, Any]
 
-_ALLOCATOR = re.compile(r"empty_strided(_(?!p2p)[a-z]+)?")
+# These allocate memory of a special kind, which an ordinary buffer cannot stand in for.
+_SPECIAL_ALLOCATOR = re.compile("p2p|pinned")
+_KERNEL_DEFINITION = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
+_CALL = re.compile(r"^ +((?:\w+ = )?(\w+)(?:\.run)?\(.*)", re.MULTILINE)
 _PROLOGUE = """\
 _observer = _start_observer(args)
 if _observer.replaces_call:
@@ -47,6 +50,16 @@ class Observer(Protocol):
 
 def source_of(module: ModuleType) -> str:
     return Path(str(module.__file__)).read_text(encoding="utf-8")
+
+
+def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
+    """The calls of generated kernels besides the `known` statements, as in a branch of `cond`.
+
+    Nothing watches these steps, so they count against the coverage whenever the wrapper runs.
+    """
+    kernels = set(_KERNEL_DEFINITION.findall(source))
+    calls = _CALL.findall(source)
+    return [Step(name, True) for line, name in calls if name in kernels and line not in known]
 
 
 @contextlib.contextmanager
@@ -108,14 +121,22 @@ def _reporting(statement: ast.stmt) -> ast.stmt:
     value = getattr(statement, "value", None)
     if isinstance(statement, ast.Return):
         report = "_observer.returning(..., locals())"
-    elif isinstance(value, ast.Call) and _ALLOCATOR.fullmatch(getattr(value.func, "id", "")):
+    elif isinstance(statement, ast.Assign) and _allocates(statement.value):
         report = "_observer.allocated(...)"
     else:
         return statement
     call: Any = _statements(report, statement)[0]
     call.value.args[0] = value
-    statement.value = call.value  # type: ignore[attr-defined]
+    statement.value = call.value
     return statement
+
+
+def _allocates(value: ast.expr) -> bool:
+    """Whatever its name, an allocator is the one kind of function that takes sizes and strides."""
+    match value:
+        case ast.Call(func=ast.Name(id=name), args=[ast.Tuple(), ast.Tuple(), *_]):
+            return not _SPECIAL_ALLOCATOR.search(name)
+    return False
 
 
 def _statements(code: str, place: ast.stmt) -> list[ast.stmt]:

@@ -37,7 +37,7 @@ const LOOKS = new Map([
 ]);
 const SIGNS = {
   fail_accuracy: "wrong", fail_to_run: "error", crash: "crash", timeout: "time", OOM: "OOM",
-  not_compiled: "none", model_fail_to_load: "load", pass: "row",
+  not_compiled: "none", unchecked: "blind", model_fail_to_load: "load", pass: "row",
 };
 
 function lookOf(cell) {

@@ -1,7 +1,7 @@
 // What does not change with the view: the run, its counts, its causes and its environment.
 
 const CAUSES_AT_FIRST = 12;
-const CHIPS = ["newly-failing", "otherwise", "still-failing", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "close", "poor", "thin", "xfailed", "skipped"];
+const CHIPS = ["newly-failing", "otherwise", "still-failing", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "fell", "close", "poor", "thin", "xfailed", "skipped"];
 const GROUP_TITLES = {
   outcome: "Outcome", baseline: "Against the baseline", passes: "Passes", cause: "Causes",
   environment: "Faults of the environment", expected: "Causes of expected failures", status: "Status",

@@ -32,6 +32,7 @@ function newsOf(cell) {
   const facts = [
     ["baseline", cell.change && (cell.before ? `${cell.otherwise ? "failing in a new way" : cell.change}: it was ${cell.before}` : "it had no verdict")],
     ["error grew", cell.ranked.grew?.amount],
+    ["kernel coverage fell", cell.ranked.fell?.amount],
     ["same cause", alike],
   ];
   return facts.filter(([, value]) => value);

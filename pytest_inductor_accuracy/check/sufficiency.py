@@ -1,0 +1,51 @@
+"""Decides whether enough was checked for a pass to mean something."""
+
+import dataclasses
+
+import torch
+
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
+from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.result import Result, Status, as_percent
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+
+# The share of Inductor's generated kernels that must be checked where end to end sees little.
+_LEAST_COVERAGE = 0.9
+_FINE_RESOLUTION = 0.01
+# An output of zeros is off by all of its RMS.
+_ERROR_OF_ZEROS = 1.0
+
+
+def unchecked_if_too_little(result: Result, subject: Subject, kernels: KernelReport) -> Result:
+    if result.status is Status.PASS and (reason := _why_too_little(result, subject, kernels)):
+        return dataclasses.replace(result, status=Status.UNCHECKED, reason=reason)
+    return result
+
+
+def _why_too_little(result: Result, subject: Subject, kernels: KernelReport) -> str | None:
+    resolution, coverage = result.resolution, kernels.generated_coverage
+    if resolution is not None and resolution >= _ERROR_OF_ZEROS and not _would_see_zeros(kernels):
+        return (
+            f"an output of zeros would have passed: the resolution is {resolution:.0%}, "
+            "and the kernel check did not make up for that"
+        )
+    if coverage is None or coverage >= _LEAST_COVERAGE or _resolves_finely(resolution, subject):
+        return None
+    return (
+        f"only {as_percent(coverage)} of the calls of generated kernels were checked, "
+        "and a wrong one could pass end to end"
+    )
+
+
+def _would_see_zeros(kernels: KernelReport) -> bool:
+    """A rewrite can make zeros as well as a kernel can."""
+    covered = (kernels.coverage or 0.0) >= _LEAST_COVERAGE and kernels.rewrites_checked
+    return covered and kernels.resolution is not None and kernels.resolution < _ERROR_OF_ZEROS
+
+
+def _resolves_finely(resolution: float | None, subject: Subject) -> bool:
+    if subject.precision.compute != torch.float32:
+        return False
+    if resolution is None:  # No float was compared. That loses nothing if there are none.
+        return not any(t.is_floating_point() for _, t in tensors_in([subject.model, subject.calls]))
+    return resolution <= _FINE_RESOLUTION

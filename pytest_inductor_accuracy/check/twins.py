@@ -1,0 +1,73 @@
+"""Checks the kernels of a run that calls them from C++, or replays them from a CUDA graph.
+
+Those cannot be watched. So the model is also compiled with the default wrapper, as its twin. If the
+two give the same bits, the twin's verdict on the kernels holds for both.
+"""
+
+import dataclasses
+
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
+from pytest_inductor_accuracy.check.compare.pairing import without_state
+from pytest_inductor_accuracy.check.phases import CheckEnded, phase
+from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of, same_leaf
+from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
+from pytest_inductor_accuracy.core.result import Status
+
+_SHARED = "the kernel figures are those of the default wrapper, which gave the same bits"
+
+
+def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
+    """Call this after the run's own compiler has been left."""
+    if not run.kernels.needs_twin:
+        return run
+    twin, ours = twin_of(check), run.observation
+    if check.usual_calls < len(check.subject.calls):  # The others only make CUDA graphs replay.
+        ours = ours[: check.usual_calls]
+    if report := check.shared.from_twin(check.subject.with_calls(twin.subject.calls), ours):
+        return _sharing(run, report)
+    compiler = twin.compiler()
+    twin.subject.device.release_memory()
+    try:
+        with (
+            phase(check.announce, "run with the default wrapper", Status.FAIL_TO_RUN),
+            compiler.active(),
+        ):
+            theirs = twin.run_compiled(compiler)
+    except CheckEnded as ended:
+        if ended.result.status is Status.INFRA_ERROR:
+            raise
+        return _unchecked(run, f"the default wrapper raised {ended.result.reason}")
+    # An AOTInductor package does not show the model's state.
+    visible = without_state if check.subject.config.is_exported else list
+    if not _have_equal_bits(visible(ours), visible(theirs.observation)):
+        return _unchecked(run, "the results differ from those of the default wrapper")
+    return _sharing(run, theirs.kernels)
+
+
+def twin_of(check: StrictCheck) -> StrictCheck:
+    subject, options = check.subject, check.subject.options
+    options = dataclasses.replace(
+        options,
+        config=dataclasses.replace(options.config, wrapper="default", cudagraphs=False),
+        is_twin=True,
+    )
+    calls = subject.calls[: check.usual_calls]
+    # Export takes a model whole, and so must its twin.
+    twin = dataclasses.replace(
+        subject, options=options, calls=calls, calls_compiled_parts=subject.arrives_compiled
+    )
+    return dataclasses.replace(check, subject=twin)
+
+
+def _have_equal_bits(first: Observation, second: Observation) -> bool:
+    ours, theirs = leaves_of(first), leaves_of(second)
+    return ours.keys() == theirs.keys() and all(same_leaf(ours[key], theirs[key]) for key in ours)
+
+
+def _sharing(run: CompiledRun, report: KernelReport) -> CompiledRun:
+    shared = dataclasses.replace(report, notes=[*report.notes, _SHARED])
+    return dataclasses.replace(run, kernels=shared)
+
+
+def _unchecked(run: CompiledRun, why: str) -> CompiledRun:
+    return dataclasses.replace(run, kernels=KernelReport.of_nothing(why))

@@ -1,0 +1,36 @@
+"""Keeps on disk the proofs that the check works, so that each install of torch needs only one."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_inductor_accuracy.check.proof import Proofs
+from pytest_inductor_accuracy.child.fingerprint import digest, own_sources
+from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from pytest_inductor_accuracy.tensors import internals
+
+
+class DiskProofs(Proofs):
+    """A proof is an empty file, which is named by a digest of all that it depends on."""
+
+    def __init__(self, folder: Path, platform: Mapping[str, str]) -> None:
+        super().__init__()
+        self._folder = folder
+        variables = inherited_variables()
+        variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+        sources = [path.read_bytes() for path in own_sources()]
+        self._install = digest(
+            sys.version, internals.build_identity(), platform, variables, sources
+        )
+
+    def has(self, key: str) -> bool:
+        return super().has(key) or self._path(key).exists()
+
+    def keep(self, key: str) -> None:
+        super().keep(key)
+        with contextlib.suppress(OSError):
+            self._path(key).touch()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / digest(self._install, key)

@@ -1,0 +1,18 @@
+"""What must be proven of the check before a cell may pass. `check/proof.py` proves it."""
+
+from dataclasses import dataclass
+
+from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+
+
+@dataclass(frozen=True, order=True)
+class Claim(PlainData):
+    device: str
+    uses_inductor: bool
+    checks_kernels: bool
+
+    @classmethod
+    def of(cls, config: Configuration, kernel_check: bool) -> "Claim":
+        audited = kernel_check and config.protocol == "strict" and not config.export
+        return cls(config.device, config.uses_inductor, audited)

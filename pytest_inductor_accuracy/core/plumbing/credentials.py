@@ -1,0 +1,157 @@
+"""Keeps passwords and tokens out of all that is written or printed.
+
+A credential is known by its place in a URL or a header, or by the name of the variable, setting or
+option that holds it. One that is known by its name is then also hidden wherever else it stands.
+"""
+
+import functools
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+# A plain word, so that it needs no quotes in a shell, a URL or Python.
+HIDDEN = "REDACTED"
+
+# A shorter value could be any word or number, so it is hidden only in its place.
+_SHORTEST_SOUGHT = 6
+_SECRET_WORDS = (
+    "password|passwd|passphrase|secret|token|credentials?|authorization"
+    "|(?:api|access|secret|private|account|license|auth|signing)_?key"
+)
+# In the compiler's settings these have other meanings too, so they count only at a variable's end.
+_SECRET_ENDING = re.compile(r"_(?:PASS|PWD|AUTH|(?<!CACHE_)KEY)$|^--(?:.*-)?auth$")
+# HF_TOKEN_PATH says where a credential is, and pad_token is a part of a text.
+_HARMLESS_NAME = re.compile(
+    r"_(?:path|file|dir|name|id|url|type)$|(?:pad|[be]os|unk|sep|cls|mask)_token"
+)
+# The second group of each is the credential.
+_IN_ITS_PLACE = (
+    # A password may hold @ and /, so it reaches to the last @. Digits before a / are a port.
+    re.compile(r"(://[^\s:/@]*:)(?!\d*(?:[/?#\"',]|\s|$))((?:(?!://)\S){1,4096})(?=@)"),
+    re.compile(r"(://[^\s:/@]*:)(\d+['\",][^\s/@]*)(?=@)"),
+    re.compile(r"(://)(?!git@)([^\s:/@\"']+)(?=@)"),
+    re.compile(
+        r"([?&;][\w.-]{0,40}(?:password|passwd|pwd|secret|token|key|sig|signature|credential|auth)=)"
+        r"([^\s&;#\"']+)",
+        re.IGNORECASE,
+    ),
+    re.compile(r"(Authorization['\"]?: ['\"]?(?:Bearer|Basic|Token) )([\w.~+/=-]+)", re.IGNORECASE),
+)
+_MAY_HAVE_A_PLACE = ("://", "?", ";", "uthorization")
+
+_given: set[str] = set()
+
+
+def learn(*settings: Mapping[str, Any]) -> None:
+    """From now on `hide` knows the credentials in these too, as it does those in the variables."""
+    _given.update(found for each in settings for found in credentials_in(each))
+
+
+def known_credentials() -> frozenset[str]:
+    """Those of this process. Give them to `hide` to spare it the search for each of many texts."""
+    return _in_variables(tuple(os.environ.items())) | _given
+
+
+def hide(text: str, known: frozenset[str] | None = None) -> str:
+    if any(sign in text for sign in _MAY_HAVE_A_PLACE):
+        for pattern in _IN_ITS_PLACE:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+    for spelling in _spellings(known_credentials() if known is None else known):
+        text = text.replace(spelling, HIDDEN)
+    return text
+
+
+def hide_in_bytes(content: bytes) -> bytes:
+    return hide(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def hide_in_settings(value: Any, name: str = "") -> Any:
+    """A copy of variables or settings, which may be nested."""
+    if isinstance(value, Mapping):
+        return {key: hide_in_settings(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide_in_settings(inner, name) for inner in value]
+    if _is_secret(name, value):
+        return HIDDEN
+    return hide(value, frozenset()) if isinstance(value, str) else value
+
+
+def hide_in_options(words: Sequence[str]) -> list[str]:
+    """For the words of a command line, such as `--token=VALUE` or `--token VALUE`."""
+    return [start + hide_in_settings(value, name) for name, start, value in _options(words)]
+
+
+def hide_in_command(command: str, known: Iterable[str]) -> str:
+    """In a shell command, even a short credential can be told by the = or the option before it."""
+    for credential in known:
+        for spelling in _spellings_of(credential):
+            place = rf"((?:=|--[\w-]+ )['\"]*){re.escape(spelling)}(?![^\s'\",}}\]])"
+            command = re.sub(place, rf"\1{HIDDEN}", command)
+    return hide(command, frozenset(known))
+
+
+def without_credentials(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a command or a script. It takes the others from the shell in which it is run."""
+    return {name: text for name, text in variables.items() if hide_in_settings(text, name) == text}
+
+
+def options_as_settings(words: Sequence[str]) -> dict[str, list[str]]:
+    settings: dict[str, list[str]] = {}
+    for name, _, value in _options(words):
+        settings.setdefault(name, []).append(value)
+    return settings
+
+
+def credentials_in(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from credentials_in(inner, str(key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from credentials_in(inner, name)
+    elif _is_secret(name, value):
+        yield str(value)
+    elif isinstance(value, str):
+        yield from (found[2] for pattern in _IN_ITS_PLACE for found in pattern.finditer(value))
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    """A switch is none, whatever its name. Nor is the number in a name such as token_count."""
+    text, words = str(value).lower(), re.sub(r"[\W_]+", "_", name.lower())
+    if text in ("", "0", "1", "true", "false", "none") or _HARMLESS_NAME.search(words):
+        return False
+    ending = "$" if text.isdecimal() else "(?![a-z])"
+    return bool(re.search(f"(?:{_SECRET_WORDS}){ending}", words) or _SECRET_ENDING.search(name))
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """For each word: the option that it belongs to, what stands before its value, and the value."""
+    for before, word in itertools.pairwise(["", *words]):
+        if word.startswith("-"):
+            name, equals, value = word.partition("=")
+            yield name, name + equals, value
+        else:
+            yield "" if "=" in before else before, "", word
+
+
+@functools.lru_cache(maxsize=4)
+def _in_variables(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
+    return frozenset(credentials_in(dict(variables)))
+
+
+@functools.lru_cache(maxsize=64)
+def _spellings(credentials: frozenset[str]) -> list[str]:
+    """The longest comes first, since one credential may be a part of another."""
+    sought = (each for each in credentials if len(each) >= _SHORTEST_SOUGHT and each != HIDDEN)
+    return sorted({form for each in sought for form in _spellings_of(each)}, key=len, reverse=True)
+
+
+def _spellings_of(credential: str) -> set[str]:
+    """As it is, and as a URL, Python and the shells write it."""
+    quoted = shlex.quote(f" {credential}")[2:-1], credential.replace("'", "''")
+    in_url = unquote(credential), quote(os.fsencode(credential), safe="")
+    return {credential, repr(credential)[1:-1], *quoted, *in_url}
