@@ -31,6 +31,8 @@ from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.patches import Need, Patch, misfit
 
 _SIDE = 16
+# With these settings, the tiny model would not get one generated and one external kernel.
+_KERNEL_CHOICES = {"max_autotune", "max_autotune_gemm", "fallback_by_default"}
 _FAULTS: dict[str, Callable[[torch.Tensor], object]] = {
     "a wrong value": lambda result: result.mul_(1.02),
     "a stray write": memory.write_past_the_end,
@@ -111,9 +113,11 @@ def check_with_proof(
 
 def _prove(claim: Claim, card: int) -> str | None:
     backend = "inductor" if claim.uses_inductor else "eager"
-    plain = {**WATCHABLE, "max_autotune": False, **dict.fromkeys(internals.custom_passes())}
+    plain = {**WATCHABLE, **dict.fromkeys(internals.custom_passes())}
+    plain |= dict.fromkeys(_KERNEL_CHOICES & set(internals.inductor_config_keys()), False)
+    mode = "training" if claim.training else "inference"
     options = CheckOptions(
-        Configuration(device=claim.device, backend=backend),
+        Configuration(device=claim.device, backend=backend, mode=mode),
         inductor_config=plain,
         card=card,
         kernel_check=claim.checks_kernels,
@@ -123,7 +127,7 @@ def _prove(claim: Claim, card: int) -> str | None:
         with (
             blaming(Status.INFRA_ERROR),
             _unrecorded(),
-            open_subject(_tiny_model, options) as subject,
+            open_subject(lambda: _tiny_model(claim.training), options) as subject,
         ):
             failure = _try(prepare_strict(subject, SharedRuns()))
     except CheckEnded as ended:
@@ -147,7 +151,8 @@ def _try(check: StrictCheck) -> _CompilerFailed | None:
             if compiler.audit and check.subject.config.uses_inductor:
                 torch.compiler.reset()  # The graph now comes from Inductor's cache.
                 _run_sound(check, compiler)
-                _run_faulty(check, compiler)
+                for backward in {False, check.subject.config.training}:
+                    _run_faulty(check, compiler, backward)
     except _CompilerFailed as failure:
         return failure
     return None
@@ -185,12 +190,13 @@ def _require_all_checked(report: KernelReport) -> None:
         raise misfit(f"the kernel check misses a part of a tiny model: {why}")
 
 
-def _run_faulty(check: StrictCheck, compiler: Compiler) -> None:
+def _run_faulty(check: StrictCheck, compiler: Compiler, backward: bool) -> None:
     assert compiler.audit
-    graph = compiler.audit.graphs[-1]
-    name = next((step.kernel for step in graph.plan.steps if step.generated), None)
-    if name is None:
-        raise misfit("the kernel check finds no generated kernel in a tiny model")
+    graphs = [graph for graph in compiler.audit.graphs if graph.plan.backward == backward]
+    kernels = [(g, step.kernel) for g in graphs for step in g.plan.steps if step.generated]
+    if not kernels:
+        raise misfit("the kernel check finds no generated kernel in a graph of a tiny model")
+    graph, name = kernels[-1]
     for fault, spoil in _FAULTS.items():
         with mock.patch.object(graph.module, name, _Faulty(getattr(graph.module, name), spoil)):
             finding = check.run_compiled(compiler).kernels.finding
@@ -220,9 +226,9 @@ def _generated_and_external(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.mm(-x, y)
 
 
-def _tiny_model() -> Loaded:
-    inputs = tuple(torch.rand(_SIDE, _SIDE, dtype=torch.float32) for _ in range(2))
-    return Loaded(Workload(_generated_and_external, inputs))
+def _tiny_model(training: bool) -> Loaded:
+    x, y = (torch.rand(_SIDE, _SIDE, dtype=torch.float32) for _ in range(2))
+    return Loaded(Workload(_generated_and_external, (x.requires_grad_(training), y)))
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ from pytest_inductor_accuracy.check.runs.eager import (
     run_once,
     runs_on_scaled_inputs,
 )
-from pytest_inductor_accuracy.check.runs.gradients import DoubledGradients
+from pytest_inductor_accuracy.check.runs.gradients import ScaledGradients
 from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights
 from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
@@ -214,8 +214,8 @@ def prepare_strict(
     compute = subject.precision.compute
     if subject.config.training and (reason := why_nothing_is_trained(eager, has_program)):
         # The gradients may be among the outputs.
-        doubled = run_once(subject, watch=DoubledGradients())
-        if not (doubled and is_moved(eager, runs.second, doubled, compute)):
+        rescaled = run_once(subject, watch=ScaledGradients())
+        if not (rescaled and is_moved(eager, runs.second, rescaled, compute)):
             raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
         for target in targets.values():
             target.follows_gradients = True

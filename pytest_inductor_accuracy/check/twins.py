@@ -11,6 +11,7 @@ from pytest_inductor_accuracy.check.compare.pairing import without_state
 from pytest_inductor_accuracy.check.phases import CheckEnded, phase
 from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of, same_leaf
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
+from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import Status
 
 _SHARED = "the kernel figures are those of the default wrapper, which gave the same bits"
@@ -37,6 +38,8 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
         if ended.result.status is Status.INFRA_ERROR:
             raise
         return _unchecked(run, f"the default wrapper raised {ended.result.reason}")
+    if theirs.kernels.needs_twin:
+        return _unchecked(run, "the backend never calls them from Python")
     # An AOTInductor package does not show the model's state.
     visible = without_state if check.subject.config.is_exported else list
     if not _have_equal_bits(visible(ours), visible(theirs.observation)):
@@ -45,18 +48,20 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
 
 
 def twin_of(check: StrictCheck) -> StrictCheck:
-    subject, options = check.subject, check.subject.options
-    options = dataclasses.replace(
-        options,
-        config=dataclasses.replace(options.config, wrapper="default", cudagraphs=False),
-        is_twin=True,
-    )
-    calls = subject.calls[: check.usual_calls]
+    subject = check.subject
     # Export takes a model whole, and so must its twin.
     twin = dataclasses.replace(
-        subject, options=options, calls=calls, calls_compiled_parts=subject.arrives_compiled
+        with_default_wrapper(subject),
+        calls=subject.calls[: check.usual_calls],
+        calls_compiled_parts=subject.arrives_compiled,
     )
     return dataclasses.replace(check, subject=twin)
+
+
+def with_default_wrapper(subject: Subject) -> Subject:
+    config = dataclasses.replace(subject.config, wrapper="default", cudagraphs=False)
+    options = dataclasses.replace(subject.options, config=config, is_twin=True)
+    return dataclasses.replace(subject, options=options)
 
 
 def _have_equal_bits(first: Observation, second: Observation) -> bool:
@@ -65,7 +70,7 @@ def _have_equal_bits(first: Observation, second: Observation) -> bool:
 
 
 def _sharing(run: CompiledRun, report: KernelReport) -> CompiledRun:
-    shared = dataclasses.replace(report, notes=[*report.notes, _SHARED])
+    shared = dataclasses.replace(report, is_a_twins=True, notes=[*report.notes, _SHARED])
     return dataclasses.replace(run, kernels=shared)
 
 

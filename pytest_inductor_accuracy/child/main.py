@@ -108,9 +108,9 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     options, evidence = options_for(checked), Evidence()
     proofs = DiskProofs(Path(checked.proofs), checked.platform)
     proofs.require(Claim.of(options.config, options.kernel_check), checked.card)
-    notes = save_generated_code(folder / handoff.CODE, checked.cell.config.wrapper == "aoti")
-    if not checked.stock_build:
-        notes += use_fast_build((folder / handoff.FAST_BUILD).touch)
+    code_notes = save_generated_code(folder / handoff.CODE, checked.cell.config.wrapper == "aoti")
+    # This list grows while the model compiles.
+    build_notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:
         announce("setting up fixtures")
     with contextlib.ExitStack() as fixture_setup:
@@ -119,7 +119,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
             result = with_loader(checked, folder, check)
         except FixtureTrouble as error:
             result = Result(Status.INFRA_ERROR, str(error))
-    result.notes += notes
+    result.notes += [*code_notes, *build_notes]
     if open_device(checked.cell.config.device, checked.card).ran_out_of_memory():
         (folder / handoff.CARD_WAS_FULL).touch()
     write_json(folder / handoff.SOURCES, sources.list_sources(checked, files_read, folder))

@@ -11,8 +11,10 @@ class Claim(PlainData):
     device: str
     uses_inductor: bool
     checks_kernels: bool
+    # Whether the kernel check must reach a backward graph too.
+    training: bool
 
     @classmethod
     def of(cls, config: Configuration, kernel_check: bool) -> "Claim":
         audited = kernel_check and config.protocol == "strict" and not config.export
-        return cls(config.device, config.uses_inductor, audited)
+        return cls(config.device, config.uses_inductor, audited, audited and config.training)

@@ -1,7 +1,9 @@
 """Errors that cross module boundaries, and helpers that word them."""
 
 import difflib
+import inspect
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 
 from pytest_inductor_accuracy.core.plumbing.credentials import hide
@@ -46,13 +48,20 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def causes_of(error: BaseException) -> Iterator[BaseException]:
-    """The error, the one that it wraps or was raised from, and so on."""
+    """The error, the one that it wraps or was raised from, and so on.
+
+    An earlier error that some caller is still handling is no cause, though Python chains it.
+    """
+    callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    callers -= {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     seen: set[int] = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         yield cause
         seen.add(id(cause))
         context = None if cause.__suppress_context__ else cause.__context__
+        if context and context.__traceback__ and context.__traceback__.tb_frame in callers:
+            context = None
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or context
 
 

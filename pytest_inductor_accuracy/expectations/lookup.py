@@ -54,7 +54,9 @@ class ExpectedFolder:
         return [path for path in self._csv_files if not self._has_place_for(path)]
 
     def require_known_layout(self) -> None:
-        unread = [str(path.relative_to(self.path)) for path in self.unread_files()]
+        ours = filter(own_layout.names, self._csv_files)
+        misplaced = (path for path in ours if own_layout.is_misplaced(self.path, path))
+        unread = sorted(str(p.relative_to(self.path)) for p in {*self.unread_files(), *misplaced})
         if unread and len(unread) == len(self._csv_files):
             more = f" and {len(unread) - _FILES_NAMED} more" * (len(unread) > _FILES_NAMED)
             raise InputError(

@@ -27,10 +27,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.core.errors import InputError, suggest
-from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with
 from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
 from pytest_inductor_accuracy.tensors.dynamo import DEFAULT_RECOMPILE_LIMIT
-from pytest_inductor_accuracy.tensors.patches import Patch, private
+from pytest_inductor_accuracy.tensors.patches import Patch, call_compiler, private
 
 __all__ = ["TorchDispatchMode", "tree_map_only"]
 
@@ -111,7 +110,7 @@ def plain_eager() -> Iterator[None]:
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
-    invoke(torch._dynamo.maybe_mark_dynamic, (tensor, dim))
+    call_compiler(torch._dynamo.maybe_mark_dynamic, tensor, dim)
 
 
 def set_lazy_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
@@ -338,8 +337,8 @@ def bisect_compiler(is_good: Callable[[str], bool]) -> tuple[str, str | None, st
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str) -> Callable[..., Any]:
-    invoke_with(torch._inductor.aoti_compile_and_package, (program,), {"package_path": path})
-    loaded: Callable[..., Any] = invoke(torch._inductor.aoti_load_package, (path,))
+    call_compiler(torch._inductor.aoti_compile_and_package, program, package_path=path)
+    loaded: Callable[..., Any] = call_compiler(torch._inductor.aoti_load_package, path)
     return loaded
 
 

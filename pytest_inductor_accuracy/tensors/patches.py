@@ -190,5 +190,14 @@ def private(owner: str, attribute: str | None = None) -> Any:
         raise misfit(f"it has no {name} ({describe_error(error)})") from error
 
 
+def call_compiler(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What it raises is the compiler's, unless it no longer takes the arguments that we give it."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise misfit(f"{function.__name__} takes other arguments than we know") from error
+    return invoke_with(function, args, kwargs)
+
+
 def misfit(what: str) -> Misfit:
     return Misfit(f"{NO_FIT} ({torch.__version__}): {what}")

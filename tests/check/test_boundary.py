@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.core.result import Status
 from tests.checking import check, mlp, randn
 
@@ -116,6 +117,38 @@ def test_an_error_in_a_hook_of_a_variant_is_ours(hook, variant):
 def test_a_private_name_that_torch_has_lost_is_not_the_compilers_fault(monkeypatch):
     monkeypatch.delattr(torch._dynamo, "maybe_mark_dynamic")
     assert check(mlp(), randn(4, 8), shape="dynamic").status is Status.INFRA_ERROR
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("torch._dynamo.maybe_mark_dynamic", {"shape": "dynamic"}),
+        ("torch._inductor.aoti_compile_and_package", {"wrapper": "aoti"}),
+        ("torch.export.export", {"wrapper": "aoti"}),
+    ],
+)
+def test_a_function_of_torch_with_other_parameters_is_not_the_compilers_fault(
+    monkeypatch, name, config
+):
+    monkeypatch.setattr(name, lambda *, renamed: None)
+    result = check(mlp(), randn(4, 8), backend="inductor", **config)
+    assert result.status is Status.INFRA_ERROR and "takes other arguments" in result.reason
+
+
+def test_an_earlier_error_that_the_caller_is_handling_takes_no_blame():
+    def broken(graph, inputs):
+        raise ValueError("the backend is broken")
+
+    def run():
+        assert_compiles_accurately(mlp(), (randn(4, 8),), backend=broken)
+
+    try:
+        run()
+    except AssertionError:
+        with pytest.raises(AssertionError, match=r"^fail_to_run"):
+            run()
+    else:
+        pytest.fail("a broken backend passed")
 
 
 def test_upstreams_comparison_with_other_parameters_is_not_a_wrong_result(monkeypatch):

@@ -52,18 +52,17 @@ def test_threads(threads, parallel):
 
 @pytest.mark.slow
 def test_aoti_builds_one_package_for_both_sizes_and_carries_state(monkeypatch):
-    monkeypatch.setattr(torch, "compile", None)
-
     def forward(self, x):
         self.total.add_(x.sum(0))
         return (x + self.total).relu()
 
-    def run(**options):
+    def run(kernel_check=False, **options):
         model = Stateful(forward, total=torch.zeros(3))
-        return check(
-            model, randn(4, 3), backend="inductor", wrapper="aoti", shape="dynamic", options=options
-        )
+        config = {"backend": "inductor", "wrapper": "aoti", "shape": "dynamic"}
+        return check(model, randn(4, 3), options=options, kernel_check=kernel_check, **config)
 
+    assert run(kernel_check=True).kernel_coverage == 1
+    monkeypatch.setattr(torch, "compile", None)  # Only the kernel check's twin needs it.
     right = run()
     assert (right.status, right.symbolic, right.counters["unique_graphs"]) == (Status.PASS, True, 1)
     assert run(**{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}).status is Status.FAIL_ACCURACY

@@ -282,7 +282,7 @@ def test_the_proof_on_disk_serves_one_install_of_torch(tmp_path):
     from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
     from pytest_inductor_accuracy.core.claim import Claim
 
-    claim = Claim("cpu", uses_inductor=True, checks_kernels=True)
+    claim = Claim("cpu", uses_inductor=True, checks_kernels=True, training=False)
     with mock.patch.object(proof, "_prove", wraps=proof._prove) as prove:
         for _ in range(2):
             assert DiskProofs(tmp_path, {}).require(claim) is None

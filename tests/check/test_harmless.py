@@ -52,6 +52,11 @@ def yields_a_cleared_gradient(model, x):
     yield norm
 
 
+def yields_a_direction(model, x):
+    (gradient,) = torch.autograd.grad(model(x).sum(), x)
+    yield gradient / gradient.norm()
+
+
 def drops_its_gradient(model, x):
     output = model(x)
     torch.autograd.grad(output.sum(), x)
@@ -70,6 +75,7 @@ def test_a_program_may_yield_its_gradients_but_not_drop_them():
         run(program)
         with pytest.raises(AssertionError, match="fail_accuracy"):
             run(program, fault=0.01)
+    run(yields_a_direction)
     with pytest.raises(AssertionError, match="training gave no gradient"):
         run(drops_its_gradient)
 

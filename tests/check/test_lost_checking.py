@@ -6,10 +6,16 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor.codegen.cpp import CppVecOverrides
+from torch._inductor.compile_fx import compile_fx
 
 from pytest_inductor_accuracy import assert_compiles_accurately
+from pytest_inductor_accuracy.check import proof
+from pytest_inductor_accuracy.check.explore import outcome
+from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
+from pytest_inductor_accuracy.check.kernels import rewrites
 from pytest_inductor_accuracy.check.kernels.memory import checksum
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.variation import RESIZED, Change
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import _Cpu
 from tests.check.generated_code import editing_generated_code
@@ -75,6 +81,68 @@ def test_a_twin_with_other_bits_vouches_for_nothing():
         pytest.raises(AssertionError, match=r"(?s)^unchecked: only 0%.*differ from those of"),
     ):
         check_residual(wrapper="cpp")
+
+
+def test_a_twin_that_cannot_be_watched_either_vouches_for_nothing():
+    def always_cpp(graph, inputs):
+        return compile_fx(graph, inputs, config_patches={"cpp_wrapper": True})
+
+    with wrong_tanh(), pytest.raises(AssertionError, match=r"^unchecked: only 0%"):
+        check_residual(backend=always_cpp)
+
+
+class OtherwiseForOneRow(Residual):
+    def forward(self, x):
+        return super().forward(x) if len(x) == 1 else x + self.a(x)
+
+
+def explore_one_row(**keywords):
+    """Of all variations, only the one that reaches the tanh is tried."""
+
+    def search_one_row(bench):
+        search = Search(bench, Budget(compilations=1, sizes=0, values=0, elements=10**6))
+        with bench.session() as session:
+            search.attempt(session, single((Change(RESIZED, ("inputs[0]",), (0,), 1),)))
+        return search
+
+    with mock.patch.object(outcome, "search_thoroughly", search_one_row):
+        return assert_compiles_accurately(
+            OtherwiseForOneRow(), (randn(2, 64),), dtype="amp_bf16", explore=True, **keywords
+        )
+
+
+def test_the_kernels_of_a_variation_are_checked_through_the_twin_too():
+    assert explore_one_row(wrapper="cpp").kernel_coverage == 1
+    with wrong_tanh(), pytest.raises(AssertionError, match=r"^fail_accuracy: kernel.*trigger"):
+        explore_one_row(wrapper="cpp")
+
+
+def test_kernels_that_nothing_watched_count_on_a_variation_too():
+    with (
+        mock.patch.object(Residual, "forward", lambda self, x: branching(x)),
+        pytest.raises(AssertionError, match=r"^unchecked"),
+    ):
+        explore_one_row()
+
+
+def test_training_has_its_own_proof(monkeypatch):
+    right = rewrites._gradients
+
+    def broken_in_training(outputs, leaves):
+        if leaves and torch.is_grad_enabled():
+            raise TypeError("grad() got an unexpected keyword argument")
+        return right(outputs, leaves)
+
+    assert check_residual(mode="training").kernel_coverage == 1
+    monkeypatch.setattr(rewrites, "_gradients", broken_in_training)
+    with pytest.raises(RuntimeError, match="does not fit the installed torch"):
+        check_residual(mode="training")
+
+
+def test_the_proof_does_not_depend_on_the_users_choice_of_kernels(monkeypatch):
+    monkeypatch.setattr(proof, "_IN_THIS_PROCESS", proof.Proofs())
+    with torch._inductor.config.patch(fallback_by_default=True):
+        assert check_residual().resolution < 0.1
 
 
 def chaotic():
@@ -200,6 +268,23 @@ def test_an_ill_conditioned_output_does_not_keep_the_others_from_being_explored(
 
     with pytest.raises(AssertionError, match=r"^fail_accuracy: output\[1\]"):
         assert_compiles_accurately(model, (randn(4, 8),), backend=backend, explore=True)
+
+
+def test_an_ill_conditioned_output_excuses_no_gradient_that_does_not_pass_through_it():
+    def model(x):
+        return (x.detach() + 1000) - 1000 + 1e-9 * x.detach(), x * 2
+
+    def backend(graph, inputs):
+        def run(*args):
+            lossy, doubled = graph(*args)
+            is_tiny = 0 < doubled.abs().max() < 1e-2
+            return lossy, doubled.detach() + 0 * doubled if is_tiny else doubled
+
+        return run
+
+    inputs = (randn(4, 8).requires_grad_(),)
+    with pytest.raises(AssertionError, match=r"^fail_accuracy: inputs\[0\].grad"):
+        assert_compiles_accurately(model, inputs, mode="training", backend=backend, explore=True)
 
 
 @pytest.mark.parametrize("lazy", [torch.conj, lambda x: x.conj().imag], ids=["conj", "neg"])

@@ -119,9 +119,9 @@ def test_runs_are_not_shared_across_drivers_or_with_cudagraphs(run):
     assert not run(job={"platform": {"driver": "580"}}, cudagraphs=True).reused
 
 
-def test_cudagraphs_take_their_twins_kernel_figures_despite_their_further_calls(run):
-    assert run(backend="inductor", cudagraphs=True).kernel_coverage is None
-    assert run(backend="inductor").kernel_coverage == 1
+def test_cudagraphs_take_their_twins_kernel_figures_despite_their_further_calls(run, monkeypatch):
+    assert run(backend="inductor", cudagraphs=True).kernel_coverage == 1
+    monkeypatch.setattr("pytest_inductor_accuracy.check.twins.phase", None)  # It is not run again.
     assert run(backend="inductor", cudagraphs=True).kernel_coverage == 1
 
 
@@ -165,7 +165,8 @@ os._exit(0)
 
 ONE_KERNEL_TWICE = """
     def waves():
-        import torch
+        import pathlib, torch
+        pathlib.Path(__file__).with_name("loaded").touch()
         return Workload(torch.sin, (torch.randn(64),))
 
     @accuracy_model
@@ -179,14 +180,14 @@ ONE_KERNEL_TWICE = """
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
 def test_a_linker_that_is_killed_spoils_no_later_cell(project):
-    # The first time that it links a kernel, it leaves zeros and dies with the cell.
+    # The first time that it links a model's kernel, it leaves zeros and dies with the cell.
     compiler = project.write(
         "dying-g++",
         f"""\
         #!/bin/sh
         for word; do
             case "$word" in *.main.so)
-                if mkdir {project.folder}/died 2>/dev/null; then
+                if [ -e {project.folder}/loaded ] && mkdir {project.folder}/died 2>/dev/null; then
                     head -c 20000 /dev/zero > "$word"
                     kill -9 0
                 fi

@@ -9,6 +9,7 @@ import pytest
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.plumbing.credentials import (
+    credentials_in,
     hide,
     hide_in_options,
     hide_in_settings,
@@ -42,6 +43,9 @@ def all_text(folder):
     [
         ("redis://ci:pw@host:6379/0", "redis://ci:REDACTED@host:6379/0"),
         ("rediss://:p@ss/w0rd@host", "rediss://:REDACTED@host"),
+        ("redis://ci@corp.example:pw@host", "redis://REDACTED@corp.example:REDACTED@host"),
+        ("redis://ci:2024/pw@host", "redis://ci:REDACTED@host"),
+        ("no folder https:/ci:pw@host/r", "no folder https:/ci:REDACTED@host/r"),
         ("redis://ci:1234@host", "redis://ci:REDACTED@host"),
         ("https://ghp_abc@github.com/a/b", "https://REDACTED@github.com/a/b"),
         ("redis://host/0?password=pw&db=1", "redis://host/0?password=REDACTED&db=1"),
@@ -50,7 +54,7 @@ def all_text(folder):
     ],
 )
 def test_a_credential_is_known_by_its_place(text, hidden):
-    assert hide(text) == hide(hidden) == hidden
+    assert hide(text, frozenset()) == hide(hidden, frozenset()) == hidden
 
 
 @pytest.mark.parametrize(
@@ -66,6 +70,32 @@ def test_other_text_stays(text):
     assert hide(text) == text
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TRITON_CACHE", f"ci:{MARK}@host:6379"),
+        ("TRITON_CACHE", f"host=db user=ci password={MARK}"),
+        ("TRITON_CACHE", f"Password={MARK};Server=db"),
+        ("TRITON_CACHE", f"options: password='two {MARK}'"),
+        ("TRITON_CACHE", f'{{"password": "{MARK}"}}'),
+        ("TRITON_CACHE", f"redis://host?pass={MARK}"),
+        ("TRITON_HEADERS", f"X-Api-Key: {MARK}"),
+        *((name, MARK) for name in ("GH_PAT", "REDIS_PW", "API_KEYS", "SECRETS", "--wandb-key")),
+    ],
+)
+def test_a_credential_in_a_setting_is_hidden_there_and_elsewhere(name, value):
+    assert MARK not in hide_in_settings(value, name)
+    assert MARK not in hide(f"refused: {value}", frozenset(credentials_in(value, name)))
+
+
+def test_a_users_name_or_a_plain_word_is_not_cut_out_of_paths_and_code(monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", "tcp://ubuntu@builder")
+    monkeypatch.setenv("DATABASE_PASSWORD", "default")
+    text = "ubuntu: /home/ubuntu/a.py::net::static-default-cpu np.random.default_rng f.__defaults__"
+    assert hide(text) == text
+    assert hide("refused: default.") == "refused: REDACTED."
+
+
 def test_harmless_settings_stay():
     settings = {
         "TORCH_COMPILE_CACHE_KEY_TAG": "nightly",
@@ -73,8 +103,11 @@ def test_harmless_settings_stay():
         "TOKENIZERS_PARALLELISM": "false",
         "post_grad_custom_pre_pass": "mine",
         "pad_token": "<padding>",
+        "IMAGE": "torch:2.14.1@sha256:c0ffee",
+        "PATH": "/bin:/usr/bin:/opt/python@3.12/bin",
     }
     options = ["--max-tokens=100000", "--token-count", "100000", "--tokenizer=gpt2-large"]
+    options += ["--token-mixer=attention", "--stop-token=<|end|>"]
     assert (hide_in_settings(settings), hide_in_options(options)) == (settings, options)
 
 

@@ -301,6 +301,8 @@ def test_older_files_of_torch_xpu_ops_call_the_suite_timm(tmp_path):
         "lts/inductor_timm_models_inference.csv",
         "inference-float32-static-default-cpu.csv",
         "timm/results.CSV",
+        "expected/timm/inference-float32-static-default-cpu.csv",
+        "timm_models/inference-float32-static-default-cpu.csv",
     ],
 )
 def test_a_folder_whose_files_are_in_no_known_layout_is_refused(project, name):

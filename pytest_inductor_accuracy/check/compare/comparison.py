@@ -58,6 +58,7 @@ class KernelReport:
     is_doubtful: bool = False
     # Whether the kernels are not called from Python, so that only `twins.py` can check them.
     needs_twin: bool = False
+    is_a_twins: bool = False
     notes: list[str] = field(default_factory=list)
 
     @classmethod

@@ -1,5 +1,7 @@
 """Says whether eager is steady enough on a variation for a compiled run to be held to it."""
 
+from collections.abc import Iterable
+
 import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import summarise
@@ -18,6 +20,20 @@ _MOST_GROWTH = 10
 def is_ill_conditioned(check: StrictCheck, plain: Result) -> bool:
     """Whether any output is, or the median gradient."""
     results = (t for t in check.targets.values() if t.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT))
+    return _are_noisy(results, check, plain)
+
+
+def has_ill_conditioned_gradients(check: StrictCheck, plain: Result) -> bool:
+    """Whether the median gradient is, or any output that gradients pass through."""
+    results = (
+        t
+        for t in check.targets.values()
+        if t.follows_gradients or (t.leaf.kind is Kind.OUTPUT and t.leaf.requires_grad)
+    )
+    return _are_noisy(results, check, plain)
+
+
+def _are_noisy(results: Iterable[Target], check: StrictCheck, plain: Result) -> bool:
     noise = summarise((target, noise_of(target)) for target in results if target.is_float)
     return (noise or 0.0) > most_noise(check, plain)
 

@@ -16,6 +16,7 @@ from pytest_inductor_accuracy.check.compare.evidence import structural_mismatche
 from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
 from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
 from pytest_inductor_accuracy.check.explore.conditioning import (
+    has_ill_conditioned_gradients,
     is_ill_conditioned,
     most_noise,
     noise_of,
@@ -97,10 +98,11 @@ def is_excused(
     in_float32 = compute == torch.float32
     room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF
 
+    has_unsteady_gradients = is_unsteady and has_ill_conditioned_gradients(check, plain)
+
     def is_explained(mismatch: Mismatch) -> bool:
         target = check.targets[mismatch.key]
-        # Every gradient passes through the value that is ill-conditioned.
-        if is_unsteady and target.follows_gradients:
+        if has_unsteady_gradients and target.follows_gradients:
             return True
         if not target.is_float:
             return False

@@ -1,15 +1,18 @@
 """Explores after a pass on the given calls, and words the result."""
 
 import dataclasses
+import statistics
+from collections.abc import Sequence
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, KernelReport
 from pytest_inductor_accuracy.check.explore.plans import search_briefly, search_thoroughly
 from pytest_inductor_accuracy.check.explore.shrinking import shrink
-from pytest_inductor_accuracy.check.explore.trials import Bench, NoteVariation, Trial
+from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, NoteVariation, Trial
 from pytest_inductor_accuracy.check.phases import Announce, Evidence
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.check.twins import with_default_wrapper
 from pytest_inductor_accuracy.core.result import WEAK, Result
-from pytest_inductor_accuracy.core.variation import Call, Variation
+from pytest_inductor_accuracy.core.variation import Call, Exploration, Variation
 
 _FIGURES = ("margin", "worst_tensor", "error", "noise")
 
@@ -23,19 +26,58 @@ def explore(
 ) -> Result:
     """`plain` is the pass on the given calls. A failure keeps its counts, which rows may store."""
     bench = Bench(subject, plain, announce, note_variation)
-    search = search_thoroughly(bench) if subject.options.is_users_own else search_briefly(bench)
-    notes, result = [str(search.record)], plain
-    if not search.record.tried:
+    record, failure, remarks = _search(bench)
+    reports = bench.kernel_reports
+    if failure is None and evidence.kernels.is_a_twins:
+        failure, reports = _search_with_twin(bench)
+    notes, result = [str(record), *remarks], plain
+    if not record.tried:
         notes.append(f"{WEAK}no variation of the calls could be tried")
-    if search.failure:
-        found, after_history = search.failure
-        if (simplest := shrink(found, after_history, bench)) is None:
-            simplest = dataclasses.replace(found, variation=after_history)
-            notes.append("the trigger did not fail again with a fresh compiler, and was not shrunk")
-        evidence.error, evidence.values = simplest.evidence.error, simplest.evidence.values
-        result = _with_failure(plain, simplest)
+    if failure:
+        evidence.error, evidence.values = failure.evidence.error, failure.evidence.values
+        result = _with_failure(plain, failure)
+    else:
+        losses = dict.fromkeys(note for report in reports for note in report.notes)
+        notes += [f"on a variation, {loss}" for loss in losses if loss not in plain.notes]
+        evidence.kernels = _with_losses(evidence.kernels, reports)
     note_variation(None)
-    return dataclasses.replace(result, notes=[*result.notes, *notes], exploration=search.record)
+    return dataclasses.replace(result, notes=[*result.notes, *notes], exploration=record)
+
+
+def _search(bench: Bench) -> tuple[Exploration, Trial | None, list[str]]:
+    """What was tried, the simplest failure if there is one, and notes on that."""
+    search = (search_thoroughly if bench.given.options.is_users_own else search_briefly)(bench)
+    if not search.failure:
+        return search.record, None, []
+    found, after_history = search.failure
+    if simplest := shrink(found, after_history, bench):
+        return search.record, simplest, []
+    note = "the trigger did not fail again with a fresh compiler, and was not shrunk"
+    return search.record, dataclasses.replace(found, variation=after_history), [note]
+
+
+def _search_with_twin(bench: Bench) -> tuple[Trial | None, list[KernelReport]]:
+    """The twin's failure holds for the cell only if both give the same bits on that variation."""
+    twin = dataclasses.replace(bench, given=with_default_wrapper(bench.given), kernel_reports=[])
+    _, failure, _ = _search(twin)
+    if failure is None:
+        return None, twin.kernel_reports
+    if (shared := bench.try_alone(failure.variation, with_twin=True)).fate is Fate.FAILED:
+        return shared, []
+    return None, [KernelReport.of_nothing(f"only the default wrapper fails on {failure.variation}")]
+
+
+def _with_losses(given: KernelReport, variations: Sequence[KernelReport]) -> KernelReport:
+    """A pass needs enough to have been checked on the variations too."""
+    shares = [each.generated_coverage for each in variations if each.generated_coverage is not None]
+    if not shares:
+        return given
+    own = 1.0 if given.generated_coverage is None else given.generated_coverage
+    return dataclasses.replace(
+        given,
+        generated_coverage=min(own, statistics.fmean(shares)),
+        is_doubtful=any(each.is_doubtful for each in (given, *variations)),
+    )
 
 
 def name_added_calls(subject: Subject, result: Result, comparison: Comparison) -> Result:

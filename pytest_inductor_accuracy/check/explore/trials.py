@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from pytest_inductor_accuracy.check.blame import recompile_limit_reached
+from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
 from pytest_inductor_accuracy.check.explore.changes import (
     EXPANDED,
@@ -27,6 +28,7 @@ from pytest_inductor_accuracy.check.runs.eager import run_once
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.check.twins import with_twins_report
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.variation import RESIZED, Variation
 from pytest_inductor_accuracy.tensors import dynamo
@@ -65,6 +67,8 @@ class Bench:
     plain: Result
     announce: Announce
     note_variation: NoteVariation
+    # What the kernel check made of each variation that passed.
+    kernel_reports: list[KernelReport] = field(default_factory=list)
 
     @functools.cached_property
     def usual(self) -> Usual:
@@ -88,9 +92,9 @@ class Bench:
         with contextlib.ExitStack() as active:
             yield Session(self, active)
 
-    def try_alone(self, variation: Variation) -> Trial:
+    def try_alone(self, variation: Variation, with_twin: bool = False) -> Trial:
         with self.session() as session:
-            return session.attempt(variation)
+            return session.attempt(variation, with_twin=with_twin)
 
     def prepare(self, variation: Variation) -> StrictCheck | Fate:
         # On an accelerator, sizes are screened too, as an index may then be out of range.
@@ -122,7 +126,10 @@ class Session:
     def graphs(self) -> int:
         return self.compiler.census.graphs if self.compiler else 0
 
-    def attempt(self, variation: Variation, may_compile: bool = True) -> Trial:
+    def attempt(
+        self, variation: Variation, may_compile: bool = True, with_twin: bool = False
+    ) -> Trial:
+        """A twin needs a compiler of its own, and so ends the session."""
         bench = self._bench
         bench.note_variation(variation)
         check = bench.prepare(variation)
@@ -149,6 +156,9 @@ class Session:
             return Trial(variation, Fate.FAILED, ended.result, Evidence(ended.error))
         if missed:
             return Trial(variation, Fate.NEEDS_A_GRAPH)
+        if with_twin:
+            self._active.close()
+            run = with_twins_report(check, run)
         bench.announce("comparing")
         comparison = check.compare(run)
         if comparison.fails and not is_excused(
@@ -160,8 +170,10 @@ class Session:
             )
         if self.graphs > graphs:
             self.history.append(variation)
-        is_dropped = comparison.fails or is_ill_conditioned(check, bench.plain)
-        return Trial(variation, Fate.ILL_CONDITIONED if is_dropped else Fate.PASSED)
+        if comparison.fails or is_ill_conditioned(check, bench.plain):
+            return Trial(variation, Fate.ILL_CONDITIONED)
+        bench.kernel_reports.append(run.kernels)
+        return Trial(variation, Fate.PASSED)
 
     def after_history(self, variation: Variation) -> Variation:
         calls = tuple(call for each in (*self.history, variation) for call in each.calls)

@@ -10,8 +10,9 @@ from pytest_inductor_accuracy.check.subject import Dimensions
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import internals
-from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with, split_inputs
+from pytest_inductor_accuracy.tensors.calls import split_inputs
 from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
+from pytest_inductor_accuracy.tensors.patches import call_compiler
 
 
 class Exported:
@@ -29,13 +30,13 @@ class Exported:
         args, kwargs = split_inputs(inputs)
         # The upstream harness's --export traces with Dynamo, which is not torch's default.
         strict = config.export and config.protocol == "upstream"
-        program = invoke_with(
-            torch.export.export, (model, args, kwargs), {"dynamic_shapes": shapes, "strict": strict}
+        program = call_compiler(
+            torch.export.export, model, args, kwargs, dynamic_shapes=shapes, strict=strict
         )
         self.operators = sum(node.op == "call_function" for node in program.graph.nodes)
         self.symbolic = bool(program.range_constraints)
         self._layout = _layout(inputs)
-        self._checked = invoke(program.module, ())
+        self._checked = call_compiler(program.module)
         self.run: Any = self._checked
         if not config.export:
             self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)

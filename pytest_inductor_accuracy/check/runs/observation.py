@@ -44,6 +44,7 @@ class Leaf:
     missing: bool = False
     # For a weight, its numbers when the run began.
     start: torch.Tensor | None = None
+    requires_grad: bool = False
 
     @property
     def is_updated_weight(self) -> bool:
@@ -112,7 +113,10 @@ def make_leaves(kind: Kind, value: Any, path: str) -> Iterator[tuple[str, Leaf]]
     wrapper = "" if hasattr(value, "trigger_wait") else f" in a {type(value).__name__}"
     for name, part in plain_parts(value, path):
         leaf = make_tensor_leaf(kind, part.detach())
-        yield name, dataclasses.replace(leaf, form=leaf.form + wrapper)
+        yield (
+            name,
+            dataclasses.replace(leaf, form=leaf.form + wrapper, requires_grad=value.requires_grad),
+        )
 
 
 def make_leaf(kind: Kind, value: Any) -> Leaf:
@@ -121,7 +125,8 @@ def make_leaf(kind: Kind, value: Any) -> Leaf:
     if isinstance(value, Container | Opaque):
         return Leaf(kind, f"a {value.type_name}", opaque=isinstance(value, Opaque))
     if isinstance(value, torch.Tensor):
-        return make_tensor_leaf(kind, value.detach())
+        leaf = make_tensor_leaf(kind, value.detach())
+        return dataclasses.replace(leaf, requires_grad=value.requires_grad)
     if isinstance(value, np.ndarray | np.generic | numbers.Number):
         array = np.array(value)
         if array.dtype.kind in "biufc":

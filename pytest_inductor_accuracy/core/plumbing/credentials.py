@@ -18,30 +18,43 @@ HIDDEN = "REDACTED"
 
 # A shorter value could be any word or number, so it is hidden only in its place.
 _SHORTEST_SOUGHT = 6
+# A shorter one of letters alone could be a part of a path or an id, and a shorter user's name in a
+# URL is no token.
+_SHORTEST_TOKEN = 16
 _SECRET_WORDS = (
-    "password|passwd|passphrase|secret|token|credentials?|authorization"
-    "|(?:api|access|secret|private|account|license|auth|signing)_?key"
+    "passwords?|passwd|passphrase|secrets?|token|credentials?|authorization"
+    "|(?:api|access|secret|private|account|license|auth|signing)_?keys?"
 )
-# In the compiler's settings these have other meanings too, so they count only at a variable's end.
-_SECRET_ENDING = re.compile(r"_(?:PASS|PWD|AUTH|(?<!CACHE_)KEY)$|^--(?:.*-)?auth$")
+# In the compiler's settings these have other meanings too, so they count only at the end of a
+# variable or an option.
+_SECRET_ENDING = re.compile(
+    r"_(?:PASS|PWD?|PAT|AUTH|(?<!CACHE_)KEY)$|^-.*-(?:pass|pwd?|pat|auth|(?<!cache-)key)$"
+)
 # HF_TOKEN_PATH says where a credential is, and pad_token is a part of a text.
 _HARMLESS_NAME = re.compile(
-    r"_(?:path|file|dir|name|id|url|type)$|(?:pad|[be]os|unk|sep|cls|mask)_token"
+    r"_(?:path|file|dir|name|id|url|type)$|(?:pad|[be]os|unk|sep|cls|mask|stop)_token"
 )
-# The second group of each is the credential.
+# The second group of each of these patterns is the credential.
+_USER_OR_TOKEN = re.compile(r"((?<!ssh)://)(?!git@)([^\s:/@\"']+)(?=@)")
 _IN_ITS_PLACE = (
     # A password may hold @ and /, so it reaches to the last @. Digits before a / are a port.
-    re.compile(r"(://[^\s:/@]*:)(?!\d*(?:[/?#\"',]|\s|$))((?:(?!://)\S){1,4096})(?=@)"),
+    # A URL that was taken for a path has lost one of its slashes.
+    re.compile(r"(\w://?[^\s:/]*:)(?!\d*(?:[/?#\"',]|\s|$))((?:(?!://)\S){1,4096})(?=@)"),
     re.compile(r"(://[^\s:/@]*:)(\d+['\",][^\s/@]*)(?=@)"),
-    re.compile(r"(://)(?!git@)([^\s:/@\"']+)(?=@)"),
+    # Only the paths of pages, repositories and files have an @, so elsewhere this is no port.
+    re.compile(r"(\b(?!http|git|ssh|file)[a-z]+://[^\s:/]*:)(\d*[/?#][^\s\"',@]*)(?=@)"),
+    _USER_OR_TOKEN,
     re.compile(
-        r"([?&;][\w.-]{0,40}(?:password|passwd|pwd|secret|token|key|sig|signature|credential|auth)=)"
+        r"([?&;][\w.-]{0,40}(?:pass|password|passwd|pwd?|secret|token|key|sig|signature|credential|auth)=)"
         r"([^\s&;#\"']+)",
         re.IGNORECASE,
     ),
     re.compile(r"(Authorization['\"]?: ['\"]?(?:Bearer|Basic|Token) )([\w.~+/=-]+)", re.IGNORECASE),
 )
-_MAY_HAVE_A_PLACE = ("://", "?", ";", "uthorization")
+# Only a setting is searched for these, since code and messages have such text for other reasons.
+_LOGIN = re.compile(r"^([\w.-]*:)([^\s/]+)(?=@(?!sha256:)[\w.-]+(?:[:/]|$))")
+_NAMED_PART = re.compile(r"(?=\b([\w-]+)[\"']? ?[=:] ?(\"[^\"]*\"|'[^']*'|[^\s,;&\"'}]+))")
+_MAY_HAVE_A_PLACE = (":/", "?", ";", "uthorization")
 
 _given: set[str] = set()
 
@@ -61,7 +74,10 @@ def hide(text: str, known: frozenset[str] | None = None) -> str:
         for pattern in _IN_ITS_PLACE:
             text = pattern.sub(rf"\1{HIDDEN}", text)
     for spelling in _spellings(known_credentials() if known is None else known):
-        text = text.replace(spelling, HIDDEN)
+        if spelling.isalpha() and len(spelling) < _SHORTEST_TOKEN:
+            text = re.sub(rf"(?<![\w./-]){spelling}(?![\w/-]|\.\w)", HIDDEN, text)
+        else:
+            text = text.replace(spelling, HIDDEN)
     return text
 
 
@@ -77,7 +93,11 @@ def hide_in_settings(value: Any, name: str = "") -> Any:
         return [hide_in_settings(inner, name) for inner in value]
     if _is_secret(name, value):
         return HIDDEN
-    return hide(value, frozenset()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    for part in _secret_parts(value):
+        value = value.replace(part, HIDDEN)
+    return hide(value, frozenset())
 
 
 def hide_in_options(words: Sequence[str]) -> list[str]:
@@ -116,15 +136,25 @@ def credentials_in(value: Any, name: str = "") -> Iterator[str]:
     elif _is_secret(name, value):
         yield str(value)
     elif isinstance(value, str):
-        yield from (found[2] for pattern in _IN_ITS_PLACE for found in pattern.finditer(value))
+        yield from _secret_parts(value)
+        for pattern in _IN_ITS_PLACE:
+            shortest = _SHORTEST_TOKEN if pattern is _USER_OR_TOKEN else 1
+            yield from (found[2] for found in pattern.finditer(value) if len(found[2]) >= shortest)
+
+
+def _secret_parts(setting: str) -> list[str]:
+    """As in `user:PASSWORD@host`, in `host=db password=PASSWORD`, or in JSON."""
+    named = ((name, part.strip("\"'")) for name, part in _NAMED_PART.findall(setting))
+    parts = [part for name, part in named if _is_secret(name, part) and not part.startswith("//")]
+    return parts + [found[2] for found in _LOGIN.finditer(setting)]
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    """A switch is none, whatever its name. Nor is the number in a name such as token_count."""
+    """A switch is none, whatever its name. Nor is token_count's number, or --token-mixer's word."""
     text, words = str(value).lower(), re.sub(r"[\W_]+", "_", name.lower())
     if text in ("", "0", "1", "true", "false", "none") or _HARMLESS_NAME.search(words):
         return False
-    ending = "$" if text.isdecimal() else "(?![a-z])"
+    ending = "$" if text.isdecimal() or name.startswith("-") else "(?![a-z])"
     return bool(re.search(f"(?:{_SECRET_WORDS}){ending}", words) or _SECRET_ENDING.search(name))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.expectations.sheet import Place
 
 
@@ -18,6 +19,12 @@ def names(path: Path) -> bool:
         return path.name == f"{Configuration.parse(path.stem).name}.csv"
     except InputError:
         return False
+
+
+def is_misplaced(folder: Path, path: Path) -> bool:
+    """Whether it is a built-in suite's file that lies too deep, or under the suite's other name."""
+    suite = (s.name for s in SUITES.values() if path.parent.name in (s.name, s.upstream_name))
+    return any(path.parent != folder / name for name in suite)
 
 
 def suite_folder(folder: Path, suite: str) -> Path:
