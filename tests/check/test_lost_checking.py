@@ -102,7 +102,7 @@ def explore_one_row(**keywords):
     def search_one_row(bench):
         search = Search(bench, Budget(compilations=1, sizes=0, values=0, elements=10**6))
         with bench.session() as session:
-            search.attempt(session, single((Change(RESIZED, ("inputs[0]",), (0,), 1),)))
+            search.attempt(session, single((Change(RESIZED, tuple(search.tensors), (0,), 1),)))
         return search
 
     with mock.patch.object(outcome, "search_thoroughly", search_one_row):
