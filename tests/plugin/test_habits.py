@@ -143,7 +143,7 @@ def test_with_s_a_cell_streams_its_output_and_stops_at_a_breakpoint(project):
         text=True,
     ) as process:
         # The cell cannot end before it gets its answer, so this line was streamed.
-        assert any("return workload" in line for line in process.stdout)
+        assert any(line.startswith("-> ") for line in process.stdout)
         output = process.communicate("p workload.inputs[0].shape\ncontinue\n")[0]
     assert "torch.Size([4, 3])" in output and "1 passed" in output
 
