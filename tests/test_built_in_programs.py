@@ -94,7 +94,6 @@ def test_only_an_optimizer_catches_a_stale_step_count():
     assert "of its update" in result.reason and result.reason.endswith("on yield 2")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant", [{"kv_cache": True}, {"optimizer": "sgd", "mode": "training"}], ids=str
 )
@@ -123,7 +122,6 @@ def test_a_built_in_model_is_explored_briefly():
     assert any("on calls" in words for words in result.exploration.tried)
 
 
-@pytest.mark.slow
 def test_a_brief_exploration_leaves_a_batch_of_one():
     backend = f"{__name__}:wrong_unless_one_row"
     assert check_cell(job("ElectraForCausalLM", backend)).status is Status.PASS

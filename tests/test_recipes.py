@@ -28,7 +28,6 @@ RECIPES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_passes_and_catches_a_fault(recipe, monkeypatch):
     names = runpy.run_path(CHECKOUT / f"examples/test_{recipe}.py")

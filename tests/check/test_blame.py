@@ -103,7 +103,6 @@ def hub():
         server.shutdown()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("status", [429, 503])
 def test_weights_that_the_hub_withholds_are_no_verdict(project, hub, status):
     hub.status = status

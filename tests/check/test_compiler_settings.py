@@ -50,7 +50,6 @@ def test_threads(threads, parallel):
     ) == parallel
 
 
-@pytest.mark.slow
 def test_aoti_builds_one_package_for_both_sizes_and_carries_state(monkeypatch):
     def forward(self, x):
         self.total.add_(x.sum(0))

@@ -88,7 +88,6 @@ def test_upstream_spares_some_models_deterministic_algorithms():
     assert [options_for(job).is_deterministic for job in jobs] == [True, False]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("card", ["cuda"], indirect=True)
 @pytest.mark.parametrize("protocol", ["strict", "upstream"])
 def test_max_autotune_times_its_kernels_on_a_card(card, protocol):

@@ -177,7 +177,6 @@ ONE_KERNEL_TWICE = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
 def test_a_linker_that_is_killed_spoils_no_later_cell(project):
     # The first time that it links a model's kernel, it leaves zeros and dies with the cell.
@@ -218,7 +217,6 @@ def test_another_install_of_torch_finds_none_of_the_last_ones_kernels(tmp_path, 
     assert len(set(folders)) == 3
 
 
-@pytest.mark.slow
 def test_workers_share_runs_and_cold_starts_empty(project):
     cells = ("--model=ElectraForQuestionAnswering", "--scale=small", "--protocol=upstream")
     cells += ("--backend=eager", "--cold", "-n2")
@@ -227,7 +225,6 @@ def test_workers_share_runs_and_cold_starts_empty(project):
         assert sorted(reused) == ["eager", "reference"]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="wraps g++ in a shell script")
 def test_a_header_is_looked_up_once_in_each_run(project):
     calls = project.folder / "calls"

@@ -43,7 +43,6 @@ NET = """
 """
 
 
-@pytest.mark.slow
 def test_both_builds_give_the_same_bits_and_no_kernel_is_built_twice(tmp_path):
     cache, found = tmp_path / "cache", {}
     for build in ("fast", "stock"):
@@ -121,7 +120,6 @@ def test_no_fault_of_the_fast_build_is_a_verdict(project):
     assert "do not work with this torch" in found["on_another_torch"][1]
 
 
-@pytest.mark.slow
 def test_an_error_is_inductors_own_with_either_build(project):
     file = project.models(TWO_KERNELS + NET)
     bug = "--inductor-config=cpp.inject_relu_bug_TESTING_ONLY=compile_error"
@@ -136,7 +134,6 @@ def test_an_error_is_inductors_own_with_either_build(project):
     assert stock["repro"] == f"{fast['repro']} --inductor-stock-build"
 
 
-@pytest.mark.slow
 def test_stock_build_and_bisect_make_no_unit(project):
     model = """
     @accuracy_model
@@ -153,7 +150,6 @@ def test_stock_build_and_bisect_make_no_unit(project):
     assert subprocess.run(bisect, cwd=project.folder, env=project.environment).returncode == 0
 
 
-@pytest.mark.slow
 def test_flags_that_change_the_rounding_rule_units_out(project):
     file = project.models(TWO_KERNELS + NET)
     settings = (

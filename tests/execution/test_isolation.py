@@ -182,7 +182,6 @@ def test_a_cell_is_stopped_before_the_machine_runs_out_of_memory(project):
     assert "ran out of memory" in record["reason"]
 
 
-@pytest.mark.slow
 def test_a_lost_worker_still_gives_its_cell_a_result(project):
     project.write("conftest.py", "import os\ndef pytest_runtest_call(): os._exit(1)")
     run = project.run(project.models("@accuracy_model\ndef lost(): ..."), *QUICK, "-n1")
@@ -242,7 +241,6 @@ def test_no_process_or_folder_outlives_a_cell(project, ending):
             process.kill()
 
 
-@pytest.mark.slow
 def test_a_run_removes_what_dead_runs_left_but_nothing_of_a_live_one(project):
     scratch, dead = project.folder / "tmp", 2**22 + 1  # Above any process id.
     project.write(f"tmp/inductor-accuracy-dead/tenants/{dead}-a", "")

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import execnet.script.socketserver
-import pytest
 
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
@@ -54,7 +53,6 @@ def test_a_run_of_hours_is_announced():
     assert long_run_warning(CELLS[:1], 2) is None
 
 
-@pytest.mark.slow
 def test_cells_that_will_be_skipped_are_not_announced(project):
     """At this batch, either would take days if it ran."""
     run = project.run("--model=vgg16,moco", *QUICK, "--batch-size=1000000")
@@ -63,7 +61,6 @@ def test_cells_that_will_be_skipped_are_not_announced(project):
     assert "take roughly" not in run.output
 
 
-@pytest.mark.slow
 def test_a_run_of_hours_is_announced_at_its_start(project):
     project.write("stop.py", "import pytest\ndef pytest_runtest_setup(): pytest.exit('enough')")
     assert "take roughly" in project.run("-pstop", "--suite=timm", "--mode=training").output
@@ -79,7 +76,6 @@ def test_shards_of_a_run_add_up_even_if_one_is_empty(project):
     assert "1 cell: 1 passed" in (project.folder / "out/report.md").read_text()
 
 
-@pytest.mark.slow
 def test_a_remote_worker_needs_no_shared_disk(project, tmp_path_factory):
     remote = tmp_path_factory.mktemp("remote")
     name = "expected/huggingface/inference-float32-static-default-cpu-backend_eager-small.csv"

@@ -162,7 +162,6 @@ def test_mistakes_are_usage_errors(project, arguments, message):
 
 
 @pytest.mark.skipif(bool(catalog.why_too_old("transformers")), reason="needs a newer transformers")
-@pytest.mark.slow
 def test_unlisted_names_go_to_the_suite_whose_library_has_them(project):
     names = "--model=resnet10t,ViTForImageClassification"
     ids = project.collect("--suite=timm,huggingface", names, "--shape=static", "--wrapper=cpp").ids

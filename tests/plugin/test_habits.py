@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from tests.conftest import QUICK
 
 CONFIG = "inference-float32-static-default-cpu-backend_eager"
@@ -25,7 +23,6 @@ FAMILY = """
 """
 
 
-@pytest.mark.slow
 def test_each_parameter_set_has_its_own_id_and_row(project):
     file = project.models(FAMILY)
     run = project.run(file, *QUICK, "--update-expected", "-n2")
@@ -51,7 +48,6 @@ def test_each_parameter_set_has_its_own_id_and_row(project):
     assert collected("--lf") == [ids[1]]
 
 
-@pytest.mark.slow
 def test_fixtures_take_effect_in_the_cells_own_process(project):
     project.write(
         "conftest.py",
@@ -108,7 +104,6 @@ def test_fixtures_take_effect_in_the_cells_own_process(project):
     assert resumed.by_model["TestModels::method"]["status"] == "model_fail_to_load"
 
 
-@pytest.mark.slow
 def test_a_conftests_hooks_reach_built_in_cells(project):
     project.write(
         "tests/conftest.py",
@@ -123,7 +118,6 @@ def test_a_conftests_hooks_reach_built_in_cells(project):
     assert [record["reason"] for record in run.records] == ["not on this machine"]
 
 
-@pytest.mark.slow
 def test_with_s_a_cell_streams_its_output_and_stops_at_a_breakpoint(project):
     file = project.models(
         """
@@ -148,7 +142,6 @@ def test_with_s_a_cell_streams_its_output_and_stops_at_a_breakpoint(project):
     assert "torch.Size([4, 3])" in output and "1 passed" in output
 
 
-@pytest.mark.slow
 def test_the_summary_says_how_much_was_compiled_and_why(project):
     file = project.models(
         """

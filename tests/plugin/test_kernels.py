@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 MODELS = """
 @accuracy_model(shape="static", wrapper="default", dtype="amp_bf16")
 def wrong():
@@ -18,7 +16,6 @@ def wrong():
 SMALL = ("--model=alexnet", "--scale=small", "--shape=static")
 
 
-@pytest.mark.slow
 def test_a_wrong_kernel_is_named_and_gets_its_source_and_a_script(project):
     file = project.models(MODELS)
     run = project.run(file, "--results-dir=out", "--diagnose", "--stock-build")
@@ -46,7 +43,6 @@ def test_a_wrong_kernel_is_named_and_gets_its_source_and_a_script(project):
     assert "--inductor-no-kernel-check" in record["repro"]
 
 
-@pytest.mark.slow
 def test_a_warm_cache_keeps_the_check_and_a_twin_of_equal_bits_shares_it(project):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(project.folder / "cache")}
 

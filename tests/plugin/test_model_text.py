@@ -46,7 +46,6 @@ def test_no_escape_code_or_ci_command_reaches_the_terminal(project, options):
         assert "2 xfailed" in project.run(file, *QUICK).output
 
 
-@pytest.mark.slow
 def test_a_huge_error_and_an_endless_log_are_cut(project):
     file = project.models("""
         @accuracy_model

@@ -37,7 +37,6 @@ def test_an_alias_that_another_plugin_owns_is_not_silently_ignored(project):
     assert project.collect(BERT, "--inductor-device=cuda").ids[0].endswith("-cuda")
 
 
-@pytest.mark.slow
 def test_a_real_cell_passes_under_xdist_where_a_conftest_owns_the_device_option(project):
     project.write("conftest.py", OWNS_DEVICE)
     cell = ("--model=squeezenet1_1", "--scale=small", "--shape=static", "--wrapper=default")
@@ -59,7 +58,6 @@ def test_installing_the_plugin_upgrades_none_of_these(library, version):
     assert version in next(each for each in required if each.name == library).specifier
 
 
-@pytest.mark.slow
 def test_a_suite_says_that_its_library_is_too_old_and_the_rest_still_runs(project):
     project.write("transformers-4.57.6.dist-info/METADATA", "Name: transformers\nVersion: 4.57.6")
     advice = "need transformers 5 or later, and 4.57.6 is installed"

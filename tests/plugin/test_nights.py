@@ -84,7 +84,6 @@ def test_the_path_of_a_log_stays_whole_where_pytest_repeats_a_failure_for_ci(
     assert ["said once" in log.read_text() for log in logs] == [True] * times
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "fault", "status", "graph"),
     [
@@ -103,7 +102,6 @@ def test_the_code_is_kept_for_each_wrapper_and_each_way_to_fail(
     assert "cpp_fused_" in (code / f"0001-{graph}").read_text()
 
 
-@pytest.mark.slow
 def test_the_code_is_kept_after_a_crash(project):
     file = project.models("""
     @accuracy_model
@@ -127,7 +125,6 @@ def test_of_too_much_code_the_newest_is_kept(tmp_path):
     assert sorted(Child(tmp_path, None).generated_code()) == ["0003-graph.py", "0004-graph.py"]
 
 
-@pytest.mark.slow
 def test_the_code_is_kept_when_the_graph_comes_from_a_cache(project):
     cell = ("--model=alexnet", "--scale=small", *ONE_CELL, RELU_BUG + "accuracy")
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(project.folder / "cache")}
@@ -139,7 +136,6 @@ def test_the_code_is_kept_when_the_graph_comes_from_a_cache(project):
     assert kept[0] == kept[1] != []
 
 
-@pytest.mark.slow
 def test_torchs_own_logs_and_trace_work_as_the_guide_says(project):
     file = project.models(RECTIFIER + "\n    @accuracy_model\n    def net(): return rectifier(4)")
     variables = {"TORCH_LOGS": "aot_graphs", "TORCH_TRACE": "trace"}
@@ -149,7 +145,6 @@ def test_torchs_own_logs_and_trace_work_as_the_guide_says(project):
     assert "inductor_output_code" in trace.read_text()
 
 
-@pytest.mark.slow
 def test_a_reused_verdict_keeps_the_time_and_the_log_of_its_own_run(project):
     file = project.models("@accuracy_model\ndef net(): print('said once'); raise ValueError")
     (first,) = project.run(file, *QUICK, "--results-dir=out").records
@@ -161,7 +156,6 @@ def test_a_reused_verdict_keeps_the_time_and_the_log_of_its_own_run(project):
     assert "said once" in paths_in(resumed.output, "whole log")[0].read_text()
 
 
-@pytest.mark.slow
 def test_an_error_of_aoti_while_its_code_is_being_kept_is_still_the_compilers(project):
     file = project.models("""
     @accuracy_model
@@ -172,5 +166,5 @@ def test_an_error_of_aoti_while_its_code_is_being_kept_is_still_the_compilers(pr
         return simple()
     """)
     (record,) = project.run(file, "--shape=static", "--wrapper=aoti", "--stock-build").records
-    assert "save_and_compile" in record["detail"]
+    assert "save_package" in record["detail"]
     assert record["status"] == "fail_to_run"

@@ -4,8 +4,6 @@ import json
 import os
 import sys
 
-import pytest
-
 from tests.conftest import CHECKOUT, QUICK
 
 COUNTED_MODEL = """
@@ -18,7 +16,6 @@ COUNTED_MODEL = """
 """
 
 
-@pytest.mark.slow
 def test_an_edit_to_anything_that_the_model_read_makes_it_run_again(project):
     file = project.models(COUNTED_MODEL)
     sources = [
@@ -54,7 +51,6 @@ def test_an_edit_to_anything_that_the_model_read_makes_it_run_again(project):
     assert builds_after_resuming()[0] == count + 1
 
 
-@pytest.mark.slow
 def test_a_crash_is_kept_too_but_no_result_that_names_no_sources(project):
     file = project.models("""
         @accuracy_model
@@ -75,7 +71,6 @@ def test_a_crash_is_kept_too_but_no_result_that_names_no_sources(project):
     assert (project.folder / "built").read_text() == "xx"
 
 
-@pytest.mark.slow
 def test_a_narrower_run_keeps_the_plan_of_the_whole(project):
     file = project.models("""
         @accuracy_model
@@ -94,7 +89,6 @@ def test_a_narrower_run_keeps_the_plan_of_the_whole(project):
     assert f"without a result:\n  {file}::third::" in report.output
 
 
-@pytest.mark.slow
 def test_shards_may_be_resumed_into_one_folder(project):
     file = project.models("@accuracy_model\ndef net(): return simple()")
     for shard, code in (("1/2", 1), ("2/2", 0)):
@@ -102,7 +96,6 @@ def test_shards_may_be_resumed_into_one_folder(project):
         assert project.report("out").code == code
 
 
-@pytest.mark.slow
 def test_what_the_compiler_generated_is_no_source_of_a_verdict(project):
     file = project.models("""
         @accuracy_model

@@ -80,7 +80,6 @@ def test_results_junit_and_upstreams_csv(project):
     assert rows == [("broken", "model_fail_to_load", "0"), ("fine", "pass", "1")]
 
 
-@pytest.mark.slow
 def test_stopping_at_the_first_failure_and_rerunning_it(project):
     project.write("faulty.py", "def backend(graph, inputs): raise RuntimeError('no kernel')")
     first = project.run(*SMALL_MODEL, "--backend=faulty:backend", "-x")
@@ -101,7 +100,6 @@ def test_an_absent_device_skips_its_cells_and_fails_the_run(project):
     assert not (project.folder / "expected").exists()
 
 
-@pytest.mark.slow
 def test_a_run_in_which_every_cell_is_skipped_fails(project):
     run = project.run(
         "--model=Speech2Text2ForCausalLM,moco,openai/gpt-oss-20b", *QUICK, "--batch-size=9999"
@@ -124,7 +122,6 @@ def test_a_malformed_file_stops_the_run_before_any_model(project, workers):
     assert not (project.folder / "accuracy-results").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
@@ -166,7 +163,6 @@ def test_neither_an_xfail_mark_nor_a_class_name_hides_a_failure(project):
     assert (run.code, "2 failed, 1 xfailed" in run.output) == (1, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_the_summary_names_excused_failures_and_rows_without_a_model(project, workers):
     file = project.models(TWO_MODELS + "\n    @accuracy_model\n    def unselected(): ...")
@@ -186,7 +182,6 @@ def test_the_summary_names_excused_failures_and_rows_without_a_model(project, wo
     ]
 
 
-@pytest.mark.slow
 def test_a_row_of_a_suite_may_name_any_model_of_its_library(project):
     rows = project.write(
         "theirs/cpu_inductor_timm_inference.csv",
@@ -206,7 +201,6 @@ def test_a_row_of_a_suite_may_name_any_model_of_its_library(project):
     assert unmatched[0].startswith(f"{rows}:4: timm has no model dla120. Did you mean dla102")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_results_disk_fails_the_run_but_loses_no_update(project):
     project.write(
@@ -226,7 +220,6 @@ def test_a_full_results_disk_fails_the_run_but_loses_no_update(project):
     assert "broken,model_fail_to_load" in rows and "fine,pass" in rows
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--seed=1337", "-cother.ini"])
 def test_the_rerun_command_keeps_the_seed_whatever_the_ini_file_says(project, option):
     project.write("pytest.ini", "[pytest]\ninductor_seed = 5")

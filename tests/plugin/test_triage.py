@@ -26,7 +26,6 @@ RECTIFIER = """
 RELU_BUG = "--inductor-config=cpp.inject_relu_bug_TESTING_ONLY="
 
 
-@pytest.mark.slow
 def test_one_compiler_error_in_ten_models_and_two_others_are_three_causes(project):
     others = """
     @accuracy_model(shape="static", wrapper="default")
@@ -107,7 +106,6 @@ def test_diagnose_finds_the_faulty_layer_of_a_real_model(project):
     assert found["script_fails"]
 
 
-@pytest.mark.slow
 def test_the_script_compiles_layers_past_the_default_recompile_limit(project):
     project.write(
         "vendor.py",
@@ -138,7 +136,6 @@ def test_the_script_compiles_layers_past_the_default_recompile_limit(project):
     assert run.records[0]["diagnosis"]["script_fails"]
 
 
-@pytest.mark.slow
 def test_a_diagnosis_that_runs_out_of_time_keeps_the_verdict(project):
     project.write("vendor.py", "def backend(graph, inputs): raise RuntimeError('no kernel')")
     file = project.models("@accuracy_model(shape='static')\ndef net(): return simple()")
@@ -203,7 +200,6 @@ SUBTLE_FAULTS = """
 """
 
 
-@pytest.mark.slow
 def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
     run = project.run(project.models(SUBTLE_FAULTS), *QUICK, "--diagnose", "--results-dir=out")
     assert len(run.records) == 5
@@ -214,7 +210,6 @@ def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
         assert mended.returncode == 0, record["id"]
 
 
-@pytest.mark.slow
 def test_a_trigger_is_named_even_for_a_crash_and_the_script_replays_it(project):
     project.write(
         "vendor.py",
@@ -251,7 +246,6 @@ def test_a_trigger_is_named_even_for_a_crash_and_the_script_replays_it(project):
     assert wrong["diagnosis"]["script_fails"] and dies["diagnosis"]["script_fails"]
 
 
-@pytest.mark.slow
 def test_a_wrong_export_at_dynamic_sizes_gets_its_stage_and_a_script(project):
     file = project.models("""
     @accuracy_model(shape="dynamic")

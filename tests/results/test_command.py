@@ -87,7 +87,6 @@ def test_a_mistyped_bisect_ends_the_bisection():
     assert run("bisect") == 128
 
 
-@pytest.mark.slow
 def test_git_bisect_ends_at_the_bad_commit_past_a_broken_one(project):
     file = project.models("@accuracy_model\ndef net(): return simple()")
     cell = f"{file}::net::inference-float32-static-default-cpu-backend_vendor_backend"
