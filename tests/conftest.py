@@ -26,6 +26,9 @@ def simple():
 """
 # One cell for each model, and no C++ to wait for.
 QUICK = ("--backend=eager", "--shape=static")
+# With an empty cache, torch builds a probe for each instruction set, which takes many seconds.
+# A run that builds no kernel can do without them.
+NO_PROBES = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}
 # These change what pytest does, so a test must ask for them. With the first two it repeats every
 # failure in its summary, the next two colour its output, and the last moves its cache.
 NOT_INHERITED = ("CI", "BUILD_NUMBER", "FORCE_COLOR", "PY_COLORS", "TOX_ENV_DIR")

@@ -103,7 +103,7 @@ def hub():
         server.shutdown()
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [429, pytest.param(503, marks=pytest.mark.slow)])
 def test_weights_that_the_hub_withholds_are_no_verdict(project, hub, status):
     hub.status = status
     cell = "huggingface::org/bert::inference-float32-static-default-cpu-pretrained-backend_eager"

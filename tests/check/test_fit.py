@@ -26,6 +26,7 @@ from pytest_inductor_accuracy.tensors.graphs import wrapper
 from pytest_inductor_accuracy.tensors.graphs.recording import Recording
 from pytest_inductor_accuracy.tensors.patches import Need, Patch, private
 from tests.checking import mlp, randn
+from tests.conftest import NO_PROBES
 
 # In float32 a pass needs no coverage, so only the proof stands between a misfit and a pass.
 MODEL = """
@@ -274,8 +275,9 @@ def test_a_run_on_a_torch_that_does_not_fit_is_one_usage_error_and_no_bad_commit
     )
     assert "--no-kernel-check" in run.output
     assert not (project.folder / "expected").exists()
-    assert project.command("bisect", cell).code == 125
     assert project.run(cell, "--no-kernel-check").code == 0
+    project.environment |= NO_PROBES
+    assert project.command("bisect", cell).code == 125
 
 
 def test_the_proof_on_disk_serves_one_install_of_torch(tmp_path):

@@ -20,6 +20,7 @@ from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded
 from pytest_inductor_accuracy.execution.caches import Caches
 from tests.checking import Stateful, compiling, randn
+from tests.conftest import NO_PROBES
 
 
 @pytest.fixture
@@ -220,6 +221,7 @@ def test_another_install_of_torch_finds_none_of_the_last_ones_kernels(tmp_path, 
 def test_workers_share_runs_and_cold_starts_empty(project):
     cells = ("--model=ElectraForQuestionAnswering", "--scale=small", "--protocol=upstream")
     cells += ("--backend=eager", "--cold", "-n2")
+    project.environment |= NO_PROBES
     for _ in range(2):
         reused = [name for record in project.run(*cells).records for name in record["reused"]]
         assert sorted(reused) == ["eager", "reference"]

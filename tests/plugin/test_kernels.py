@@ -1,5 +1,6 @@
 """The kernel check as a user meets it: options, caches, twins, the results folder and scripts."""
 
+import shutil
 import subprocess
 import sys
 
@@ -56,7 +57,9 @@ def test_a_warm_cache_keeps_the_check_and_a_twin_of_equal_bits_shares_it(project
         run(f"--wrapper={w}") for w in ("default", "default", "cpp")
     )
     assert warm["counters"]["compile_milliseconds"] < cold["counters"]["compile_milliseconds"]
-    alone, _ = run("--wrapper=cpp", "--cold")
+    (stored_twins,) = project.folder.glob("cache/**/runs")
+    shutil.rmtree(stored_twins)
+    alone, _ = run("--wrapper=cpp")
     for record in (warm, twin, alone):
         assert record["kernel_coverage"] == cold["kernel_coverage"] == 1
         assert record["kernel_resolution"] == cold["kernel_resolution"]

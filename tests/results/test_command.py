@@ -9,6 +9,7 @@ import pytest
 
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.result import Diagnosis, Status
+from tests.conftest import NO_PROBES
 from tests.records import record, save
 
 COMMAND = (sys.executable, "-m", "pytest_inductor_accuracy.cli")
@@ -90,6 +91,7 @@ def test_a_mistyped_bisect_ends_the_bisection():
 def test_git_bisect_ends_at_the_bad_commit_past_a_broken_one(project):
     file = project.models("@accuracy_model\ndef net(): return simple()")
     cell = f"{file}::net::inference-float32-static-default-cpu-backend_vendor_backend"
+    project.environment |= NO_PROBES
     good = "def backend(graph, inputs): return graph"
     bad = "def backend(graph, inputs): return lambda *args: [2 * graph(*args)[0]]"
 

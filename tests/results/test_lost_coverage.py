@@ -4,7 +4,7 @@ import pytest
 
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.expectations.update import update_expectations
-from tests.conftest import CHECKOUT
+from tests.conftest import CHECKOUT, NO_PROBES
 from tests.records import record, save
 from tests.results.test_history import on_commit, outline, printed
 from tests.results.test_updates import outcome
@@ -65,6 +65,7 @@ def test_a_bisection_skips_an_unchecked_cell_and_can_follow_a_failure_of_eager(p
     def broken(): raise ValueError
     """
     )
+    project.environment |= NO_PROBES
     cell = f"{file}::{{}}::inference-float32-static-default-cpu-backend_eager".format
     blind = project.command("bisect", "--any-failure", cell("blind"))
     assert (blind.code, blind.output.splitlines()[-1]) == (125, "cannot be judged: unchecked")
