@@ -122,7 +122,6 @@ def test_a_built_in_model_is_explored_briefly():
     assert any("on calls" in words for words in result.exploration.tried)
 
 
-@pytest.mark.slow
 def test_a_brief_exploration_leaves_a_batch_of_one():
     backend = f"{__name__}:wrong_unless_one_row"
     assert check_cell(job("ElectraForCausalLM", backend)).status is Status.PASS

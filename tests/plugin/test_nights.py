@@ -125,7 +125,6 @@ def test_of_too_much_code_the_newest_is_kept(tmp_path):
     assert sorted(Child(tmp_path, None).generated_code()) == ["0003-graph.py", "0004-graph.py"]
 
 
-@pytest.mark.slow
 def test_the_code_is_kept_when_the_graph_comes_from_a_cache(project):
     cell = ("--model=alexnet", "--scale=small", *ONE_CELL, RELU_BUG + "accuracy")
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(project.folder / "cache")}

@@ -4,8 +4,6 @@ import json
 import os
 import sys
 
-import pytest
-
 from tests.conftest import CHECKOUT, QUICK
 
 COUNTED_MODEL = """
@@ -98,7 +96,6 @@ def test_shards_may_be_resumed_into_one_folder(project):
         assert project.report("out").code == code
 
 
-@pytest.mark.slow
 def test_what_the_compiler_generated_is_no_source_of_a_verdict(project):
     file = project.models("""
         @accuracy_model

@@ -106,7 +106,6 @@ def test_diagnose_finds_the_faulty_layer_of_a_real_model(project):
     assert found["script_fails"]
 
 
-@pytest.mark.slow
 def test_the_script_compiles_layers_past_the_default_recompile_limit(project):
     project.write(
         "vendor.py",
@@ -201,7 +200,6 @@ SUBTLE_FAULTS = """
 """
 
 
-@pytest.mark.slow
 def test_the_script_fails_for_what_the_cell_fails_for_and_no_longer(project):
     run = project.run(project.models(SUBTLE_FAULTS), *QUICK, "--diagnose", "--results-dir=out")
     assert len(run.records) == 5

@@ -77,7 +77,6 @@ def test_a_vendors_device_runs_cells_by_its_name(project):
     assert run.records[0]["platform"]["hardware"] == "acme"
 
 
-@pytest.mark.slow
 def test_without_fp64_the_cpu_serves_unless_its_generator_blinds_it(project):
     run = project.run(project.models(DROPOUT), *ACME, ACME_FP64="no")
     assert outcomes(run) == {
