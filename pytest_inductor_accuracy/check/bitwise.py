@@ -20,7 +20,7 @@ from pytest_inductor_accuracy.check.runs.plan import batch_size, with_batch
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.result import UNPROVEN, Result, Status
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 
 # A smaller batch is grown to this, so that there are at least two smaller ones to compare with.
 _LEAST_BATCH = 4
@@ -57,12 +57,12 @@ class _BitwiseRuns:
         """Each one makes its runs only when it is asked for."""
         kinds = self._subject.config.bitwise
         if kinds != ("batch",):
-            with internals.empty_caches():
+            with compiler_state.empty_caches():
                 key = uuid.uuid4().hex
                 first = self._run(self._subject, key)
                 warm = self._warm_run(key) if "warm" in kinds else None
             if "rerun" in kinds:
-                with internals.empty_caches():
+                with compiler_state.empty_caches():
                     again = self._run(self._subject)
                 yield first_other_bits(first, again, "when compiled again")
             if warm is not None:
@@ -75,9 +75,9 @@ class _BitwiseRuns:
             yield mismatch
 
     def _warm_run(self, key: str) -> Observation:
-        internals.forget_loaded_code()
+        compiler_state.forget_loaded_code()
         run = self._run(self._subject, key)
-        if not internals.graphs_from_cache():
+        if not compiler_state.graphs_from_cache():
             self.notes.append(f"{UNPROVEN}the warm run found no graph in Inductor's cache")
         return run
 

@@ -40,7 +40,7 @@ from pytest_inductor_accuracy.check.upstream import prepare_upstream
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.calls import as_module
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
@@ -150,7 +150,7 @@ def open_subject(
                 # Only the upstream protocol ends a cell whose eager runs differ in the last bit.
                 warn_only = options.upstream_rules is None
                 undo.enter_context(deterministic_algorithms(True, warn_only))
-        undo.enter_context(internals.borrowed_compiler())
+        undo.enter_context(compiler_state.borrowed_compiler())
         undo.enter_context(internals.patched_settings(options.torch_config))
         # The caller's own regions must not reach the reference run, or a backward pass.
         if torch.is_autocast_enabled(kind):

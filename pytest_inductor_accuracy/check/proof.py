@@ -27,7 +27,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.patches import Need, Patch, misfit
 
 _SIDE = 16
@@ -168,7 +168,7 @@ def _run_sound(check: StrictCheck, compiler: Compiler) -> None:
         raise _CompilerFailed(ended.result.reason) from None
     if mismatches := check.compare(run).mismatches:
         raise _CompilerFailed(mismatches[0].sentence)
-    if not internals.is_compiler_on():
+    if not compiler_state.is_compiler_on():
         raise _CompilerFailed("torch.compile is switched off")
     counted = what_was_compiled(compiler, check.subject)
     if counted.status is not Status.PASS or not compiler.census.operators_run:
@@ -235,7 +235,7 @@ def _tiny_model(training: bool) -> Loaded:
 def _unrecorded() -> Iterator[None]:
     """Or the tiny model's code and trace would stand among those of the user's model."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(internals.TRACE_LOGGER, "handlers", []))
+        patches.enter_context(mock.patch.object(compiler_state.TRACE_LOGGER, "handlers", []))
         if Patch.SAVE_CODE.exists:
             patches.enter_context(Patch.SAVE_CODE.replaced_by(None))
         yield

@@ -21,7 +21,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.dynamo import uncompiled
 from pytest_inductor_accuracy.tensors.leaves import holds_numbers, tensors_in
@@ -64,7 +64,9 @@ class UpstreamCheck:
 
     def compare(self, run: Any) -> Comparison:
         config, rules = self.subject.config, self.rules
-        folded = config.freezing and config.dtype == "bfloat16" and internals.folded_convolutions()
+        folded = (
+            config.freezing and config.dtype == "bfloat16" and compiler_state.folded_convolutions()
+        )
         options: dict[str, Any] = {
             "tol": rules.tolerance,
             "equal_nan": _nans_are_equal(config),

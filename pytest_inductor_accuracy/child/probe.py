@@ -18,7 +18,7 @@ from pytest_inductor_accuracy.check.runs.compiler import Compiler, why_no_backen
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError, describe_error, suggest
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."
@@ -67,7 +67,7 @@ def why_nothing_compiles(kind: str, wrapper: str, inductor_config: dict[str, Any
     )
     compiler = Compiler(options, {})
     try:
-        with internals.empty_caches(), device.activated(), compiler.active():
+        with compiler_state.empty_caches(), device.activated(), compiler.active():
             inputs = (torch.ones(_PROBE_ELEMENTS).to(device.target),)
             compiler.compile(torch.nn.Softsign(), [inputs])(*inputs)
             device.synchronize()

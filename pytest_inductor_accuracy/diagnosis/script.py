@@ -30,7 +30,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.diagnosis import script_body
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.tensors import calls, draws, internals, leaves
+from pytest_inductor_accuracy.tensors import calls, compiler_state, draws, leaves
 from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
@@ -200,7 +200,7 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "has_program": part.workload.program is not None,
         "manners": list(part.manners),
         "torch_config": hide_in_settings(part.options.torch_config),
-        "dynamo_config": internals.recompile_options(),
+        "dynamo_config": compiler_state.recompile_options(),
         "inductor_config": hide_in_settings(compiler.inductor_settings()),
         "dynamic": {f"inputs{name}": dims for name, dims in compiler.dynamic.items()},
         "threads": part.options.threads,

@@ -27,7 +27,7 @@ from pytest_inductor_accuracy.check.kernels.tally import Tally
 from pytest_inductor_accuracy.check.kernels.watch import Graph, Watch
 from pytest_inductor_accuracy.core.boundary import called_back
 from pytest_inductor_accuracy.core.result import REWRITE
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.graphs.evaluation import Arithmetic, evaluate_graph
@@ -82,7 +82,7 @@ class Audit:
     @contextlib.contextmanager
     def installed(self, cached: bool) -> Iterator[None]:
         """`cached` says whether a later process may load these graphs from Inductor's cache."""
-        self._generated_before = internals.generated_kernels()
+        self._generated_before = compiler_state.generated_kernels()
         # This imports private parts of torch, which a run without the kernel check need not have.
         from pytest_inductor_accuracy.tensors.graphs.hooks import planning_graphs
 
@@ -106,7 +106,7 @@ class Audit:
             self._captures.clear()
             return KernelReport(needs_twin=True)
         # Inductor's own count shows a graph that has passed by our hooks.
-        is_unseen = not self._loaded and internals.generated_kernels() > self._generated_before
+        is_unseen = not self._loaded and compiler_state.generated_kernels() > self._generated_before
         if (is_unseen or self._has_unwatched_graph) and not tally.finding:
             self._captures.clear()
             nothing = KernelReport.of_nothing("a graph's wrapper could not be watched")

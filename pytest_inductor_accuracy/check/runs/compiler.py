@@ -16,7 +16,7 @@ from pytest_inductor_accuracy.check.subject import Calls, Dimensions
 from pytest_inductor_accuracy.core.boundary import raising_own_errors
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import claims, dynamo, internals
+from pytest_inductor_accuracy.tensors import claims, compiler_state, dynamo, internals
 from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with
 from pytest_inductor_accuracy.tensors.flags import deterministic_algorithms
 from pytest_inductor_accuracy.tensors.graphs import plan_format
@@ -104,7 +104,7 @@ class Compiler:
         with contextlib.ExitStack() as patches:
             enter = patches.enter_context
             enter(raising_own_errors())
-            enter(internals.fresh_compiler(self.inductor_settings(), self._cache_tag()))
+            enter(compiler_state.fresh_compiler(self.inductor_settings(), self._cache_tag()))
             enter(internals.patched_settings(self._options.torch_config))
             if self._options.is_twin:
                 enter(internals.patched_settings({_INDUCTOR_CONFIG + k: False for k in WATCHABLE}))
@@ -152,7 +152,7 @@ class Compiler:
         return step
 
     def counters(self) -> dict[str, int]:
-        counted = internals.counters() | claims.counted(self._config)
+        counted = compiler_state.counters() | claims.counted(self._config)
         if self._packages:
             counted["unique_graphs"] = len(self._packages)
             counted["calls_captured"] = sum(package.operators for package in self._packages)
@@ -161,7 +161,7 @@ class Compiler:
     def symbolic(self) -> bool:
         if self._packages:
             return any(package.symbolic for package in self._packages)
-        return internals.compiled_a_symbolic_size()
+        return compiler_state.compiled_a_symbolic_size()
 
     def _reuses_graphs(self) -> bool:
         # The plan of a frozen graph holds the model's weights, and so is not stored.

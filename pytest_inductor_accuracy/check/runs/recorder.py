@@ -26,7 +26,7 @@ from pytest_inductor_accuracy.check.runs.program import (
 )
 from pytest_inductor_accuracy.check.subject import Instance, Subject
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.aliasing import Aliases, find_aliases
 from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
 from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in, walk, weight_names
@@ -135,7 +135,7 @@ class _Recorder:
         others = dict(tensors_in(self._inputs, "inputs")) | self._watcher.tensors()
         aliases = find_aliases(returned, others | self._previous_outputs)
         # CUDA graphs reuse their output memory by design.
-        if not (self._subject.config.cudagraphs or internals.has_cuda_graphs()):
+        if not (self._subject.config.cudagraphs or compiler_state.has_cuda_graphs()):
             step = self._subject.step_name
             self._previous_outputs = {
                 f"the previous {step}'s {name}": tensor.detach()
