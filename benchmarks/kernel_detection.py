@@ -12,9 +12,9 @@ from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.child.cells import open_cell
+from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
 # How many kernel calls of each model get each fault. Each cell also gets one wrong rewrite.
 _FAULTS = {

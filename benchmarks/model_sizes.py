@@ -25,7 +25,7 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.suites.loaders import load
 from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.internals import TorchDispatchMode, tree_map_only
+from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode, tree_map_only
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 

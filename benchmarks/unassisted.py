@@ -13,12 +13,12 @@ from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
 from pytest_inductor_accuracy.check.upstream import upstream_compiler
 from pytest_inductor_accuracy.child.cells import check_cell, open_cell
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
+from pytest_inductor_accuracy.compiler import internals
+from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.execution.resources import usable_cores
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
 
 
 def compile_and_run(job: Job) -> str:

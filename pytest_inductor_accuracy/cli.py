@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
+from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
 from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
@@ -117,8 +117,7 @@ def _bisect(options: argparse.Namespace) -> int:
     seen = records[0].result.statuses_seen if len(records) == 1 else []
     is_bad = any(status.blames_compiler for status in seen)
     if options.any_failure and seen:
-        counts_changed = records[0].outcome == "failed" and COUNT_CHANGED in records[0].surprise
-        is_bad = counts_changed or not {Status.PASS, Status.UNCHECKED}.issuperset(seen)
+        is_bad = records[0].fails_by_counts or not {Status.PASS, Status.UNCHECKED}.issuperset(seen)
     if is_bad:
         code, word = _BAD, "bad"
     else:

@@ -5,9 +5,10 @@ import json
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration, multiply
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.results.plan import Plan
+from pytest_inductor_accuracy.results.run_plan import RunPlan
 
 PLATFORM = {"torch": "2.14.1", "torch_commit": "5c48869", "hardware": "some CPU"}
 OUTCOMES = {"pass": "passed", "skipped": "skipped"}
@@ -15,13 +16,22 @@ OUTCOMES = {"pass": "passed", "skipped": "skipped"}
 
 def record(model, status="pass", reason="", suite="timm", config=None, platform=None, **facts):
     cell = Cell(suite, model, Configuration(**config or {}))
+    fails = reason and Status(status).is_failure  # Its cause is read from the reason, as stored.
     return Record(
         cell,
-        Result(Status(status), reason, **facts),
+        Result(
+            Status(status), reason, failure=Failure(FailureKind.UNTYPED) if fails else None, **facts
+        ),
         OUTCOMES.get(status, "failed"),
         platform=platform or PLATFORM,
         repro=f"pytest {cell.id}",
     )
+
+
+def without_typed_fields(each):
+    """As it is read from a line that an older release wrote."""
+    later = ("failure", "changed_counts", "worst_tensor")
+    return Record.from_dict({k: v for k, v in each.to_dict().items() if k not in later})
 
 
 def many_records():
@@ -44,7 +54,7 @@ def many_records():
 def save(folder, *records, planned=(), shard=(1, 1)):
     folder.mkdir(parents=True)
     (folder / "results.jsonl").write_text("".join(json.dumps(r.to_dict()) + "\n" for r in records))
-    Plan([*(r.cell.id for r in records), *planned], *shard).write(folder)
+    RunPlan([*(r.cell.id for r in records), *planned], *shard).write(folder)
     return folder
 
 

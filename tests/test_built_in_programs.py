@@ -79,7 +79,7 @@ def test_a_graph_after_the_first_decoding_step_is_noted():
 
     assert decoder(["prefill", "step", "step", "step"]).notes == []
     (note,) = decoder(["prefill", "step", "step", "other"]).cautions
-    assert note.startswith("recompiled: yield 4 needed a new graph")
+    assert str(note).startswith("recompiled: yield 4 needed a new graph")
 
 
 def test_only_an_optimizer_catches_a_stale_step_count():

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.devices import HOST, device_type
+from pytest_inductor_accuracy.core.device_types import HOST, device_type
 from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64
 
 SIZES_FILE = Path(__file__).with_name("sizes.csv")

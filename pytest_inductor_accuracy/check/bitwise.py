@@ -4,23 +4,25 @@ import dataclasses
 import uuid
 from collections.abc import Iterator
 
-from pytest_inductor_accuracy.check.compare.bits import first_other_bits
+from pytest_inductor_accuracy.check.compare.bits import first_different_bits
 from pytest_inductor_accuracy.check.compare.comparison import Mismatch
-from pytest_inductor_accuracy.check.compare.verdict import list_mismatches
+from pytest_inductor_accuracy.check.compare.verdict import with_mismatches
 from pytest_inductor_accuracy.check.phases import CheckEnded, phase
+from pytest_inductor_accuracy.check.runs.call_planning import batch_size, with_batch
 from pytest_inductor_accuracy.check.runs.eager import run_once
 from pytest_inductor_accuracy.check.runs.observation import (
-    Kind,
     Leaf,
+    LeafKind,
     Observation,
     Snapshot,
     leaves_of,
 )
-from pytest_inductor_accuracy.check.runs.plan import batch_size, with_batch
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.result import UNPROVEN, Result, Status
-from pytest_inductor_accuracy.tensors import compiler_state, internals
+from pytest_inductor_accuracy.compiler import compiler_state, internals
+from pytest_inductor_accuracy.core.failure import Phase
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
+from pytest_inductor_accuracy.core.result import Result, Status
 
 # A smaller batch is grown to this, so that there are at least two smaller ones to compare with.
 _LEAST_BATCH = 4
@@ -34,15 +36,13 @@ def compare_bits(check: StrictCheck, passed: Result) -> Result:
     except CheckEnded as ended:
         raised = ended.result
         notes = [*passed.notes, "the usual run passed; it was a run for --bitwise that raised"]
-        return dataclasses.replace(
-            passed, status=raised.status, reason=raised.reason, detail=raised.detail, notes=notes
-        )
+        noted = dataclasses.replace(passed, detail=raised.detail, notes=notes)
+        return noted.failing(raised.status, raised.failure, raised.reason)
     result = dataclasses.replace(passed, notes=[*passed.notes, *runs.notes])
     if mismatch is None:
         return result
     mismatch = dataclasses.replace(mismatch, step_name=check.subject.step_name)
-    reason, detail = mismatch.sentence, list_mismatches([mismatch])
-    return dataclasses.replace(result, status=Status.FAIL_ACCURACY, reason=reason, detail=detail)
+    return with_mismatches(result, [mismatch])
 
 
 class _BitwiseRuns:
@@ -51,7 +51,7 @@ class _BitwiseRuns:
     def __init__(self, check: StrictCheck) -> None:
         self._check = check
         self._subject = check.subject
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     def comparisons(self) -> Iterator[Mismatch | None]:
         """Each one makes its runs only when it is asked for."""
@@ -64,27 +64,32 @@ class _BitwiseRuns:
             if "rerun" in kinds:
                 with compiler_state.empty_caches():
                     again = self._run(self._subject)
-                yield first_other_bits(first, again, "when compiled again")
+                yield first_different_bits(first, again, "rerun", "when compiled again")
             if warm is not None:
-                yield first_other_bits(first, warm, "from a warm cache")
+                yield first_different_bits(first, warm, "warm", "from a warm cache")
             if "eager" in kinds:
-                yield first_other_bits(*self._check.beside_eager(first), "than in eager")
+                yield first_different_bits(
+                    *self._check.beside_eager(first), "eager", "than in eager"
+                )
         if "batch" in kinds:
             with self._subject.device.batch_invariant_libraries():
                 mismatch = self._across_batches()
             yield mismatch
 
+    def _note_no_effect(self, text: str) -> None:
+        self.notes.append(Caution(CautionKind.UNPROVEN, text))
+
     def _warm_run(self, key: str) -> Observation:
         compiler_state.forget_loaded_code()
         run = self._run(self._subject, key)
         if not compiler_state.graphs_from_cache():
-            self.notes.append(f"{UNPROVEN}the warm run found no graph in Inductor's cache")
+            self._note_no_effect("the warm run found no graph in Inductor's cache")
         return run
 
     def _across_batches(self) -> Mismatch | None:
         subject, given = self._subject, self._subject.calls[0]
         if not (batch := batch_size(given)):
-            self.notes.append(f"{UNPROVEN}no input has a batch dimension to vary")
+            self._note_no_effect("no input has a batch dimension to vary")
             return None
         largest = max(batch, _LEAST_BATCH)
         inputs = with_batch(given, largest)
@@ -99,12 +104,12 @@ class _BitwiseRuns:
                 continue
             compared, where = True, f"in a batch of {size} than in one of {largest}"
             runs = _same_rows(compiled, self._run(part, by_row=True), largest, size)
-            if mismatch := first_other_bits(*runs, where):
-                if first_other_bits(*in_eager, where):
+            if mismatch := first_different_bits(*runs, "batch", where):
+                if first_different_bits(*in_eager, "batch", where):
                     self.notes.append("eager's bits also depend on the size of the batch")
                 return mismatch
         if not compared:
-            self.notes.append(f"{UNPROVEN}eager gives no output by rows at two sizes of the batch")
+            self._note_no_effect("eager gives no output by rows at two sizes of the batch")
         return None
 
     def _run(self, subject: Subject, key: str | None = None, by_row: bool = False) -> Observation:
@@ -120,7 +125,7 @@ class _BitwiseRuns:
         )
         compiler = check.compiler()
         subject.device.release_memory()
-        with phase(check.announce, "bitwise run", Status.FAIL_TO_RUN), compiler.active():
+        with phase(check.announce, Phase.BITWISE, Status.FAIL_TO_RUN), compiler.active():
             return check.run_compiled(compiler).observation
 
 
@@ -134,7 +139,7 @@ def _same_rows(
         names = [
             name
             for name, leaf in large.leaves.items()
-            if leaf.kind is Kind.OUTPUT
+            if leaf.kind is LeafKind.OUTPUT
             and leaf.shape[:1] == (batch,)
             and name in small.leaves
             and small.leaves[name].shape == (rows, *leaf.shape[1:])

@@ -10,7 +10,7 @@ import unittest
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import call_in_turn, run_program
+from pytest_inductor_accuracy.check.runs.program import NoGenerator, call_in_turn, run_program
 from pytest_inductor_accuracy.core.boundary import is_our_own
 from pytest_inductor_accuracy.core.errors import (
     BadWorkload,
@@ -19,9 +19,10 @@ from pytest_inductor_accuracy.core.errors import (
     causes_of,
     describe_error,
 )
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, OWN_FAULT, Result, Status
+from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, Result, Status
 
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
 # These classes are given by package and name, because most come from libraries that need not be
@@ -65,7 +66,11 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
     if isinstance(error, CannotRunHere | unittest.SkipTest) or _is_pytests_skip(error):
         return Result(Status.SKIPPED, str(error))
     if isinstance(error, BadWorkload):
-        return Result(Status.MODEL_FAIL_TO_LOAD, str(error))
+        failure = Failure(FailureKind.BAD_WORKLOAD, facts={"part": error.part})
+        return Result(Status.MODEL_FAIL_TO_LOAD, str(error), failure=failure)
+    if isinstance(error, NoGenerator):
+        failure = Failure(FailureKind.BAD_WORKLOAD, facts={"part": "program"})
+        return Result(blame, str(error), failure=failure)
     if isinstance(error, bdb.BdbQuit):
         return Result(Status.INFRA_ERROR, "the debugger quit; for a prompt, run with -s and no -n")
     detail = _traceback(error)
@@ -74,9 +79,19 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
     if is_our_own(error) and not out_of_memory(error):
-        return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {describe_error(error)}", detail)
-    reason = recompile_limit_reached(error) or describe_error(error)
-    return Result(Status.OOM if out_of_memory(error) else blame, reason, detail)
+        return Result(
+            Status.INFRA_ERROR, f"the check itself failed: {describe_error(error)}", detail
+        )
+    status, reason = Status.OOM if out_of_memory(error) else blame, describe_error(error)
+    failure = Failure(FailureKind.ERROR, facts={"error": reason})
+    # Dynamo's own message would name only the flag that we set to forbid fallbacks.
+    if limit := next(filter(None, map(_RECOMPILE_LIMIT.search, map(str, causes_of(error)))), None):
+        failure = Failure(FailureKind.RECOMPILE_LIMIT, facts={"setting": limit[1]})
+        reason = (
+            f"a function needs more graphs than torch._dynamo.config.{limit[1]} ({limit[2]}) "
+            "allows; TORCH_LOGS=recompiles says why"
+        )
+    return Result(status, reason, detail, failure if status.is_failure else None)
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -99,17 +114,6 @@ def _is_pytests_skip(error: BaseException) -> bool:
     """pytest is looked up rather than imported: only a user's file brings it into this process."""
     pytest = sys.modules.get("pytest")
     return pytest is not None and isinstance(error, pytest.skip.Exception)
-
-
-def recompile_limit_reached(error: BaseException) -> str | None:
-    """Dynamo's own message would name only the flag that we set to forbid fallbacks."""
-    for cause in causes_of(error):
-        if limit := _RECOMPILE_LIMIT.search(str(cause)):
-            return (
-                f"a function needs more graphs than torch._dynamo.config.{limit[1]} ({limit[2]}) "
-                "allows; TORCH_LOGS=recompiles says why"
-            )
-    return None
 
 
 def _is_environmental(error: BaseException, blame: Status) -> bool:

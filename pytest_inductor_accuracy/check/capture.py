@@ -3,13 +3,15 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.eager import count_operators
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.compiler import dynamo
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.devices import device_type
-from pytest_inductor_accuracy.core.result import MOSTLY_EAGER, RECOMPILED, UNPROVEN, Result, Status
-from pytest_inductor_accuracy.tensors import dynamo
+from pytest_inductor_accuracy.core.device_types import device_type
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind
+from pytest_inductor_accuracy.core.result import Result, Status
 
 # With a smaller share of its operators in graphs, a model ran mostly in eager.
 _LEAST_SHARE = 0.5
@@ -21,34 +23,38 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
     """After the compiled run. It is a pass if that run is worth comparing."""
     config, breaks = subject.config, compiler.census.graph_breaks
     result = Result(Status.PASS, counters=compiler.counters(), graph_break_reasons=breaks)
-    listed = "\n".join(map(str, breaks))
+    listed = dataclasses.replace(result, detail="\n".join(map(str, breaks)))
     if config.fullgraph and breaks:  # The model's own calls of torch.compile have allowed them.
         reason = f"fullgraph allows no graph break: {breaks[0].reason}"
-        return dataclasses.replace(result, status=Status.FAIL_TO_RUN, reason=reason, detail=listed)
+        failure = Failure(FailureKind.GRAPH_BREAK, facts={"error": breaks[0].reason})
+        return listed.failing(Status.FAIL_TO_RUN, failure, reason)
     if not result.counters["unique_graphs"]:
         reason = "torch.compile captured no graph, so the compiler was not tested"
-        return dataclasses.replace(result, status=Status.NOT_COMPILED, reason=reason, detail=listed)
+        return listed.failing(Status.NOT_COMPILED, Failure(FailureKind.NO_GRAPH), reason)
     result.symbolic = compiler.symbolic() if config.shape == "dynamic" else None
     if result.symbolic is False:
         result.notes.append("no size stayed symbolic, so this cell ran static code")
     if config.cudagraphs and result.counters["cudagraph_skips"]:
         result.notes.append("Inductor ran some graphs without cudagraphs")
-    result.notes += [UNPROVEN + claim for claim in _unproven(config, result.counters)]
+    result.notes += [
+        Caution(CautionKind.UNPROVEN, text) for text in _unproven(config, result.counters)
+    ]
     named = compiler.census.named_backends - {config.backend}
     if named and _compiles_itself(subject):
         result.notes.append(f"the model chose its own backend: {', '.join(sorted(named))}")
     function, graphs = dynamo.most_compiled_function()
     if graphs > dynamo.DEFAULT_RECOMPILE_LIMIT:
-        result.notes.append(
-            f"{RECOMPILED}{function} was compiled {graphs} times. By default Dynamo gives up "
+        text = (
+            f"{function} was compiled {graphs} times. By default Dynamo gives up "
             f"after {dynamo.DEFAULT_RECOMPILE_LIMIT}, and runs it in eager; "
             "TORCH_LOGS=recompiles says why"
         )
+        result.notes.append(Caution(CautionKind.RECOMPILED, text))
     late = [step for step in compiler.census.steps_that_compiled if step > _FIRST_DECODING_YIELD]
     if config.kv_cache and late:
+        text = f"yield {late[0]} needed a new graph, after the first decoding step"
         result.notes.append(
-            f"{RECOMPILED}yield {late[0]} needed a new graph, after the first decoding step; "
-            "TORCH_LOGS=recompiles says why"
+            Caution(CautionKind.RECOMPILED, f"{text}; TORCH_LOGS=recompiles says why")
         )
     share = result.compiled_share = _compiled_share(compiler, subject, result)
     if share is not None and share < _LEAST_SHARE:
@@ -56,7 +62,8 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         if breaks:
             more = f" (and {len(breaks) - 1} more)" if len(breaks) > 1 else ""
             why = f"{breaks[0]}{more}"
-        result.notes.append(f"{MOSTLY_EAGER}{share:.0%} of its operators ran compiled; {why}")
+        text = f"{share:.0%} of its operators ran compiled; {why}"
+        result.notes.append(Caution(CautionKind.MOSTLY_EAGER, text))
     return result
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_inductor_accuracy.check.blame import result_of_exception
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
+from pytest_inductor_accuracy.core.failure import Phase
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.kernels.report import KernelReport
 
-# Told the name of each phase as it starts, so that a crash or a timeout can be placed.
-Announce = Callable[[str], None]
+# Told each phase as it starts, so that a crash or a timeout can be placed.
+Announce = Callable[[Phase], None]
 
 
 class CheckEnded(Exception):
@@ -33,12 +34,12 @@ class Evidence:
     kernels: KernelReport = field(default_factory=KernelReport)
 
 
-def announce_nothing(name: str) -> None:
+def announce_nothing(name: Phase) -> None:
     pass
 
 
 @contextlib.contextmanager
-def phase(announce: Announce, name: str, blame: Status) -> Iterator[None]:
+def phase(announce: Announce, name: Phase, blame: Status) -> Iterator[None]:
     announce(name)
     with blaming(blame):
         yield

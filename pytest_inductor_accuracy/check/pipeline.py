@@ -16,11 +16,11 @@ import torch
 
 from pytest_inductor_accuracy.check.bitwise import compare_bits
 from pytest_inductor_accuracy.check.capture import what_was_compiled
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
 from pytest_inductor_accuracy.check.explore.outcome import explore, name_added_calls
 from pytest_inductor_accuracy.check.explore.trials import NoteVariation
-from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import (
     Announce,
     CheckEnded,
@@ -29,25 +29,29 @@ from pytest_inductor_accuracy.check.phases import (
     blaming,
     phase,
 )
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
-from pytest_inductor_accuracy.check.runs.plan import batch_size
+from pytest_inductor_accuracy.check.runs.call_planning import batch_size
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
 from pytest_inductor_accuracy.check.sufficiency import unchecked_if_too_little
 from pytest_inductor_accuracy.check.twins import with_twins_report
 from pytest_inductor_accuracy.check.upstream import prepare_upstream
+from pytest_inductor_accuracy.compiler import compiler_state, internals
+from pytest_inductor_accuracy.compiler.draws import draws_by_position
+from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
+from pytest_inductor_accuracy.compiler.seeding import borrowed_generators
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Result, Status
+from pytest_inductor_accuracy.core.failure import Phase
+from pytest_inductor_accuracy.core.notes import CautionKind, Note, is_caution
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.calls import as_module
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import open_device
-from pytest_inductor_accuracy.tensors.draws import draws_by_position
-from pytest_inductor_accuracy.tensors.flags import deterministic_algorithms
-from pytest_inductor_accuracy.tensors.seeding import borrowed_generators
+
+_ONLY_FOR_A_PASS = (CautionKind.WEAK, CautionKind.UNPROVEN)
 
 
 class PreparedCheck(Protocol):
@@ -69,7 +73,7 @@ class PreparedCheck(Protocol):
         """What served as the reference, normally "fp64"."""
 
     @property
-    def notes(self) -> Sequence[str]: ...
+    def notes(self) -> Sequence[Note]: ...
 
     def compiler(self) -> Compiler: ...
 
@@ -141,7 +145,7 @@ def open_subject(
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(options.threads)
-        with phase(announce, "starting the device", Status.INFRA_ERROR):
+        with phase(announce, Phase.DEVICE, Status.INFRA_ERROR):
             undo.enter_context(open_device(kind, options.card).activated())
             undo.enter_context(borrowed_generators())
             if options.upstream_rules is None:
@@ -158,7 +162,7 @@ def open_subject(
             undo.enter_context(torch.autocast(kind, enabled=False))
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))
-        with phase(announce, "building the model", Status.MODEL_FAIL_TO_LOAD):
+        with phase(announce, Phase.BUILDING, Status.MODEL_FAIL_TO_LOAD):
             subject = build_subject(load, options)
         undo.callback(subject.outsiders.give_back)
         yield subject
@@ -177,7 +181,7 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
     subject, compiler = check.subject, check.compiler()
     subject.device.release_memory()
     try:
-        with phase(announce, "compiled run", Status.FAIL_TO_RUN), compiler.active():
+        with phase(announce, Phase.COMPILED, Status.FAIL_TO_RUN), compiler.active():
             run = check.run_compiled(compiler)
     except CheckEnded as ended:
         evidence.error = ended.error
@@ -190,7 +194,7 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
     if result.status is Status.PASS:
         if isinstance(check, StrictCheck):
             run = with_twins_report(check, run)
-        announce("comparing")
+        announce(Phase.COMPARING)
         comparison = check.compare(run)
         evidence.kernels = comparison.kernels
         result = with_comparison(result, comparison)
@@ -206,7 +210,7 @@ def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,
-        notes=[note for note in notes if passed or not note.startswith((WEAK, UNPROVEN))],
+        notes=[note for note in notes if passed or not is_caution(note, *_ONLY_FOR_A_PASS)],
         reference=check.reference,
         reused=list(check.shared.reused),
         source=subject.loaded.source,

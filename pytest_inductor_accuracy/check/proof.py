@@ -1,42 +1,32 @@
 """Proves that the check works on the installed torch, which it reaches into by private names.
 
-A tiny model goes through the whole check. Then a wrong value and a stray write are planted in its
-kernel, and each must be caught.
+A tiny model goes through the whole check, and then has faults planted in its kernel.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 from unittest import mock
 
 import torch
 
 from pytest_inductor_accuracy.check.capture import what_was_compiled
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
-from pytest_inductor_accuracy.check.kernels import memory
-from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.phases import CheckEnded, Evidence, blaming
 from pytest_inductor_accuracy.check.pipeline import check_workload, open_subject
-from pytest_inductor_accuracy.check.runs.compiler import WATCHABLE, Compiler
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.core.boundary import hands_over
+from pytest_inductor_accuracy.compiler import compiler_state
+from pytest_inductor_accuracy.compiler.patches import Patch, self_test
+from pytest_inductor_accuracy.compiler.patching import misfit
 from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors import compiler_state, internals
-from pytest_inductor_accuracy.tensors.patches import Need, Patch, misfit
-
-_SIDE = 16
-# With these settings, the tiny model would not get one generated and one external kernel.
-_KERNEL_CHOICES = {"max_autotune", "max_autotune_gemm", "fallback_by_default"}
-_FAULTS: dict[str, Callable[[torch.Tensor], object]] = {
-    "a wrong value": lambda result: result.mul_(1.02),
-    "a stray write": memory.write_past_the_end,
-}
+from pytest_inductor_accuracy.kernels import planted_faults
 
 
 class _CompilerFailed(Exception):
@@ -65,9 +55,8 @@ class Proofs:
         If the compiler keeps the proof from being made, it returns why. Cells must then still run,
         so that their failures are seen.
         """
-        needs = [Need.EVERY_CELL, *[Need.KERNEL_CHECK] * claim.checks_kernels]
-        # If one of these functions is replaced in this process, the earlier proof is void.
-        key = repr([claim, [patch.identity() for patch in Patch if patch.value.need in needs]])
+        # If a function that we patch is replaced in this process, the earlier proof is void.
+        key = repr([claim, self_test(claim.checks_kernels)])
         if self.has(key):
             return None
         if (obstacle := _prove(claim, card)) is None:
@@ -86,7 +75,7 @@ class Proofs:
         try:
             if obstacle := self.require(claim, options.card):
                 reason = f"the kernel check could not be tried on a tiny kernel: {obstacle}"
-                return dataclasses.replace(result, status=Status.UNCHECKED, reason=reason)
+                return result.failing(Status.UNCHECKED, Failure(FailureKind.NO_PROOF), reason)
             if kernels.is_doubtful:
                 _prove(claim, options.card)
         except BrokenEnvironment as error:
@@ -113,21 +102,25 @@ def check_with_proof(
 
 def _prove(claim: Claim, card: int) -> str | None:
     backend = "inductor" if claim.uses_inductor else "eager"
-    plain = {**WATCHABLE, **dict.fromkeys(internals.custom_passes())}
-    plain |= dict.fromkeys(_KERNEL_CHOICES & set(internals.inductor_config_keys()), False)
     mode = "training" if claim.training else "inference"
     options = CheckOptions(
         Configuration(device=claim.device, backend=backend, mode=mode),
-        inductor_config=plain,
+        inductor_config=planted_faults.plain_settings(),
         card=card,
         kernel_check=claim.checks_kernels,
         is_users_own=False,
     )
+
+    def load() -> Loaded:
+        return Loaded(
+            Workload(planted_faults.tiny_model, planted_faults.tiny_inputs(claim.training))
+        )
+
     try:
         with (
             blaming(Status.INFRA_ERROR),
             _unrecorded(),
-            open_subject(lambda: _tiny_model(claim.training), options) as subject,
+            open_subject(load, options) as subject,
         ):
             failure = _try(prepare_strict(subject, SharedRuns()))
     except CheckEnded as ended:
@@ -143,16 +136,16 @@ def _prove(claim: Claim, card: int) -> str | None:
 
 def _try(check: StrictCheck) -> _CompilerFailed | None:
     if check.subject.device.has_fp64 and (check.reference != "fp64" or check.notes):
-        raise misfit(f"a tiny model has no fp64 reference: {'; '.join(check.notes)}")
+        raise misfit(f"a tiny model has no fp64 reference: {'; '.join(map(str, check.notes))}")
     compiler = check.compiler()
     try:
         with compiler.active():
             _run_sound(check, compiler)
-            if compiler.audit and check.subject.config.uses_inductor:
+            if compiler.kernel_check and check.subject.config.uses_inductor:
                 torch.compiler.reset()  # The graph now comes from Inductor's cache.
                 _run_sound(check, compiler)
-                for backward in {False, check.subject.config.training}:
-                    _run_faulty(check, compiler, backward)
+                run, training = lambda: check.run_compiled(compiler), check.subject.config.training
+                planted_faults.require_faults_caught(compiler.kernel_check, run, training)
     except _CompilerFailed as failure:
         return failure
     return None
@@ -173,62 +166,11 @@ def _run_sound(check: StrictCheck, compiler: Compiler) -> None:
     counted = what_was_compiled(compiler, check.subject)
     if counted.status is not Status.PASS or not compiler.census.operators_run:
         raise misfit("the graph of a tiny model was not counted")
-    if compiler.audit and check.subject.config.uses_inductor:
+    if compiler.kernel_check and check.subject.config.uses_inductor:
         # End to end cannot tell whether a write out of bounds is real, as it can for a value.
-        if (finding := compiler.audit.finding) and not finding.values:
+        if (finding := compiler.kernel_check.finding) and not finding.values:
             raise _StrayWrite(finding.sentence)
-        _require_all_checked(run.kernels)
-
-
-def _require_all_checked(report: KernelReport) -> None:
-    if report.finding:
-        raise misfit(
-            f"the kernel check faults a tiny model that is right: {report.finding.sentence}"
-        )
-    if report.coverage != 1 or report.is_doubtful or not report.rewrites_checked:
-        why = "; ".join(report.notes) or "Inductor did not call our hooks as expected"
-        raise misfit(f"the kernel check misses a part of a tiny model: {why}")
-
-
-def _run_faulty(check: StrictCheck, compiler: Compiler, backward: bool) -> None:
-    assert compiler.audit
-    graphs = [graph for graph in compiler.audit.graphs if graph.plan.backward == backward]
-    kernels = [(g, step.kernel) for g in graphs for step in g.plan.steps if step.generated]
-    if not kernels:
-        raise misfit("the kernel check finds no generated kernel in a graph of a tiny model")
-    graph, name = kernels[-1]
-    for fault, spoil in _FAULTS.items():
-        with mock.patch.object(graph.module, name, _Faulty(getattr(graph.module, name), spoil)):
-            finding = check.run_compiled(compiler).kernels.finding
-        if finding is None or finding.kernel != name:
-            raise misfit(f"the kernel check did not catch {fault} that was planted in {name}")
-
-
-class _Faulty:
-    """Stands in for a kernel, of C++ or of Triton, and spoils its result."""
-
-    def __init__(self, kernel: Any, spoil: Callable[[torch.Tensor], object]) -> None:
-        self._kernel = kernel
-        self._spoil = spoil
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        getattr(self._kernel, "run", self._kernel)(*args, **kwargs)
-        results = list(filter(memory.is_guarded, args))
-        if not results:
-            raise misfit("the kernel check puts no guard zones around a kernel's result")
-        self._spoil(results[0])
-
-    run = __call__
-
-
-@hands_over
-def _generated_and_external(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return torch.mm(-x, y)
-
-
-def _tiny_model(training: bool) -> Loaded:
-    x, y = (torch.rand(_SIDE, _SIDE, dtype=torch.float32) for _ in range(2))
-    return Loaded(Workload(_generated_and_external, (x.requires_grad_(training), y)))
+        planted_faults.require_all_checked(run.kernels)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_inductor_accuracy.check.compare.assessment import (
-    assess,
-    measure,
-)
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, KernelReport, with_finding
+from pytest_inductor_accuracy.check.check_options import CheckOptions
+from pytest_inductor_accuracy.check.compare.assessment import assess, measure
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, with_finding
 from pytest_inductor_accuracy.check.compare.evidence import word_comparison
 from pytest_inductor_accuracy.check.compare.noise import Noise, Sample
 from pytest_inductor_accuracy.check.compare.pairing import (
@@ -27,9 +25,6 @@ from pytest_inductor_accuracy.check.compare.preconditions import (
     why_nothing_is_trained,
     why_nothing_to_compare,
 )
-from pytest_inductor_accuracy.check.kernels.audit import Audit
-from pytest_inductor_accuracy.check.kernels.judging import Judge
-from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import (
     Announce,
     CheckEnded,
@@ -37,7 +32,8 @@ from pytest_inductor_accuracy.check.phases import (
     blaming,
     phase,
 )
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.call_planning import dynamic_dimensions
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.eager import (
     run_eager_twice,
     run_jittered,
@@ -45,16 +41,19 @@ from pytest_inductor_accuracy.check.runs.eager import (
     runs_on_scaled_inputs,
 )
 from pytest_inductor_accuracy.check.runs.gradients import ScaledGradients
-from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights
-from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
-from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
+from pytest_inductor_accuracy.check.runs.observation import Key, LeafKind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.runs.reference import run_reference
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.compiler import dynamo
 from pytest_inductor_accuracy.core.boundary import raising_own_errors
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.tensors import dynamo
+from pytest_inductor_accuracy.core.failure import Phase
+from pytest_inductor_accuracy.core.notes import Note
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.kernels.kernel_check import KernelCheck
+from pytest_inductor_accuracy.kernels.report import KernelReport
+from pytest_inductor_accuracy.numerics.jitter import jitterable_weights
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class StrictCheck:
     subject: Subject
     shared: SharedRuns
     reference: str
-    notes: Sequence[str]
+    notes: Sequence[Note]
     eager: Observation
     targets: Targets
     # It grows when a comparison needs more samples, and later comparisons use those too.
@@ -89,26 +88,27 @@ class StrictCheck:
             dimensions = (
                 dynamic_dimensions(subject.calls) if subject.config.shape == "dynamic" else {}
             )
-        judge = Judge(subject.precision.compute, subject.loaded.multiplier)
-        audit = Audit(judge, subject.loaded.read_only_weights, replayed)
-        is_audited = options.kernel_check and subject.device.has_fp64
-        return Compiler(options, dimensions, audit=audit if is_audited else None)
+        kernel_check = KernelCheck(
+            subject.loaded.multiplier, subject.loaded.read_only_weights, replayed
+        )
+        is_watched = options.kernel_check and subject.device.has_fp64
+        return Compiler(options, dimensions, kernel_check=kernel_check if is_watched else None)
 
     def run_compiled(self, compiler: Compiler) -> CompiledRun:
-        subject, audit = self.subject, compiler.audit
+        subject, kernel_check = self.subject, compiler.kernel_check
         instance, started = subject.instance(), 0
 
         def start_step() -> None:
             nonlocal started
             started += 1
             compiler.census.start_step()
-            if audit:
-                audit.start_step(f"{subject.step_name} {started}")
+            if kernel_check:
+                kernel_check.start_step(started, subject.step_name)
 
         own = _as_it_is if subject.arrives_compiled else subject.workload.compile
         compiled = compiler.compile(instance.model, instance.calls, own)
-        if audit:
-            audit.start_run()
+        if kernel_check:
+            kernel_check.start_run()
         start_step()
         try:
             with (
@@ -126,19 +126,19 @@ class StrictCheck:
                 with blaming(Status.FAIL_TO_RUN):
                     subject.device.synchronize()
             result = dataclasses.replace(ended.result, notes=[note] * (started > 1))
-            if audit and audit.finding:
-                result = with_finding(result, audit.finding)
+            if kernel_check and kernel_check.finding:
+                result = with_finding(result, kernel_check.finding)
             raise CheckEnded(result, ended.error) from None
-        if audit is None:
-            return CompiledRun(observation, self._report_without_audit())
-        self.announce("checking the rewrites")
-        outputs = [t for t in self.targets.values() if t.leaf.kind is Kind.OUTPUT]
-        report = audit.finish_run([each.reference for each in outputs])
+        if kernel_check is None:
+            return CompiledRun(observation, self._report_without_kernel_check())
+        self.announce(Phase.REWRITES)
+        outputs = [t for t in self.targets.values() if t.leaf.kind is LeafKind.OUTPUT]
+        report = kernel_check.finish_run([each.reference for each in outputs])
         if report.coverage is not None and not (report.finding or report.is_doubtful):
             self.shared.keep_for_twins(self.subject, observation, report)
         return CompiledRun(observation, report)
 
-    def _report_without_audit(self) -> KernelReport:
+    def _report_without_kernel_check(self) -> KernelReport:
         subject = self.subject
         if not (subject.options.kernel_check and subject.config.uses_inductor):
             return KernelReport()
@@ -184,7 +184,7 @@ class StrictCheck:
 def prepare_strict(
     given: Subject, shared: SharedRuns, announce: Announce = announce_nothing
 ) -> StrictCheck:
-    announce("eager run")
+    announce(Phase.EAGER)
     runs = shared.eager(given, lambda: run_eager_twice(given, announce))
     subject = dataclasses.replace(
         given, calls=runs.calls, calls_compiled_parts=runs.called_compiled_code
@@ -196,7 +196,7 @@ def prepare_strict(
         reseeded = run_once(subject, other_seed=True)
         return is_moved(eager, runs.second, reseeded, subject.precision.compute)
 
-    with phase(announce, "fp64 run", Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
+    with phase(announce, Phase.REFERENCE, Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
             subject,
             eager,
@@ -208,19 +208,19 @@ def prepare_strict(
     targets = pair_with_reference(
         eager, reference.observation or [], subject.precision.compute, subject.loaded.multiplier
     )
-    if reason := why_nothing_to_compare(eager):
-        raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+    if ending := why_nothing_to_compare(eager):
+        raise CheckEnded(ending)
     has_program = subject.workload.program is not None
     compute = subject.precision.compute
-    if subject.config.training and (reason := why_nothing_is_trained(eager, has_program)):
+    if subject.config.training and (ending := why_nothing_is_trained(eager, has_program)):
         # The gradients may be among the outputs.
         rescaled = run_once(subject, watch=ScaledGradients())
         if not (rescaled and is_moved(eager, runs.second, rescaled, compute)):
-            raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, reason))
+            raise CheckEnded(ending)
         for target in targets.values():
             target.follows_gradients = True
-    if reason := why_eager_is_unsteady(eager, runs.second, targets, compute, subject.step_name):
-        raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason))
+    if ending := why_eager_is_unsteady(eager, runs.second, targets, compute, subject.step_name):
+        raise CheckEnded(ending)
 
     notes = list(runs.notes)
     if reference.note:

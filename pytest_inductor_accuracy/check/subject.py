@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.runs.optimizer import train_with_adamw, train_with_sgd
 from pytest_inductor_accuracy.check.runs.program import Manner
+from pytest_inductor_accuracy.compiler import dynamo
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
 from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
 from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
-from pytest_inductor_accuracy.tensors import dynamo
 from pytest_inductor_accuracy.tensors.calls import as_module, invoke, reachable_from
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.conversion import convert_in_place
@@ -21,12 +22,7 @@ from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state
 from pytest_inductor_accuracy.tensors.copies.outsiders import Outsiders
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.precision import (
-    PRECISIONS,
-    Precision,
-    given_precision,
-)
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
+from pytest_inductor_accuracy.tensors.precision import PRECISIONS, Precision, given_precision
 
 Calls = list[Inputs]
 # For each input tensor, by its path, the dimensions to compile as symbolic.
@@ -176,7 +172,7 @@ def build_subject(load: Load, options: CheckOptions) -> Subject:
         calls = Copier(precision.cast_to, target).copy([workload.inputs, *workload.more_inputs])
     except (TypeError, NotImplementedError) as error:
         raise BadWorkload(
-            f"each run needs its own inputs, and copying raised {describe_error(error)}"
+            f"each run needs its own inputs, and copying raised {describe_error(error)}", "inputs"
         ) from error
     if config.channels_last:
         for image in _images_in([model, calls]):
@@ -220,7 +216,8 @@ def _check_fit(workload: Workload, config: Configuration) -> None:
     if any(isinstance(held, torch.optim.Optimizer) for _, held in reachable_from(workload.program)):
         raise BadWorkload(
             "the program holds an optimizer that was made outside it. Each run has its own "
-            "weights, so make it inside, from the model that the program is given"
+            "weights, so make it inside, from the model that the program is given",
+            "program",
         )
 
 

@@ -1,12 +1,11 @@
 """Decides whether enough was checked for a pass to mean something."""
 
-import dataclasses
-
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.result import Result, Status, as_percent
+from pytest_inductor_accuracy.kernels.report import KernelReport
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # The share of Inductor's generated kernels that must be checked where end to end sees little.
@@ -17,24 +16,22 @@ _ERROR_OF_ZEROS = 1.0
 
 
 def unchecked_if_too_little(result: Result, subject: Subject, kernels: KernelReport) -> Result:
-    if result.status is Status.PASS and (reason := _why_too_little(result, subject, kernels)):
-        return dataclasses.replace(result, status=Status.UNCHECKED, reason=reason)
-    return result
-
-
-def _why_too_little(result: Result, subject: Subject, kernels: KernelReport) -> str | None:
+    if result.status is not Status.PASS:
+        return result
     resolution, coverage = result.resolution, kernels.generated_coverage
     if resolution is not None and resolution >= _ERROR_OF_ZEROS and not _would_see_zeros(kernels):
-        return (
+        reason = (
             f"an output of zeros would have passed: the resolution is {resolution:.0%}, "
             "and the kernel check did not make up for that"
         )
+        return result.failing(Status.UNCHECKED, Failure(FailureKind.ZEROS_WOULD_PASS), reason)
     if coverage is None or coverage >= _LEAST_COVERAGE or _resolves_finely(resolution, subject):
-        return None
-    return (
+        return result
+    reason = (
         f"only {as_percent(coverage)} of the calls of generated kernels were checked, "
         "and a wrong one could pass end to end"
     )
+    return result.failing(Status.UNCHECKED, Failure(FailureKind.LOW_COVERAGE), reason)
 
 
 def _would_see_zeros(kernels: KernelReport) -> bool:

@@ -6,13 +6,14 @@ two give the same bits, the twin's verdict on the kernels holds for both.
 
 import dataclasses
 
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.check.compare.pairing import without_state
 from pytest_inductor_accuracy.check.phases import CheckEnded, phase
 from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of, same_leaf
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.core.failure import Phase
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.kernels.report import KernelReport
 
 _SHARED = "the kernel figures are those of the default wrapper, which gave the same bits"
 
@@ -30,7 +31,7 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
     twin.subject.device.release_memory()
     try:
         with (
-            phase(check.announce, "run with the default wrapper", Status.FAIL_TO_RUN),
+            phase(check.announce, Phase.TWIN, Status.FAIL_TO_RUN),
             compiler.active(),
         ):
             theirs = twin.run_compiled(compiler)

@@ -8,24 +8,26 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check.compare.comparison import Comparison
-from pytest_inductor_accuracy.check.compare.preconditions import NOTHING_TO_COMPARE
+from pytest_inductor_accuracy.check.compare.preconditions import no_numbers
 from pytest_inductor_accuracy.check.compare.same import disagreement, largest_relative_errors
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
-from pytest_inductor_accuracy.check.runs.float64 import Float64, in_float64
-from pytest_inductor_accuracy.check.runs.plan import batch_size
+from pytest_inductor_accuracy.check.runs.call_planning import batch_size
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.runs.upstream_steps import instance_for_steps, run_steps
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.compiler import compiler_state
+from pytest_inductor_accuracy.compiler.dynamo import uncompiled
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind, Phase
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
-from pytest_inductor_accuracy.tensors import compiler_state, internals
+from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
 from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.dynamo import uncompiled
+from pytest_inductor_accuracy.tensors.eager_internals import tree_map_only
 from pytest_inductor_accuracy.tensors.leaves import holds_numbers, tensors_in
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +88,9 @@ def prepare_upstream(
 ) -> UpstreamCheck:
     subject = given.with_calls(given.calls[:1])
     with uncompiled():
-        announce("eager run")
+        announce(Phase.EAGER)
         eager = shared.eager(subject, lambda: _run_eager_twice(subject, rules, announce))
-        announce("fp64 run")
+        announce(Phase.REFERENCE)
         fp64, notes = shared.reference(
             subject,
             eager,
@@ -116,17 +118,18 @@ def upstream_compiler(subject: Subject, rules: UpstreamRules) -> Compiler:
 
 
 def _run_eager_twice(subject: Subject, rules: UpstreamRules, announce: Announce) -> Any:
-    with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL):
+    with phase(announce, Phase.EAGER, Status.EAGER_1ST_RUN_FAIL):
         first = run_steps(subject, rules, instance_for_steps(subject, rules))
     if not holds_numbers(first):  # This protocol looks at the results alone, not at any state.
-        raise CheckEnded(Result(Status.EAGER_1ST_RUN_FAIL, NOTHING_TO_COMPARE))
-    with phase(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL):
+        raise CheckEnded(no_numbers())
+    with phase(announce, Phase.SECOND_EAGER, Status.EAGER_2ND_RUN_FAIL):
         second = run_steps(subject, rules, instance_for_steps(subject, rules))
     tolerance = rules.tolerance if subject.device.upstream_tolerates_unsteady_eager() else 0
     equal_nan = _nans_are_equal(subject.config)
     if differing := disagreement(first, second, None, tol=tolerance, equal_nan=equal_nan):
         reason = f"{differing.key[1]} differs between two eager runs"
-        raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason, differing.evidence))
+        failure = Failure(FailureKind.UNSTEADY_EAGER, differing.key[1])
+        raise CheckEnded(Result(Status.EAGER_TWO_RUNS_DIFFER, reason, differing.evidence, failure))
     return first
 
 
@@ -142,7 +145,7 @@ def _run_fp64(subject: Subject, rules: UpstreamRules) -> tuple[Any, list[str]]:
     except Exception as error:
         log.info("no fp64 reference", exc_info=True)
         return None, [f"compared by cosine similarity: the fp64 run raised {describe_error(error)}"]
-    widened = internals.tree_map_only(
+    widened = tree_map_only(
         torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, results
     )
     return widened, []

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_inductor_accuracy import catalog
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.explore.changes import varied
 from pytest_inductor_accuracy.check.explore.trials import NoteVariation
-from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, announce_nothing
 from pytest_inductor_accuracy.check.pipeline import check_loaded, open_subject
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.disk_runs import DiskRuns
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.core.workload import Loaded
 from pytest_inductor_accuracy.suites import own_models
 from pytest_inductor_accuracy.suites.loaders import load
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 Loader = Callable[[Job], Loaded]
 T = TypeVar("T")

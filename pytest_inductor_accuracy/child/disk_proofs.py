@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.check.proof import Proofs
 from pytest_inductor_accuracy.child.fingerprint import digest, own_sources
+from pytest_inductor_accuracy.compiler import internals
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
-from pytest_inductor_accuracy.tensors import internals
 
 
 class DiskProofs(Proofs):

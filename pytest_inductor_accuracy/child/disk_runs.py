@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 import torch
 from filelock import FileLock
 
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
-from pytest_inductor_accuracy.check.runs.observation import Kind, Observation, leaves_of
+from pytest_inductor_accuracy.check.runs.observation import LeafKind, Observation, leaves_of
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.child.fingerprint import digest, model_fingerprint
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import evict_oldest
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from pytest_inductor_accuracy.kernels.report import KernelReport
 from pytest_inductor_accuracy.tensors.devices import Device
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
@@ -79,8 +79,8 @@ class DiskRuns(SharedRuns):
                 theirs, report = _read(path, subject.device)[0]
                 ours = _bits(run)
                 # An AOTInductor package does not show the model's state.
-                hidden = Kind.STATE if subject.config.wrapper == "aoti" else None
-                if all(ours[kind] == theirs[kind] for kind in Kind if kind is not hidden):
+                hidden = LeafKind.STATE if subject.config.wrapper == "aoti" else None
+                if all(ours[kind] == theirs[kind] for kind in LeafKind if kind is not hidden):
                     return report  # type: ignore[no-any-return]
         return None
 
@@ -125,11 +125,11 @@ class DiskRuns(SharedRuns):
             return made
 
 
-def _bits(run: Observation) -> dict[Kind, str]:
+def _bits(run: Observation) -> dict[LeafKind, str]:
     leaves = leaves_of(run).items()
     return {
         kind: digest([(key, leaf.form, leaf.numbers) for key, leaf in leaves if leaf.kind is kind])
-        for kind in Kind
+        for kind in LeafKind
     }
 
 

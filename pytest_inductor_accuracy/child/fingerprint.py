@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.compiler import internals
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.leaves import MODULE_INTERNALS, walk
 
 # Variables with these prefixes choose among eager's kernels.

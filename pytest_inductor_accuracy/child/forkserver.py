@@ -63,7 +63,7 @@ def _import_torch() -> bool:
 @functools.cache
 def _warm_up() -> bool:
     """Return whether it succeeded."""
-    from pytest_inductor_accuracy.tensors import internals
+    from pytest_inductor_accuracy.compiler import internals
 
     try:
         internals.warm_up()
@@ -74,7 +74,7 @@ def _warm_up() -> bool:
 
 
 def _warm_up_inductor() -> None:
-    from pytest_inductor_accuracy.tensors import internals
+    from pytest_inductor_accuracy.compiler import internals
 
     internals.warm_up_inductor()
 

@@ -21,6 +21,7 @@ from pytest_inductor_accuracy.child import sources
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
 from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, FixtureTrouble
+from pytest_inductor_accuracy.core.failure import Phase
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
@@ -72,17 +73,17 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from pytest_inductor_accuracy.check.phases import Evidence
     from pytest_inductor_accuracy.child.cells import Loader, check_cell, options_for, with_loader
     from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
+    from pytest_inductor_accuracy.compiler.cpp_builds import build_atomically, share_header_lookups
+    from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
+    from pytest_inductor_accuracy.compiler.generated_code import save_generated_code
     from pytest_inductor_accuracy.core.workload import Loaded
-    from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically, share_header_lookups
     from pytest_inductor_accuracy.tensors.devices import open_device
-    from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
-    from pytest_inductor_accuracy.tensors.generated_code import save_generated_code
 
     checked = Job.from_dict(job)
     checked.learn_credentials()
     files_read: set[str] = set()
 
-    def announce(phase: str) -> None:
+    def announce(phase: Phase) -> None:
         with contextlib.suppress(PermissionError):
             write_json(folder / handoff.PHASE, phase)
 
@@ -112,7 +113,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     # This list grows while the model compiles.
     build_notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:
-        announce("setting up fixtures")
+        announce(Phase.FIXTURES)
     with contextlib.ExitStack() as fixture_setup:
         fixture_setup.enter_context(sources.noting_reads(files_read))
         try:
@@ -130,11 +131,11 @@ def _diagnose(
     folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
 ) -> None:
     from pytest_inductor_accuracy.child.cells import Loader, open_for_diagnosis, with_loader
+    from pytest_inductor_accuracy.compiler.cpp_builds import build_atomically
     from pytest_inductor_accuracy.diagnosis.steps import Steps
-    from pytest_inductor_accuracy.tensors.cpp_builds import build_atomically
 
     build_atomically()
-    write_json(folder / handoff.PHASE, "diagnosing")
+    write_json(folder / handoff.PHASE, Phase.DIAGNOSING)
     failed, result = Job.from_dict(job), Result.from_dict(failure)
     failed.learn_credentials()
 
@@ -146,7 +147,7 @@ def _diagnose(
 
 
 def _precompile(folder: Path, wrappers: list[str]) -> None:
-    from pytest_inductor_accuracy.tensors import cpp_builds
+    from pytest_inductor_accuracy.compiler import cpp_builds
 
     cpp_builds.build_atomically()
     cpp_builds.share_header_lookups(folder.parent)
@@ -158,7 +159,7 @@ def _prove(
 ) -> str | None:
     """Return why the check does not work on this torch, if it does not."""
     from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
-    from pytest_inductor_accuracy.tensors import cpp_builds
+    from pytest_inductor_accuracy.compiler import cpp_builds
 
     try:
         cpp_builds.build_atomically()

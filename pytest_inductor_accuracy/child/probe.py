@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check.blame import result_of_exception
-from pytest_inductor_accuracy.check.options import CheckOptions
-from pytest_inductor_accuracy.check.runs.compiler import Compiler, why_no_backend
+from pytest_inductor_accuracy.check.check_options import CheckOptions
+from pytest_inductor_accuracy.check.runs.compilation import Compiler, why_no_backend
+from pytest_inductor_accuracy.compiler import compiler_state, internals
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import InputError, describe_error, suggest
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."

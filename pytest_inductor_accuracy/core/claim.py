@@ -16,5 +16,5 @@ class Claim(PlainData):
 
     @classmethod
     def of(cls, config: Configuration, kernel_check: bool) -> "Claim":
-        audited = kernel_check and config.protocol == "strict" and not config.export
-        return cls(config.device, config.uses_inductor, audited, audited and config.training)
+        watched = kernel_check and config.protocol == "strict" and not config.export
+        return cls(config.device, config.uses_inductor, watched, watched and config.training)

@@ -24,6 +24,11 @@ class CannotRunHere(Exception):
 class BadWorkload(TypeError):
     """A workload does not keep to its interface. That is no fault of the compiler."""
 
+    def __init__(self, message: str, part: str = "model") -> None:
+        """`part` is the field of `Workload` at fault, or "builder"."""
+        super().__init__(message)
+        self.part = part
+
 
 class BrokenEnvironment(Exception):
     """Something that the cell needs is missing or broken; no model or compiler is at fault."""

@@ -12,15 +12,15 @@ import msgspec
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
+from pytest_inductor_accuracy.core.notes import read_note
 from pytest_inductor_accuracy.core.plumbing import credentials
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.result import GraphBreak, Result
+from pytest_inductor_accuracy.core.stored_text import missing_fields
 
 FORMAT_VERSION = 1
 # The key under which version 1 of the format stores `Record.checkout`.
 _CHECKOUT_KEY = "torchbench_dir"
-# These words in a surprise say that a count has changed.
-COUNT_CHANGED = " went from "
 
 _NO_SETTINGS: tuple[frozenset[str], dict[str, Any]] = (frozenset(), {})
 
@@ -43,6 +43,8 @@ class Record(PlainData):
     expected_from: str | None = None
     surprise: str = ""
     expected_reason: str = ""
+    # The counts, such as graph_breaks, that the surprise is about.
+    changed_counts: list[str] = field(default_factory=list)
     seed: int = DEFAULT_SEED
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
     torch_config: Mapping[str, Any] = field(default_factory=dict)
@@ -73,12 +75,17 @@ class Record(PlainData):
     @property
     def breaks_to_show(self) -> list[GraphBreak]:
         """The graph breaks, if they may explain why a count is not as expected."""
-        return self.result.graph_break_reasons if COUNT_CHANGED in self.surprise else []
+        return self.result.graph_break_reasons if self.changed_counts else []
+
+    @property
+    def fails_by_counts(self) -> bool:
+        return self.outcome == "failed" and bool(self.changed_counts)
 
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         cell, result = own.pop("cell"), own.pop("result")
         result.pop("kernel_source", None)
+        result["notes"] = list(map(str, self.result.notes))
         own[_CHECKOUT_KEY] = own.pop("checkout")
         # JSON has no infinity, so such a figure is stored as the text "inf".
         result |= {
@@ -95,7 +102,10 @@ class Record(PlainData):
         # An unknown variant cannot be ignored: two different cells would then have one id.
         if unknown := fields["config"].keys() - vars(cell.config).keys():
             raise ValueError(f"unknown variant {min(unknown)!r}")
+        if "failure" not in fields:
+            fields = {**missing_fields(fields), **fields}
         result = msgspec.convert(fields, Result, strict=False)  # Not strict, to read "inf".
+        result.notes = [read_note(str(note)) for note in result.notes]
         parts = {"cell": cell, "result": result, "checkout": fields.get(_CHECKOUT_KEY)}
         return msgspec.convert({**fields, **parts}, cls)
 

@@ -4,8 +4,11 @@ import dataclasses
 import enum
 import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pytest_inductor_accuracy.core.failure import Failure
+from pytest_inductor_accuracy.core.notes import Caution, Note
 from pytest_inductor_accuracy.core.plumbing.credentials import hide
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 from pytest_inductor_accuracy.core.plumbing.text import clip
@@ -15,19 +18,6 @@ from pytest_inductor_accuracy.core.variation import Exploration, Variation
 CLOSE_MARGIN = 0.8
 # So is one in which a smaller share of the kernel calls was checked.
 GOOD_COVERAGE = 0.95
-# A reason starts with one of these if only the kernel check failed.
-KERNEL, REWRITE = "kernel", "a rewrite"
-# A reason starts with this if the error was raised by this package.
-OWN_FAULT = "the check itself failed"
-# In the reason for a failure that exploring found, this stands before the variation's words.
-TRIGGER = "; trigger: "
-# A note starts with one of these if a pass says less than it seems to. The reports list those.
-CAUTIONS = ("weak: ", "mostly eager: ", "recompiled: ", "unproven: ")
-WEAK, MOSTLY_EAGER, RECOMPILED, UNPROVEN = CAUTIONS
-# A note starts with this if a failure did not come again when it was being confirmed.
-FLAKY = "flaky: "
-# These words are in a reason if only `--bitwise` failed.
-OTHER_BITS = " has other bits "
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
@@ -61,6 +51,10 @@ class Status(str, enum.Enum):
     def recordable(self) -> bool:
         """Whether it is a verdict: it speaks of the model or the compiler, not of this machine."""
         return self not in (Status.INFRA_ERROR, Status.SKIPPED)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.recordable and self is not Status.PASS
 
     @property
     def blames_compiler(self) -> bool:
@@ -107,7 +101,8 @@ class Result(PlainData):
     status: Status
     reason: str = ""
     detail: str = ""
-    notes: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    notes: list[Note] = field(default_factory=list)
     resolution: float | None = None
     margin: float | None = None
     # The tensor that `margin` is of, with its call.
@@ -139,14 +134,24 @@ class Result(PlainData):
     # The variation that shows the failure, if the given calls do not.
     trigger: Variation | None = None
 
+    def __post_init__(self) -> None:
+        # Such a result would have no cause, and so any row of its status would excuse it.
+        if self.reason and self.status.is_failure and self.failure is None:
+            raise ValueError(f"a {self.status} must say as data what failed")
+
     @property
     def passes_end_to_end(self) -> bool:
         """For a `fail_accuracy`, whether only a kernel or a rewrite is wrong."""
-        return self.status is Status.FAIL_ACCURACY and self.reason.startswith((KERNEL, REWRITE))
+        return self.failure is not None and self.failure.kind is self.failure.kernel_fault
 
     @property
-    def cautions(self) -> list[str]:
-        return [note for note in self.notes if note.startswith(CAUTIONS)]
+    def error_text(self) -> str:
+        """The first line of what the model or the compiler raised, if that is the failure."""
+        return self.failure.facts.get("error", "") if self.failure else ""
+
+    @property
+    def cautions(self) -> list[Caution]:
+        return [note for note in self.notes if isinstance(note, Caution)]
 
     @property
     def statuses_seen(self) -> list[Status]:
@@ -165,40 +170,48 @@ class Result(PlainData):
         return f"{'flaky' if len(self.statuses_seen) > 1 else 'steady'}: {seen}"
 
     def triggered_by(self, variation: Variation) -> "Result":
-        reason = (
-            clip(self.reason, LINE_LIMIT // 2) + TRIGGER + clip(str(variation), LINE_LIMIT // 3)
-        )
-        return dataclasses.replace(self, reason=reason, trigger=variation)
+        reason, trigger = clip(self.reason, LINE_LIMIT // 2), clip(str(variation), LINE_LIMIT // 3)
+        return dataclasses.replace(self, reason=f"{reason}; trigger: {trigger}", trigger=variation)
+
+    def failing(self, status: Status, failure: Failure | None, reason: str) -> "Result":
+        return dataclasses.replace(self, status=status, failure=failure, reason=reason)
 
     def without_credentials(self, known: frozenset[str]) -> "Result":
         """It gives itself back if it has none, which is quick."""
-        notes = self.diagnosis.notes if self.diagnosis else []
-        breaks = (each.reason for each in self.graph_break_reasons)
-        texts = "\n".join([self.reason, self.detail, *self.notes, *notes, *breaks])
+        notes = [*self.notes, *(self.diagnosis.notes if self.diagnosis else [])]
+        facts = [self.failure.tensor, *self.failure.facts.values()] if self.failure else []
+        others = map(str, [*notes, *self.graph_break_reasons, *facts])
+        texts = "\n".join([self.reason, self.detail, *others])
         if hide(texts, known) == texts:
             return self
-        hidden = functools.partial(hide, known=known)
-        return dataclasses.replace(
-            self,
-            reason=hidden(self.reason),
-            detail=hidden(self.detail),
-            notes=list(map(hidden, self.notes)),
-            diagnosis=self.diagnosis
-            and dataclasses.replace(self.diagnosis, notes=list(map(hidden, notes))),
-            graph_break_reasons=[
-                dataclasses.replace(each, reason=hidden(each.reason))
-                for each in self.graph_break_reasons
-            ],
-        )
+        return self._edited(functools.partial(hide, known=known), hide(self.detail, known))
 
     def clipped(self) -> "Result":
-        notes = [clip(note, LINE_LIMIT) for note in self.notes[:_MOST_NOTES]]
-        if len(self.notes) > _MOST_NOTES:
-            notes.append(f"and {len(self.notes) - _MOST_NOTES} more notes")
-        reason, detail = clip(self.reason, LINE_LIMIT), clip(self.detail, DETAIL_LIMIT)
+        more = len(self.notes) - _MOST_NOTES
+        notes = self.notes[:_MOST_NOTES] + [f"and {more} more notes"] * (more > 0)
         breaks = self.graph_break_reasons[:_MOST_NOTES]
-        return dataclasses.replace(
-            self, reason=reason, detail=detail, notes=notes, graph_break_reasons=breaks
+        fewer = dataclasses.replace(self, notes=notes, graph_break_reasons=breaks)
+        return fewer._edited(lambda line: clip(line, LINE_LIMIT), clip(self.detail, DETAIL_LIMIT))
+
+    def _edited(self, edit: Callable[[str], str], detail: str) -> "Result":
+        """Passes each line of text that may come from a model through `edit`."""
+        replace, failure, diagnosis = dataclasses.replace, self.failure, self.diagnosis
+        if failure:
+            facts = {name: edit(fact) for name, fact in failure.facts.items()}
+            failure = replace(failure, tensor=failure.tensor and edit(failure.tensor), facts=facts)
+        notes = [
+            edit(n) if isinstance(n, str) else Caution(n.kind, edit(n.text)) for n in self.notes
+        ]
+        return replace(
+            self,
+            reason=edit(self.reason),
+            detail=detail,
+            failure=failure,
+            notes=notes,
+            diagnosis=diagnosis and replace(diagnosis, notes=list(map(edit, diagnosis.notes))),
+            graph_break_reasons=[
+                replace(b, reason=edit(b.reason)) for b in self.graph_break_reasons
+            ],
         )
 
 

@@ -1,78 +1,89 @@
-"""Reduces an error to its signature: its text without sizes, paths and generated names.
+"""Reduces a failure to its signature, which has no sizes, paths or generated names.
 
 Two failures with the same signature are taken to have the same cause.
 """
 
-import functools
 import re
 
+from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.core.particulars import with_kind_of_tensor, without_particulars
 from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.result import KERNEL, REWRITE, TRIGGER, Result, Status
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.stored_text import signature_of_reason
 
-_PARTICULARS = [
-    (re.compile(r"(?<![\w/:.])(?:[A-Za-z]:)?(?:[/\\][\w.@+-]+){2,}"), "<path>"),
-    (re.compile(r"\b0x[0-9a-fA-F]+\b|\b(?=[a-z]*\d)[a-z0-9]{24,}\b"), "<id>"),
-    (re.compile(r"\b(?:cpp|triton)_(?:\w{3}_)?fused\w*"), "<kernel>"),
-    (re.compile(r"\b(buf|op|tmp|arg|primals_|in_ptr|out_ptr|[suix])\d+(?:_\d+)?\b"), r"\1N"),
-    (re.compile(r"(?<=[a-z])_\d+\b"), ""),  # As in convolution_12.
-    (re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?!\w)|\binf\b|\bnan\b"), "N"),
-    (re.compile(r"([(\[])(?:[su]?N(?:\*[su]?N)*,? ?)+([)\]])"), r"\1N\2"),
-]
-_TENSOR = re.compile(r"^(output|inputs|model)\S*")
-_TENSOR_KINDS = {"output": "an output", "inputs": "an input", "model": "the model's state"}
+_KERNEL = "kernel {kernel} gives wrong values"
+# Users' expected rows store these texts. They are a file format and no messages: a change to one
+# needs an entry in `stored_text.py`. The names in braces are a failure's fields and facts.
+_SIGNATURES = {
+    FailureKind.ERROR: "{error}",
+    FailureKind.BAD_WORKLOAD: "the workload's {part} cannot be used",
+    FailureKind.RECOMPILE_LIMIT: "a function needs more graphs than torch._dynamo.config.{setting}",
+    FailureKind.GRAPH_BREAK: "fullgraph allows no graph break: {error}",
+    FailureKind.NO_GRAPH: "torch.compile captured no graph, so the compiler was not tested",
+    FailureKind.SIGNAL: "the process died of {signal} in its '{phase}' phase",
+    FailureKind.EXIT: "the process exited with code N in its '{phase}' phase",
+    FailureKind.TIMEOUT: "still in its '{phase}' phase",
+    FailureKind.NO_YIELD: "the program yields nothing, so there is nothing to compare",
+    FailureKind.NO_NUMBERS: "the outputs hold no element or number that can be compared",
+    FailureKind.ALL_NAN: "every output is NaN in eager, so there is nothing to compare",
+    FailureKind.NO_GRADIENT: "training gave no gradient and no updated weight to compare",
+    FailureKind.UNSTEADY_EAGER: "{tensor} differs between two eager runs",
+    FailureKind.WRONG_VALUES: "{tensor} has wrong values",
+    FailureKind.NAN_OR_INFINITY: "{tensor} disagrees on NaN or infinity in N of N elements",
+    FailureKind.WRONG_FORM: "{tensor} is {found} in {run}, but {eager} in eager",
+    FailureKind.WRONG_ERROR: "{tensor} is an error of the compiler in {run}",
+    FailureKind.WRONG_YIELD_COUNT: "{tensor} is yielded N times in {run}, but N in eager",
+    FailureKind.EXTRA_ALIAS: "{tensor} shares memory with {other} in {run}, but not in eager",
+    FailureKind.LOST_ALIAS: "{tensor} shares memory with {other} in eager, but not in {run}",
+    FailureKind.DIFFERENT_BITS: "{tensor} fails --bitwise {check} in its {difference}",
+    FailureKind.WRONG_KERNEL: _KERNEL,
+    FailureKind.STRAY_WRITE: _KERNEL,
+    FailureKind.UNWRITTEN_BUFFER: _KERNEL,
+    FailureKind.OVERWRITTEN_BUFFER: _KERNEL,
+    FailureKind.WRONG_REWRITE: "a rewrite gives wrong values",
+    FailureKind.ZEROS_WOULD_PASS: "an output of zeros would have passed",
+    FailureKind.LOW_COVERAGE: "too few kernels were checked",
+    FailureKind.NO_PROOF: "the kernel check could not be tried on a tiny kernel",
+}
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
-# These wordings are merged, because the bound that a wrong tensor breaks first depends on the
-# machine and the seed.
-_WRONG_VALUES = re.compile(r" (is off by|has an element at|differs in|is out of bounds)\b.*")
-_WRONG_KERNEL = re.compile(rf"^({KERNEL} \S+|{REWRITE}) .*")
 # An error without a message says too little, so the place where it was raised is added.
 _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
 
 
 def error_signature(result: Result) -> str:
-    text = _reason_signature(result)
-    return text + _place_if_bare(text, result)
+    """A result that is no verdict has no `failure`, and so goes by its reason."""
+    return _signature(result) + place_of_bare_error(result)
 
 
 def place_of_bare_error(result: Result) -> str:
     """What `error_signature` adds to an error without a message. Empty for any other."""
-    return _place_if_bare(_reason_signature(result), result)
+    if _BARE_ERROR.fullmatch(_signature(result)) and (frames := _FRAME.findall(result.detail)):
+        return " (raised in {1} of {0})".format(*frames[-1])
+    return ""
 
 
 def failure_cause(result: Result) -> str:
     """The text that an expected row stores to recognise this failure. It may be empty."""
     # A timeout or an OOM has no cause, because the point where it happens depends on the machine.
-    if result.status in (Status.PASS, Status.TIMEOUT, Status.OOM) or not result.reason:
+    if result.failure is None or result.status in (Status.TIMEOUT, Status.OOM):
         return ""
-    error = error_signature(result)
-    if result.status is Status.FAIL_ACCURACY:
-        error = _WRONG_VALUES.sub(" has wrong values", error)
-        error = _WRONG_KERNEL.sub(r"\1 gives wrong values", error)
     # A row separates its causes with ||, so a cause must not contain that.
-    return f"{result.status}: {re.sub(r'[|]{2,}', '|', one_line(error)).strip()}"
+    return f"{result.status}: {re.sub(r'[|]{2,}', '|', one_line(error_signature(result))).strip()}"
 
 
-@functools.lru_cache(maxsize=4096)
-def without_particulars(text: str) -> str:
-    for pattern, replacement in _PARTICULARS:
-        text = pattern.sub(replacement, text)
-    return text
+def fail_alike(first: Result, second: Result) -> bool:
+    """Whether a search may take one for the other. Any wrong value will do, but not any error."""
+    raised = first.status is Status.FAIL_TO_RUN
+    same_error = not raised or error_signature(first) == error_signature(second)
+    return first.status is second.status and same_error
 
 
-def _reason_signature(result: Result) -> str:
-    # Which variation comes upon a fault first depends on the machine and the seed.
-    text = result.reason.rpartition(TRIGGER)[0] if result.trigger else result.reason
-    if result.status in (Status.FAIL_ACCURACY, Status.EAGER_TWO_RUNS_DIFFER):
-        text = _TENSOR.sub(_tensor_kind, re.sub(r",? on (call|yield) \d+", "", text))
-    return without_particulars(text)
-
-
-def _place_if_bare(signature: str, result: Result) -> str:
-    if _BARE_ERROR.fullmatch(signature) and (frames := _FRAME.findall(result.detail)):
-        return " (raised in {1} of {0})".format(*frames[-1])
-    return ""
-
-
-def _tensor_kind(name: re.Match[str]) -> str:
-    gradient = name[0].endswith(".grad") or "gradients" in name[0]
-    return "a gradient" if gradient else _TENSOR_KINDS[name[1]]
+def _signature(result: Result) -> str:
+    if (failure := result.failure) is None:
+        return without_particulars(result.reason)
+    if failure.kind is FailureKind.UNTYPED:
+        return signature_of_reason(result)
+    tensor = with_kind_of_tensor(failure.tensor or "")
+    run = "the second run" if result.status is Status.EAGER_TWO_RUNS_DIFFER else "the compiled run"
+    fields = {"tensor": tensor, "kernel": failure.kernel, "run": run, **failure.facts}
+    return without_particulars(_SIGNATURES[failure.kind].format_map(fields))

@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.core.configuration import (
     multiply,
     parse_axis,
 )
-from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.errors import BadWorkload, InputError
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 Builder = TypeVar("Builder", bound=Callable[..., "Workload"])
@@ -47,19 +47,22 @@ class Workload:
     @hands_over
     def __post_init__(self) -> None:
         if not callable(self.model):
-            raise TypeError(f"model must be a module or a function, not {_kind(self.model)}")
+            raise BadWorkload(f"model must be a module or a function, not {_kind(self.model)}")
         for name in ("loss", "compile", "program"):
             if (function := getattr(self, name)) is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {_kind(function)}")
+                raise BadWorkload(f"{name} must be a function, not {_kind(function)}", name)
         if self.loss is not None and self.program is not None:
-            raise TypeError("loss does not go with program, which calls backward() itself")
+            raise BadWorkload(
+                "loss does not go with program, which calls backward() itself", "loss"
+            )
         object.__setattr__(self, "more_inputs", tuple(self.more_inputs or ()))
         named = [("inputs", self.inputs), *(("each of more_inputs", i) for i in self.more_inputs)]
         for name, inputs in named:
             if not isinstance(inputs, tuple | list | Mapping):
-                raise TypeError(
+                raise BadWorkload(
                     f"{name} must be a tuple of arguments or a dict of keyword arguments, "
-                    f"not {_kind(inputs)}. For one argument, write (x,)"
+                    f"not {_kind(inputs)}. For one argument, write (x,)",
+                    "inputs",
                 )
 
 

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import Finding
-from pytest_inductor_accuracy.check.kernels.findings import Replay
-from pytest_inductor_accuracy.check.kernels.memory import LARGEST_GUARD, POISON
 from pytest_inductor_accuracy.core.plumbing.handoff import KERNEL_DATA, KERNEL_SCRIPT
+from pytest_inductor_accuracy.diagnosis import saved_limits
+from pytest_inductor_accuracy.diagnosis.carrying import carried
+from pytest_inductor_accuracy.kernels.describing import Replay
+from pytest_inductor_accuracy.kernels.report import KernelFault
+from pytest_inductor_accuracy.kernels.watching import memory
+from pytest_inductor_accuracy.numerics import rule
+from pytest_inductor_accuracy.tensors import subclasses
 
 REPRODUCED = "REPRODUCED"
 
@@ -23,9 +27,8 @@ The exit code is 1 if the kernel is wrong. Edit its source below, and run this a
 # {sentence}
 
 {definitions}
+{check}
 
-
-import math
 import sys
 from pathlib import Path
 
@@ -41,80 +44,38 @@ for name, value in saved["variables"].items():
             torch.accelerator.set_device_index(value.device.index)
         old = value.untyped_storage()
         if old.data_ptr() not in zones:
-            size = old.nbytes()
-            words = torch.full(({guard} + size // 2 + 1,), {poison}, dtype=torch.int16)
-            whole = words.to(value.device).view(torch.uint8)
-            inside = whole.untyped_storage()[{guard} : {guard} + size]
-            inside.copy_(old)
-            guards = whole[:{guard}], whole[{guard} + size :]
-            zones[old.data_ptr()] = name, inside, guards, [guard.clone() for guard in guards]
-        inside = zones[old.data_ptr()][1]
+            zones[old.data_ptr()] = name, check.guarded(value)
+        inside = zones[old.data_ptr()][1].untyped_storage().copy_(old)
         value = value.new_empty(0).set_(inside, value.storage_offset(), value.shape, value.stride())
     globals()[name] = value
 
 {statements}
 
-faults = [
-    f"it wrote outside {{name}}"
-    for name, _, guards, before in zones.values()
-    if not all(map(torch.equal, guards, before))
-]
-{comparison}
+faults = [f"it wrote outside {{name}}" for name, zone in zones.values() if check.trespass(zone)]
+if "limits" in saved and (wrong := check.breach(saved["limits"], {result}, *saved["others"])):
+    faults.append(wrong)
 print("{reproduced}: " + "; ".join(faults) if faults else "the kernel is within its limits")
 sys.exit(bool(faults))
 '''
-_COMPARISON = """\
-result = ({result}).reshape(-1)
-result = torch.view_as_real(result).reshape(-1) if result.is_complex() else result
-result, reference, eager = result.double(), saved["reference"].double(), saved["eager"].double()
-"""
-_OF_FLOATS = """\
-strays = int((result.isfinite() != eager.isfinite()).sum())
-counted = (reference.abs() >= saved["from"]) & (reference.abs() < saved["below"])
-counted &= result.isfinite()
-error = torch.where(counted, result - reference, 0.0).abs()
-rmse = float(error.norm()) / max(int(counted.sum()), 1) ** 0.5
-worst = float((error / (reference.abs() + saved["rms"])).nan_to_num(0.0).max())
-if strays:
-    faults.append(f"{strays} elements disagree with eager on NaN or infinity")
-if rmse > saved["rmse"]:
-    faults.append(f"the RMSE against fp64 is {rmse:.3e}, and its limit {saved['rmse']:.3e}")
-if worst > saved["worst"]:
-    faults.append(f"the worst element is off by {worst:.3e}, and its limit {saved['worst']:.3e}")
-"""
-_OF_INTEGERS = """\
-wrong = int(((result != reference) & (result != eager)).sum())
-if wrong > saved["allowed"]:
-    faults.append(f"{wrong} elements differ from both eager and fp64")
-"""
 
 
-def write(folder: Path, finding: Finding) -> None:
+def write(folder: Path, finding: KernelFault) -> None:
     replay: Replay = finding.replay
     saved: dict[str, Any] = {"variables": replay.variables}
-    comparison = ""
-    if verdict := replay.verdict:
-        saved |= {"reference": verdict.reference.clone(), "eager": verdict.eager.clone()}
-        comparison = _COMPARISON.format(result=replay.result)
-        if verdict.numbers.is_floating_point():
-            stick, _, limit = verdict.worst_band
-            largest = min(stick.band[1], torch.finfo(verdict.numbers.dtype).max)
-            saved |= {"from": stick.band[0], "below": largest, "rms": stick.rms}
-            saved |= {"rmse": limit.rmse, "worst": limit.worst}
-            comparison += _OF_FLOATS
-        else:
-            saved["allowed"] = verdict.allowed
-            comparison += _OF_INTEGERS
+    if wrong := replay.assessment:
+        bands = wrong.bands if wrong.numbers.is_floating_point() else []
+        limits = ((stick.band, limit) for stick, _, limit in bands)
+        saved["limits"] = saved_limits.saved_limits(limits, wrong.integer_samples, wrong.multiplier)
+        saved["others"] = wrong.eager.clone(), wrong.reference.clone()
     torch.save(saved, folder / KERNEL_DATA)
     statements = "\n".join(replay.step.statements)
     script = _SCRIPT.format(
         sentence=finding.sentence,
         definitions=_definitions(finding.source, statements),
         data=KERNEL_DATA,
-        guard=LARGEST_GUARD,
-        poison=hex(POISON),
+        check=carried("check", subclasses, memory, rule, saved_limits),
         statements=statements,
-        comparison=comparison,
+        result=replay.result,
         reproduced=REPRODUCED,
     )
     (folder / KERNEL_SCRIPT).write_text(script, encoding="utf-8")

@@ -9,15 +9,15 @@ import torch
 from pytest_inductor_accuracy.check.phases import CheckEnded
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.compiler.dynamo import uncompiled
 from pytest_inductor_accuracy.core.result import Result
-from pytest_inductor_accuracy.diagnosis.trials import Trial, check_of, check_of_part, try_compiled
+from pytest_inductor_accuracy.diagnosis.reruns import Rerun, check_of, check_of_part, try_compiled
 from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.dynamo import uncompiled
 from pytest_inductor_accuracy.tensors.leaves import COMPILED_STEP
 
 _TAP = "tapped_output"
 
-Part = tuple[str, StrictCheck, Trial]
+Part = tuple[str, StrictCheck, Rerun]
 
 
 def modules_that_run(subject: Subject) -> list[str]:
@@ -35,7 +35,7 @@ def modules_that_run(subject: Subject) -> list[str]:
     return [path for path in reversed(dict.fromkeys(reversed(finished))) if path]
 
 
-def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Trial) -> str | None:
+def first_wrong_layer(subject: Subject, order: Sequence[str], whole: Rerun) -> str | None:
     """The path of the first layer with a wrong output, state or gradient, if one is found.
 
     The whole model is compiled for this, because some faults vanish when a layer is compiled alone.

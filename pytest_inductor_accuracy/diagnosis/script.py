@@ -1,49 +1,45 @@
 """Writes a script that shows a failure with only torch, NumPy and the model's own library."""
 
-import ast
 import base64
-import inspect
 import io
 import os
 import pprint
 import sys
 import sysconfig
-import textwrap
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.noise import limit_of
+from pytest_inductor_accuracy.check.compare.noise import integers_of, limit_of
+from pytest_inductor_accuracy.check.compare.pairing import Target
 from pytest_inductor_accuracy.check.runs import program
-from pytest_inductor_accuracy.check.runs.observation import Key
 from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.compiler import compiler_state, draws
 from pytest_inductor_accuracy.core.cell import split_parameters
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_settings, without_credentials
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, write_atomically
+from pytest_inductor_accuracy.core.plumbing.files import write_atomically
 from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT, SCRIPT_DATA
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.diagnosis import script_body
+from pytest_inductor_accuracy.diagnosis import saved_limits, script_body
+from pytest_inductor_accuracy.diagnosis.carrying import carried, standalone_source
 from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.tensors import calls, compiler_state, draws, leaves
+from pytest_inductor_accuracy.numerics import directions, rule
+from pytest_inductor_accuracy.tensors import aliasing, calls, leaves, subclasses
 from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
 _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
-# The modules of the check that the script runs too, by the names that `script_body` gives them.
-_COPIED = {
-    "_checks_leaves": leaves,
-    "_checks_calls": calls,
-    "_checks_program": program,
-    "_checks_draws": draws,
-}
+# The names that `script_body` gives to the modules that the script carries.
+_CARRIED_AS = [
+    f"_checks_{n}" for n in ("aliasing", "calls", "draws", "leaves", "limits", "program")
+]
 
 
 class CannotWrite(Exception):
@@ -57,7 +53,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.file and job.module:
         builder = _builder(job)
         source = excerpt(Path(job.file), job.module, split_parameters(job.cell.model)[0])
-    copied = list(_COPIED.values())
+    copied = [leaves, calls, directions, program, draws, subclasses, aliasing, rule, saved_limits]
     if job.cell.built_in and (built_in_program := part.workload.program):
         copied.append(sys.modules[built_in_program.__module__])
         builder = f"lambda: (None, None, None, _checks_program.{built_in_program.__name__})"
@@ -81,8 +77,8 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     text = [
         *head,
         source.text,
-        _copied_modules(copied),
-        _standalone_source(script_body),
+        carried(" = ".join(_CARRIED_AS), *copied),
+        standalone_source(script_body),
         f"_SETTINGS = {pprint.pformat(_settings(check, path, wrong), sort_dicts=False)}",
         "# What torch.save made of the weights, the inputs, and the bounds on each error.",
         f"_DATA = _beside_this_script({SCRIPT_DATA!r})"
@@ -101,10 +97,10 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
 
 def shows(status: Status, exit_code: int, output: str) -> bool:
     """Whether a run of the script failed in the cell's way, and not of a fault of its own."""
-    died = "compiling" in output and exit_code != 0 and "REPRODUCED" not in output
+    died = script_body._COMPILING in output and exit_code not in (0, 1)
     if status is Status.FAIL_TO_RUN:
-        return "REPRODUCED, an error" in output
-    return "REPRODUCED, a wrong value" in output or (died and exit_code != 1)
+        return script_body._RAISED in output
+    return script_body._WRONG in output or (died and script_body._RAISED not in output)
 
 
 def _builder(job: Job) -> str:
@@ -116,48 +112,11 @@ def _builder(job: Job) -> str:
     return f"lambda: {split_parameters(job.cell.model)[0]}(**{job.pytest_setup.parameters})"
 
 
-def _copied_modules(modules: Iterable[ModuleType]) -> str:
-    """They go inside one function, so that their names cannot clash with those of the model."""
-    # A script blames nobody, so the mark of the boundary does nothing there.
-    code = "def hands_over(function):\n    return function\n\n"
-    code += "".join(_standalone_source(module) for module in modules)
-    body = textwrap.indent(
-        f"{code}import types\n\nreturn types.SimpleNamespace(**locals())", "    "
-    )
-    names = " = ".join(_COPIED)
-    return f"\n\ndef _the_checks_code():\n{body}\n\n\n{names} = _the_checks_code()\n"
-
-
-def _standalone_source(module: ModuleType) -> str:
-    """Without its docstring, and without its imports from this package."""
-    source = inspect.getsource(module)
-    docstring, *statements = ast.parse(source).body
-    own_imports = [
-        statement
-        for statement in statements
-        if isinstance(statement, ast.ImportFrom)
-        and (statement.module or "").startswith(PACKAGE_FOLDER.name)
-    ]
-    lines = source.splitlines()
-    for statement in reversed([docstring, *own_imports]):
-        del lines[statement.lineno - 1 : statement.end_lineno]
-    return "\n".join(lines).strip() + "\n\n"
-
-
-def _bounds(check: StrictCheck) -> dict[Key, list[tuple[float, ...]]]:
-    """For each float and band: (from, below, and the limits of RMSE, an element and infinities).
-
-    They allow for all the noise that has been sampled so far.
-    """
-    return {
-        key: [
-            (*stick.band, limit.rmse, limit.worst, limit.crossings)
-            for band, stick in enumerate(target.yardsticks)
-            for limit in [limit_of(target, band, check.noise.samples(target))]
-        ]
-        for key, target in check.targets.items()
-        if target.is_float
-    }
+def _limits(check: StrictCheck, target: Target) -> tuple[Any, ...]:
+    """They allow for all the noise that has been sampled so far."""
+    samples, sticks = check.noise.samples(target), target.yardsticks if target.is_float else []
+    bands = [(stick.band, limit_of(target, index, samples)) for index, stick in enumerate(sticks)]
+    return saved_limits.saved_limits(bands, integers_of(target, samples), target.multiplier)
 
 
 def _data(check: StrictCheck, with_code: bool) -> bytes:
@@ -167,7 +126,8 @@ def _data(check: StrictCheck, with_code: bool) -> bytes:
         raise CannotWrite(f"its weights pass {_DATA_LIMIT >> 30} GiB; try --scale small")
     if part.is_borrowed or any(map(is_wrapper, tensors_of(part.model))):
         raise CannotWrite("the model cannot be copied, or holds tensor subclasses")
-    data: dict[str, Any] = {"calls": part.calls, "bounds": _bounds(check)}
+    limits = {key: _limits(check, target) for key, target in check.targets.items()}
+    data: dict[str, Any] = {"calls": part.calls, "bounds": limits}
     if with_code:
         data["model"] = part.model
     else:

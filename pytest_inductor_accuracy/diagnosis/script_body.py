@@ -21,11 +21,15 @@ import torch
 import torch._inductor.config
 
 from pytest_inductor_accuracy.check.runs import program as _checks_program
+from pytest_inductor_accuracy.compiler import draws as _checks_draws
+from pytest_inductor_accuracy.diagnosis import saved_limits as _checks_limits
+from pytest_inductor_accuracy.tensors import aliasing as _checks_aliasing
 from pytest_inductor_accuracy.tensors import calls as _checks_calls
-from pytest_inductor_accuracy.tensors import draws as _checks_draws
 from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
 
 _Any = _typing.Any
+# The diagnosis looks for these in the script's output.
+_COMPILING, _RAISED, _WRONG = "compiling", "REPRODUCED, an error", "REPRODUCED, a wrong value"
 
 
 def _beside_this_script(name: str) -> _pathlib.Path:
@@ -51,16 +55,11 @@ def _snapshot(value: _Any) -> _Any:
         value = torch.from_numpy(_numpy.array(value))
     if not isinstance(value, torch.Tensor):
         return repr(value)
-    copied = value.detach().to_dense().cpu().clone()
-    return torch.view_as_real(copied.resolve_conj()) if copied.is_complex() else copied
+    return value.detach().to_dense().cpu().clone()
 
 
 def _form(value: _Any) -> str:
     return f"{value.dtype} {value.shape}" if isinstance(value, torch.Tensor) else str(value)
-
-
-def _classes(values: torch.Tensor) -> torch.Tensor:
-    return values.isnan() + 2 * values.isposinf() + 3 * values.isneginf()
 
 
 def _tensors(leaves: dict[str, _Any]) -> dict[str, torch.Tensor]:
@@ -127,7 +126,7 @@ class _Reproduction:
                 reference = eager if random else self.observe("fp64")[0]
             except Exception:
                 reference = eager
-        print("compiling", flush=True)
+        print(_COMPILING, flush=True)
         try:
             with (
                 torch._dynamo.config.patch(self.settings["dynamo_config"]),
@@ -137,7 +136,7 @@ class _Reproduction:
                 compiled = self.observe("compiled")[0]
         except Exception as error:
             _traceback.print_exc()
-            print(f"REPRODUCED, an error: {type(error).__name__}")
+            print(f"{_RAISED}: {type(error).__name__}")
             return 1
         name = self.settings["compare"]
         keys = [key for key in eager | compiled if name in (None, key[1])]
@@ -147,8 +146,8 @@ class _Reproduction:
         step = "yield" if self.settings["has_program"] else "call"
         for key in keys:
             runs = (run.get(key, ("absent", [])) for run in (compiled, eager, reference))
-            if problem := self.compare(self.bounds.get(key, []), *runs):
-                print(f"REPRODUCED, a wrong value: {key[1]} on {step} {key[0] + 1} {problem}")
+            if problem := self.compare(self.bounds.get(key), *runs):
+                print(f"{_WRONG}: {key[1]} on {step} {key[0] + 1}: {problem}")
                 return 1
         print("compiled agrees with eager")
         return 0
@@ -264,14 +263,12 @@ class _Reproduction:
                     for name, t in _tensors(others).items()
                     if settings["training"] and t.requires_grad and t.is_leaf
                 }
+                aliases = _checks_aliasing.find_aliases(
+                    _tensors(outputs), _tensors(others | earlier)
+                )
                 for name, value in (outputs | others | grads).items():
-                    shared = (
-                        self.sharers(value, outputs | others | earlier) if name in outputs else []
-                    )
-                    seen[index, name] = (
-                        _snapshot(value),
-                        [other for other in shared if other != name],
-                    )
+                    shared = sorted(other for output, other in aliases if output == name)
+                    seen[index, name] = _snapshot(value), shared
                 for tensor in () if program else _tensors(others).values():
                     tensor.grad = None
                 # CUDA graphs are left out, because they reuse their outputs by design.
@@ -281,45 +278,13 @@ class _Reproduction:
                     }
         return seen, before != self.random_state()
 
-    def sharers(self, value: _Any, others: dict[str, _Any]) -> list[str]:
-        """Separate results may lie in one buffer, so their ranges of addresses must overlap."""
-
-        def span(tensor: _Any) -> range:
-            dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-            if not dense or not tensor.numel():
-                return range(0)
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
-
-        own, spans = span(value), {name: span(other) for name, other in others.items()}
-        return sorted(n for n, s in spans.items() if s.start < own.stop and own.start < s.stop)
-
-    def compare(self, bounds: list[_Any], *runs: _Any) -> str | None:
+    def compare(self, limits: _Any, *runs: _Any) -> str | None:
         (got, got_shared), (plain, plain_shared), (aim, _) = runs
         if _form(got) != _form(plain):
-            return f"is {_form(got)}, but {_form(plain)} in eager"
+            return f"it is {_form(got)}, but {_form(plain)} in eager"
         if got_shared != plain_shared:
-            return f"shares memory with {got_shared}, but with {plain_shared} in eager"
+            return f"it shares memory with {got_shared}, but with {plain_shared} in eager"
         if not isinstance(plain, torch.Tensor):
             return None
         aim = aim if getattr(aim, "shape", None) == plain.shape else plain
-        if not plain.is_floating_point():
-            wrong = (got != plain) & (got != aim)
-            return f"differs in {int(wrong.sum())} elements" if wrong.any() else None
-        largest = torch.finfo(plain.dtype).max
-        got, plain, aim = got.double(), plain.double(), aim.double()
-        strays = (_classes(got) != _classes(plain)) & (_classes(got) != _classes(aim))
-        if (strays & (got.isnan() | aim.isnan())).any() or strays.sum() > (bounds or [[0]])[0][-1]:
-            return "disagrees with eager on where NaN and infinity are"
-        aim = torch.where(aim.isfinite(), aim.clamp(-largest, largest), plain)
-        for lowest, below, rmse_limit, worst_limit, _ in bounds:
-            counted = got.isfinite() & (aim.abs() >= lowest) & (aim.abs() < below)
-            error, size = (got - aim)[counted].abs(), aim[counted].abs()
-            rmse, rms = error.square().mean().sqrt(), size.square().mean().sqrt()
-            if rmse > rmse_limit:
-                return f"has an RMSE of {rmse:.3e}, over {rmse_limit:.3e}, at an RMS of {rms:.3e}"
-            if (error > worst_limit * (size + rms)).any():
-                return f"has an element that is off by {error.max():.3e}, and an RMS of {rms:.3e}"
-        return None
+        return _checks_limits.breach(limits, got, plain, aim)

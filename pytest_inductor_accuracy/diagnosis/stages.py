@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from pytest_inductor_accuracy.check.strict import StrictCheck
+from pytest_inductor_accuracy.compiler import internals
 from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.diagnosis.trials import try_compiled
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.diagnosis.reruns import try_compiled
 
 _STAGES = {
     "eager": "Dynamo",

@@ -16,7 +16,7 @@ from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, KERNEL_SCRIPT, SCRIPT, SUSPECT
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 from pytest_inductor_accuracy.diagnosis import kernel_script, localise, script, stages
-from pytest_inductor_accuracy.diagnosis.trials import check_of_part, reconfigured, try_compiled
+from pytest_inductor_accuracy.diagnosis.reruns import check_of_part, reconfigured, try_compiled
 
 _LONGEST_QUOTE = 300
 # Runs a script with pytest and this package blocked, to show that it needs neither.
@@ -53,7 +53,7 @@ class Steps:
             compiler = check.compiler(reconfigured(check.subject.options), self._failure.kernel)
             with compiler.active(), contextlib.suppress(CheckEnded):
                 check.run_compiled(compiler)
-        finding = compiler.audit.finding if compiler.audit else None
+        finding = compiler.kernel_check.finding if compiler.kernel_check else None
         if finding is None or finding.replay is None:
             self._note("no script for the kernel: it was not wrong by itself")
             return

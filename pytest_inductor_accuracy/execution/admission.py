@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData

@@ -3,7 +3,7 @@
 import re
 
 from pytest_inductor_accuracy.catalog.estimates import estimate_card_memory
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.admission import Ticket
@@ -36,4 +36,4 @@ def most_at_once(ticket: Ticket) -> int | None:
 def may_come_of_sharing(result: Result) -> bool:
     """A card that takes only one process at a time gives the others an `infra_error`."""
     suspect = result.status in (Status.OOM, Status.INFRA_ERROR)
-    return suspect or _CANNOT_START.search(result.reason) is not None
+    return suspect or _CANNOT_START.search(result.error_text) is not None

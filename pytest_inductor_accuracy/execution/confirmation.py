@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import FLAKY, Result, Status
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.launcher import Traces
 
 Attempt = tuple[Result, Traces]
@@ -28,7 +29,9 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     second = run(stock)
     if second[0].status in _NOTHING_WRONG:
         if not run(fast)[0].status.blames_compiler:
-            return _noted(first, f"{FLAKY}it did not fail again with either build")
+            return _noted(
+                first, Caution(CautionKind.FLAKY, "it did not fail again with either build")
+            )
         second = run(stock)
     status = second[0].status
     if status in _NOTHING_WRONG:
@@ -37,7 +40,7 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
             "a fault of this plugin or of the C++ compiler; run it with --stock-build"
         )
         detail = f"{failure.reason}\n{failure.detail}".strip()
-        ours = dataclasses.replace(failure, status=Status.INFRA_ERROR, reason=reason, detail=detail)
+        ours = dataclasses.replace(failure.failing(Status.INFRA_ERROR, None, reason), detail=detail)
         return ours, first[1]
     # The stock build is slower, so its timeout says nothing against the first result.
     if not status.blames_compiler or (status is Status.TIMEOUT and failure.status is not status):
@@ -45,6 +48,6 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     return second
 
 
-def _noted(attempt: Attempt, note: str) -> Attempt:
+def _noted(attempt: Attempt, note: Note) -> Attempt:
     attempt[0].notes.append(note)
     return attempt

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.core.plumbing.files import read_json
 from pytest_inductor_accuracy.core.plumbing.handoff import (
     DIAGNOSIS,
@@ -13,7 +14,7 @@ from pytest_inductor_accuracy.core.plumbing.handoff import (
     SCRIPT_DATA,
     SUSPECT,
 )
-from pytest_inductor_accuracy.core.result import OTHER_BITS, REWRITE, Diagnosis, Result, Status
+from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 
 _DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # Each step's share of the time that is left when it starts.
@@ -51,14 +52,16 @@ def diagnose(
     return found, {name: (work / name).read_bytes() for name in names if (work / name).exists()}
 
 
-def can_be_diagnosed(failure: Result) -> bool:
-    """Trials compare within limits, and so cannot see a failure of `--bitwise`."""
-    return failure.status in _DIAGNOSED and OTHER_BITS not in failure.reason
+def can_be_diagnosed(result: Result) -> bool:
+    """Reruns compare within limits, and so cannot see a failure of `--bitwise`."""
+    kind = result.failure and result.failure.kind
+    return result.status in _DIAGNOSED and kind is not FailureKind.DIFFERENT_BITS
 
 
 def _is_due(step: str, failure: Result, work: Path) -> bool:
     if step == "isolate_kernel":
-        return failure.kernel is not None and not failure.detail.startswith(REWRITE)
+        found = failure.failure and failure.failure.kernel_fault
+        return found not in (None, FailureKind.WRONG_REWRITE)
     if step == "localise":  # It looks for wrong outputs. The kernel's evidence names its modules.
         return not failure.passes_end_to_end
     return step != "run_script" or (work / SCRIPT).exists()

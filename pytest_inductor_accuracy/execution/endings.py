@@ -3,9 +3,10 @@
 import re
 import signal
 
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.plumbing.processes import ENDING_SIGNALS
-from pytest_inductor_accuracy.core.result import OWN_FAULT, Result, Status
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.variation import Variation
 from pytest_inductor_accuracy.execution.launcher import Child
 
@@ -30,7 +31,7 @@ def read_result(child: Child, phase: str) -> Result:
         return death(child.exit_code, phase)
     if "value" in answer:
         return Result.from_dict(answer["value"])
-    return Result(Status.INFRA_ERROR, f"{OWN_FAULT}: {answer['error']}")
+    return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
 
 
 def blame_variation(result: Result, variation: Variation) -> Result:
@@ -56,11 +57,13 @@ def death(code: int | None, phase: str) -> Result:
         return Result(Status.INFRA_ERROR, "the process that supervises the cell was lost")
     where = f"in its {phase!r} phase"
     if code >= 0:
-        return Result(Status.CRASH, f"the process exited with code {code} {where}")
+        failure = Failure(FailureKind.EXIT, facts={"phase": phase})
+        return Result(Status.CRASH, f"the process exited with code {code} {where}", failure=failure)
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     if name == "SIGKILL":  # It comes from outside, so it is no crash of the model or compiler.
         reason = f"the process was killed {where} (SIGKILL), most likely for lack of memory"
         return Result(Status.INFRA_ERROR, reason)
     if name in ENDING_SIGNALS:
         return Result(Status.INFRA_ERROR, f"the process was told to end {where} ({name})")
-    return Result(Status.CRASH, f"the process died of {name} {where}")
+    failure = Failure(FailureKind.SIGNAL, facts={"signal": name, "phase": phase})
+    return Result(Status.CRASH, f"the process died of {name} {where}", failure=failure)

@@ -17,8 +17,9 @@ from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.catalog.estimates import estimate_memory
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.devices import HOST, device_type
+from pytest_inductor_accuracy.core.device_types import HOST, device_type
 from pytest_inductor_accuracy.core.errors import NO_FIT, BrokenEnvironment
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
@@ -310,7 +311,8 @@ class Machine:
             if time.monotonic() > deadline:
                 child.dump_stack()
                 reason = f"still in its {ticket.phase()!r} phase after {timeout:g} s"
-                return Result(Status.TIMEOUT, reason), peak
+                failure = Failure(FailureKind.TIMEOUT, facts={"phase": ticket.phase()})
+                return Result(Status.TIMEOUT, reason, failure=failure), peak
             if resources.available_memory() < _MEMORY_RESERVE and self._holds_most(ticket):
                 reason = f"stopped at {used / _GIB:.1f} GiB, as the machine ran out of memory"
                 return Result(Status.INFRA_ERROR, reason), peak

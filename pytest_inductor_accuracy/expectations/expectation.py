@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pytest_inductor_accuracy.core.errors import InputError, suggest
 from pytest_inductor_accuracy.core.plumbing.credentials import hide
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.stored_text import current_signature
 
 COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
 CAUSE_COLUMN = "failure_cause"
@@ -89,7 +90,7 @@ def parse_causes(text: str) -> tuple[str, ...]:
                 "If that belongs to the reason, put the reason in quotes"
             )
         # A result has no credential, so a cause that was stored with one must match without it.
-        causes.append(f"{status}: {hide(error.strip(), frozenset())}")
+        causes.append(f"{status}: {current_signature(hide(error.strip(), frozenset()))}")
     return tuple(causes)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Outcome
+from pytest_inductor_accuracy.core.record import Outcome
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.expectations.expectation import Expectation
@@ -22,6 +22,7 @@ class Judgement:
     outcome: Outcome
     # How the result departs from its row. It is a warning unless the outcome is "failed".
     surprise: str = ""
+    changed_counts: tuple[str, ...] = ()
 
 
 def judge(
@@ -48,10 +49,11 @@ def judge(
         return _enforce(surprise, as_expected, expected, strict=True)
     if graph_breaks != "ignore" and (changed := changed_counters(result, expected)):
         changes = ", ".join(
-            f"{n}{COUNT_CHANGED}{expected.counters[n]} to {changed[n]}" for n in changed
+            f"{n} went from {expected.counters[n]} to {changed[n]}" for n in changed
         )
         surprise = f"{changes} ({expected.origin})"
-        return _enforce(surprise, as_expected, expected, strict=graph_breaks == "strict")
+        enforced = _enforce(surprise, as_expected, expected, strict=graph_breaks == "strict")
+        return Judgement(enforced.outcome, enforced.surprise, tuple(changed))
     return Judgement(as_expected)
 
 

@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.execution.machine import RunStopped
-from pytest_inductor_accuracy.plugin.own_models import OwnModel
+from pytest_inductor_accuracy.plugin.declared_models import OwnModel
 from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
 from pytest_inductor_accuracy.reports.terminal import failure_text, status_line
 from pytest_inductor_accuracy.results.folder import log_path

@@ -7,7 +7,7 @@ from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, HOST, device_type
+from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, HOST, device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.plugin.runner import Runner

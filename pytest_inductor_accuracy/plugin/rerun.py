@@ -14,7 +14,7 @@ from pytest_inductor_accuracy.core.plumbing.credentials import (
 from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.plugin.own_models import Source
+from pytest_inductor_accuracy.plugin.declared_models import Source
 from pytest_inductor_accuracy.plugin.settings import Settings
 
 

@@ -27,7 +27,7 @@ from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
-from pytest_inductor_accuracy.plugin.own_models import Source
+from pytest_inductor_accuracy.plugin.declared_models import Source
 from pytest_inductor_accuracy.plugin.rerun import rerun_command
 from pytest_inductor_accuracy.plugin.settings import Settings
 from pytest_inductor_accuracy.results.folder import code_path, diagnosis_path, kernel_path, log_path
@@ -125,6 +125,7 @@ class Runner:
             expected.origin if expected else None,
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
+            changed_counts=list(judgement.changed_counts),
             repro=rerun_command(cell, source, settings, self._working_dir),
             resumed=resumed,
             **_conditions(job, platform),

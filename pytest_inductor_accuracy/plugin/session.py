@@ -18,6 +18,7 @@ from pytest_inductor_accuracy.execution import schedule
 from pytest_inductor_accuracy.execution.machine import Machine
 from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.plugin.controller import PAYLOAD, Controller
+from pytest_inductor_accuracy.plugin.declared_models import expand, pasted_ids
 from pytest_inductor_accuracy.plugin.nodes import (
     MARKER,
     CellItem,
@@ -26,7 +27,6 @@ from pytest_inductor_accuracy.plugin.nodes import (
     own_suite,
 )
 from pytest_inductor_accuracy.plugin.own_files import left_out_notice
-from pytest_inductor_accuracy.plugin.own_models import expand, pasted_ids
 from pytest_inductor_accuracy.plugin.preflight import check_device_names
 from pytest_inductor_accuracy.plugin.runner import Runner
 from pytest_inductor_accuracy.plugin.selection import (
@@ -38,7 +38,7 @@ from pytest_inductor_accuracy.plugin.selection import (
 from pytest_inductor_accuracy.plugin.settings import read_settings, share_expected
 from pytest_inductor_accuracy.results.baseline import read_baseline
 from pytest_inductor_accuracy.results.folder import ResultsFolder, latest_folder
-from pytest_inductor_accuracy.results.plan import Plan
+from pytest_inductor_accuracy.results.run_plan import RunPlan
 from pytest_inductor_accuracy.results.saved import read_records
 
 _SELECTION_HASH_LENGTH = 12
@@ -195,7 +195,7 @@ class AccuracySession:
         chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
         chosen += [settings.models, dict(settings.axes), settings.variants.name]
         selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:_SELECTION_HASH_LENGTH]
-        plan = Plan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
+        plan = RunPlan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
         return ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume, plan)
 
     @pytest.hookimpl(wrapper=True)

@@ -29,7 +29,7 @@ from pytest_inductor_accuracy.core.suites import SUITES, suite_called
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, shipped_folder
 from pytest_inductor_accuracy.expectations.update import check_writable
 from pytest_inductor_accuracy.plugin.options import OPTIONS
-from pytest_inductor_accuracy.results.plan import MOST_SHARDS
+from pytest_inductor_accuracy.results.run_plan import MOST_SHARDS
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,9 +25,6 @@ from pytest_inductor_accuracy.results.folder import files_of
 _DETAIL_LIMIT = 4000
 _MOST_NOTES = 20
 _MOST_LINKED_GRAPHS = 20
-_WRONG_TENSOR = re.compile(
-    r"^(\S+) (?:disagrees on NaN .*|.* (\S+) times its limit,?) (on \w+ \d+)$", re.MULTILINE
-)
 
 
 def page_cells(findings: Findings, folder: Path) -> dict[str, dict[str, Any]]:
@@ -97,8 +93,7 @@ def _figures(record: Record) -> Iterator[tuple[str, str]]:
     margin = result.margin or 0.0
     if margin > 1:
         size = f"{margin:.3g} times its limit" if margin < float("inf") else "past any limit"
-        name = result.worst_tensor or _tensor_with_margin(result)
-        yield _titled("the worst tensor", name), ", ".join([size, *errors])
+        yield _titled("the worst tensor", result.worst_tensor), ", ".join([size, *errors])
         return
     if _margin_tells(result):
         yield _titled("the tensor nearest its limit", result.worst_tensor), f"{margin:.1%} of it"
@@ -112,14 +107,6 @@ def _figures(record: Record) -> Iterator[tuple[str, str]]:
 
 def _titled(title: str, name: str | None) -> str:
     return f"{title}, {name}" if name else title
-
-
-def _tensor_with_margin(result: Result) -> str | None:
-    """Results of older releases name their worst tensor only in the evidence."""
-    for name, margin, step in _WRONG_TENSOR.findall(result.detail):
-        if (margin or "inf") == f"{result.margin:.3g}":
-            return f"{name} {step}"
-    return None
 
 
 def _facts(record: Record) -> list[tuple[str, Any]]:
@@ -140,7 +127,7 @@ def _facts(record: Record) -> list[tuple[str, Any]]:
         *(("because of a", str(each)) for each in result.graph_break_reasons[:_MOST_NOTES]),
         ("operators compiled", (share := result.compiled_share) is not None and f"{share:.0%}"),
         ("took", result.seconds and f"{result.seconds:.0f} s, {result.peak_memory >> 20} MiB"),
-        *(("note", note) for note in result.notes[:_MOST_NOTES]),
+        *(("note", str(note)) for note in result.notes[:_MOST_NOTES]),
     ]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import CAUTIONS, Status
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.expectations.lookup import shipped_folder
 from pytest_inductor_accuracy.results.baseline import FELL, GREW
 from pytest_inductor_accuracy.results.causes import Cause, without_model_name
@@ -80,7 +80,7 @@ def summary(findings: Findings) -> Iterator[str]:
     breaks = ((str(each), r) for r in records if r.outcome != "failed" for each in r.breaks_to_show)
     yield from _grouped("graph breaks, where a count has changed", breaks)
     notes = ((note, r) for r in findings.passes for note in r.result.notes)
-    yield from _grouped("notes", (entry for entry in notes if not entry[0].startswith(CAUTIONS)))
+    yield from _grouped("notes", ((note, r) for note, r in notes if isinstance(note, str)))
     for title, cells in (
         ("passed close to the limit", findings.close),
         ("poor resolution", findings.poor),

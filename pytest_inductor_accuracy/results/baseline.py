@@ -37,7 +37,7 @@ class Baseline:
 
 
 @dataclass(frozen=True)
-class Change:
+class StatusChange:
     cell_id: str
     before: str | None
     now: str | None
@@ -74,7 +74,7 @@ class Fall:
 
 @dataclass
 class BaselineComparison:
-    groups: dict[str, list[Change]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
+    groups: dict[str, list[StatusChange]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
     # The errors that grew sharply, the worst first.
     grown: list[Growth] = field(default_factory=list)
     # The kernel coverages that fell, the farthest first.
@@ -115,13 +115,13 @@ def compare(
         unseen -= {cell.id, *(row.label for row in fitting)}
         before, now = earlier.get(closest.label if closest else cell.id), _verdict(record)
         if group := _group(before, now):
-            comparison.groups[group].append(Change(cell.id, before, record.result.status))
+            comparison.groups[group].append(StatusChange(cell.id, before, record.result.status))
         elif now and cell.id in baseline.records:
             comparison.grown += _growth(baseline.records[cell.id], record)
         if cell.id in baseline.records:
             comparison.fallen += _fall(baseline.records[cell.id], record)
     comparison.groups["missing"] += [
-        Change(label, earlier[label], None)
+        StatusChange(label, earlier[label], None)
         for label in sorted(unseen)
         if earlier[label] and (only is None or label in only)
     ]

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.core.particulars import without_particulars
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import (
     error_signature,
     failure_cause,
     place_of_bare_error,
-    without_particulars,
 )
 
 AND_THE_LIKE = ", and the like"
@@ -46,10 +47,11 @@ class Cause:
 
 def group_by_cause(records: Iterable[Record]) -> list[Cause]:
     """The cause with the most cells comes first."""
-    groups: dict[tuple[Status, str], list[Record]] = defaultdict(list)
+    groups: dict[tuple[Status, FailureKind | None, str], list[Record]] = defaultdict(list)
     for record in sorted(records, key=lambda record: record.cell.id):
-        groups[record.result.status, _error_of(record)].append(record)
-    causes = [Cause(status, members) for (status, _), members in groups.items()]
+        kind = record.result.failure.kind if record.result.failure else None
+        groups[record.result.status, kind, _error_of(record)].append(record)
+    causes = [Cause(status, members) for (status, *_), members in groups.items()]
     return sorted(causes, key=lambda cause: -len(cause.records))
 
 
@@ -87,7 +89,7 @@ def without_model_name(text: str, cell: Cell) -> str:
 def _error_of(record: Record) -> str:
     # A pass is grouped only when it differs from its expected row.
     if record.result.status is Status.PASS:
-        counts = re.findall(r"(\w+) went from", record.surprise)
+        counts = record.changed_counts
         return f"{' and '.join(counts)} changed" if counts else "improved on its expected status"
     error = error_signature(record.result)
     if stage := stage_at_fault(record.result):

@@ -5,14 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.notes import CautionKind
 from pytest_inductor_accuracy.core.record import Record, start_of
 from pytest_inductor_accuracy.core.result import (
     CLOSE_MARGIN,
     GOOD_COVERAGE,
-    MOSTLY_EAGER,
-    RECOMPILED,
-    UNPROVEN,
-    WEAK,
     Diagnosis,
     Result,
     Status,
@@ -122,18 +119,20 @@ class Findings:
             "conflicting results, of which the worst counts": list(self.conflicts),
             "failures excused by a row that makes no claim": excused,
             "rows that match no model": list(self.unmatched_rows),
-            "passes that did not do what their id says": self._cautioned(UNPROVEN),
-            "weak passes": self._cautioned(WEAK),
-            "passes that ran mostly in eager": self._cautioned(MOSTLY_EAGER),
-            "passes that recompiled more often than Dynamo allows": self._cautioned(RECOMPILED),
+            "passes that did not do what their id says": self._cautioned(CautionKind.UNPROVEN),
+            "weak passes": self._cautioned(CautionKind.WEAK),
+            "passes that ran mostly in eager": self._cautioned(CautionKind.MOSTLY_EAGER),
+            "passes that recompiled more often than Dynamo allows": self._cautioned(
+                CautionKind.RECOMPILED
+            ),
         }
 
-    def _cautioned(self, caution: str) -> list[str]:
+    def _cautioned(self, kind: CautionKind) -> list[str]:
         return [
-            f"{record.cell.id}: {note.removeprefix(caution)}"
+            f"{record.cell.id}: {caution.text}"
             for record in self.passes
-            for note in record.result.notes
-            if note.startswith(caution)
+            for caution in record.result.cautions
+            if caution.kind is kind
         ]
 
     def environments(self) -> list[tuple[str, str, str | None]]:

@@ -18,7 +18,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Diagnosis
-from pytest_inductor_accuracy.results.plan import PLAN, Plan, read_plan
+from pytest_inductor_accuracy.results.run_plan import PLAN, RunPlan, read_plan
 from pytest_inductor_accuracy.results.saved import RESULTS
 from pytest_inductor_accuracy.results.upstream_csv import (
     UPSTREAM_FOLDER,
@@ -56,7 +56,7 @@ class ResultsFolder:
     writes the CSV files in upstream's format and releases the lock.
     """
 
-    def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: Plan) -> None:
+    def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: RunPlan) -> None:
         """If `path` is None, a new folder is made under accuracy-results/ in `working_dir`."""
         self.started = datetime.now().astimezone()
         plan = dataclasses.replace(plan, started=self.started)

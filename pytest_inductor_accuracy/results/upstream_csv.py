@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from pytest_inductor_accuracy.core.boundary import hands_over
+from pytest_inductor_accuracy.core.errors import BadWorkload
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import (
     DECLARATION_ATTRIBUTE,
@@ -39,7 +40,9 @@ def build(job: Job, builder: "functools.partial[Any]") -> Loaded:
 def _workload_of(builder: Callable[[], Any], name: str) -> Workload:
     workload = builder()
     if not isinstance(workload, Workload):
-        raise TypeError(f"{name} must return a Workload, not {type(workload).__name__}")
+        raise BadWorkload(
+            f"{name} must return a Workload, not {type(workload).__name__}", "builder"
+        )
     return workload
 
 

@@ -14,7 +14,7 @@ import torch
 
 from pytest_inductor_accuracy.catalog import Recipe, is_importable
 from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.suites import SUITES, Checkout

@@ -1,4 +1,4 @@
-"""All that differs between devices, as far as it needs torch. `core/devices.py` has the rest."""
+"""What differs between devices and needs torch. `core/device_types.py` has the rest."""
 
 import contextlib
 import ctypes
@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, device_type
+from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, device_type
 from pytest_inductor_accuracy.core.errors import suggest
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.eager_internals import plain_eager, vendors_device
 from pytest_inductor_accuracy.tensors.flags import backend_flag, repeatable_libraries
 
 # Added to 1, this is lost in float32 but not in float64.
@@ -146,7 +146,7 @@ class Device:
 
     def random_state(self) -> bytes:
         """It changes whenever a model on this device draws a random number through torch."""
-        with internals.plain_eager():
+        with plain_eager():
             states = [torch.get_rng_state(), self._call("get_rng_state", self.card)]
             return b"".join(state.numpy().tobytes() for state in states if state is not None)
 
@@ -211,7 +211,7 @@ class _Cpu(Device):
         _release_host_memory()
 
     def random_state(self) -> bytes:
-        with internals.plain_eager():
+        with plain_eager():
             return torch.get_rng_state().numpy().tobytes()
 
 
@@ -299,7 +299,7 @@ def why_unknown(kind: str) -> str | None:
 def accelerator_names() -> list[str]:
     """The listed types, and a vendor's if one is registered. This machine need not have them."""
     names = [name for name, known in DEVICE_TYPES.items() if known.is_accelerator]
-    vendors = internals.vendors_device()
+    vendors = vendors_device()
     return list(dict.fromkeys([*names, vendors] if hasattr(torch, vendors) else names))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors import internals
+from pytest_inductor_accuracy.tensors.eager_internals import backend_flags_unfrozen
 
 
 @contextlib.contextmanager
@@ -38,12 +38,12 @@ def _without_tf32() -> Iterator[None]:
         matmul_precision = torch.get_float32_matmul_precision()
     with contextlib.suppress(RuntimeError):
         cudnn_allows = backends.cudnn.allow_tf32
-    with internals.backend_flags_unfrozen():
+    with backend_flags_unfrozen():
         backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
     try:
         yield
     finally:
-        with internals.backend_flags_unfrozen():
+        with backend_flags_unfrozen():
             torch.set_float32_matmul_precision(matmul_precision)
             backends.cudnn.allow_tf32 = cudnn_allows
             for part, precision in zip(parts, newer, strict=True):
@@ -51,27 +51,14 @@ def _without_tf32() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def deterministic_algorithms(wanted: bool, warn_only: bool = False) -> Iterator[None]:
-    """With these, Inductor times no kernel, and leaves scatters and long scans to ATen."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    with internals.restoring_inductor_setting("deterministic"):  # The call below sets it too.
-        torch.use_deterministic_algorithms(wanted, warn_only=warn_only)
-        try:
-            yield
-        finally:
-            torch.use_deterministic_algorithms(enabled, warn_only=warned_only)
-
-
-@contextlib.contextmanager
 def backend_flag(backend: Any, name: str, value: bool) -> Iterator[None]:
     before = bool(getattr(backend, name))
-    with internals.backend_flags_unfrozen():
+    with backend_flags_unfrozen():
         setattr(backend, name, value)
     try:
         yield
     finally:
-        with internals.backend_flags_unfrozen():
+        with backend_flags_unfrozen():
             setattr(backend, name, before)
 
 

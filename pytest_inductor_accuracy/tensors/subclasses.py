@@ -48,3 +48,19 @@ def _inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
     names = wrapper.__tensor_flatten__()[0] if declares else vars(wrapper)
     parts = {name: getattr(wrapper, name) for name in names}
     return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and tensor.numel() > 0
+        and not is_freed(tensor)
+    )
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of the weights that it gathered. Reading one would then crash."""
+    dense = tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper(tensor)
+    return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0

@@ -15,7 +15,7 @@ from pytest_inductor_accuracy.child.cells import check_cell
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import BITWISE_KINDS, Configuration
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import UNPROVEN, Status
+from pytest_inductor_accuracy.core.result import Status
 from tests.checking import check, randn
 
 
@@ -80,15 +80,17 @@ def test_a_planted_fault_fails_with_its_tensor_and_distance(kind):
     with fault():
         result = check(exact, randn(2, 8), backend="inductor", bitwise=(kind,))
     assert result.status is Status.FAIL_ACCURACY
-    assert result.reason == f"output has other bits {where}, by up to 2 rounding steps, on call 1"
+    assert (
+        result.reason == f"output has different bits {where}, by up to 2 rounding steps, on call 1"
+    )
     assert re.search(r"1 of \d+ elements differ\n +worst: element \[0, 1\]", result.detail)
 
 
 def test_a_kind_that_could_not_be_tried_says_so():
     notes = check(torch.sum, randn(4, 8), bitwise=("warm", "batch")).notes
-    assert notes == [
-        f"{UNPROVEN}the warm run found no graph in Inductor's cache",
-        f"{UNPROVEN}eager gives no output by rows at two sizes of the batch",
+    assert list(map(str, notes)) == [
+        "unproven: the warm run found no graph in Inductor's cache",
+        "unproven: eager gives no output by rows at two sizes of the batch",
     ]
 
 

@@ -34,23 +34,23 @@ STAGES = [
 ]
 HOOKS = [
     *(
-        f"tensors.graphs.hooks:_Hooks.{name}"
+        f"kernels.planning.hooks:_Hooks.{name}"
         for name in (
             *("_compile_graph", "_lower_graph", "_lower_node", "_generate_code", "_call_external"),
             *("_schedule_node", "_free_buffers", "_call_generated", "_create_graph", "_load"),
         )
     ),
-    "tensors.graphs.recording:Recording.remove_marks",
-    "tensors.dynamo:_operators_in",
-    "tensors.dynamo:_graph_break",
-    "tensors.dynamo:Census._counting",
-    "tensors.compiler_state:counters",
-    "tensors.compiler_state:generated_kernels",
-    "check.kernels.audit:Audit._note_call",
-    "check.kernels.watch:Watch.__init__",
-    "check.kernels.tally:Tally.count",
-    "check.kernels.memory:guarded",
-    "check.kernels.memory:release",
+    "kernels.planning.recording:Recording.remove_marks",
+    "compiler.dynamo:_operators_in",
+    "compiler.dynamo:_graph_break",
+    "compiler.dynamo:Census._counting",
+    "compiler.compiler_state:counters",
+    "compiler.compiler_state:generated_kernels",
+    "kernels.kernel_check:KernelCheck._note_call",
+    "kernels.watching.watch:Watch.__init__",
+    "kernels.watching.tally:Tally.count",
+    "kernels.watching.memory:guarded",
+    "kernels.watching.memory:release",
 ]
 
 
@@ -102,8 +102,8 @@ def test_an_error_in_a_hook_is_ours_even_if_the_program_catches_it(hook, program
 @pytest.mark.parametrize(
     ("hook", "variant"),
     [
-        ("tensors.graphs.plain_graph:remember", {"freezing": True}),
-        ("tensors.claims:_count_constants", {"freezing": True}),
+        ("kernels.planning.plain_graph:remember", {"freezing": True}),
+        ("compiler.claims:_count_constants", {"freezing": True}),
         ("check.runs.exported:_layout", {"export": True}),
     ],
 )

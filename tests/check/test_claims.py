@@ -5,17 +5,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pytest_inductor_accuracy.core.result import UNPROVEN, Status
+from pytest_inductor_accuracy.compiler import draws
+from pytest_inductor_accuracy.core.notes import CautionKind
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.reports.terminal import summary
 from pytest_inductor_accuracy.results.findings import Findings
-from pytest_inductor_accuracy.tensors import draws
 from tests.checking import check, compiling, mlp, randn
 from tests.records import record
 
 
 def unproven(result):
     assert result.status is Status.PASS, result.detail
-    return [note.removeprefix(UNPROVEN) for note in result.notes if note.startswith(UNPROVEN)]
+    return [each.text for each in result.cautions if each.kind is CautionKind.UNPROVEN]
 
 
 def test_max_autotune_that_tuned_nothing_says_so_in_the_result_and_the_summary():

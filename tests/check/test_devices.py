@@ -13,12 +13,12 @@ from pytest_inductor_accuracy.child.cells import open_for_diagnosis, options_for
 from pytest_inductor_accuracy.child.probe import describe_device, why_nothing_compiles
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.devices import DEVICE_TYPES, DeviceType
+from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, DeviceType
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.diagnosis import script_body
-from pytest_inductor_accuracy.diagnosis.trials import CardSpoilt, try_compiled
+from pytest_inductor_accuracy.diagnosis.reruns import CardSpoilt, try_compiled
 from pytest_inductor_accuracy.tensors import flags
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn

@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_inductor_accuracy import Workload, assert_compiles_accurately
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.explore import candidates, changes
 from pytest_inductor_accuracy.check.explore.sizes import Sizes
 from pytest_inductor_accuracy.check.explore.trials import Bench, Fate
-from pytest_inductor_accuracy.check.options import CheckOptions
 from pytest_inductor_accuracy.check.phases import announce_nothing
 from pytest_inductor_accuracy.check.pipeline import check_workload, open_subject
 from pytest_inductor_accuracy.core.configuration import Configuration

@@ -11,12 +11,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pytest_inductor_accuracy.child import probe
 from pytest_inductor_accuracy.child.cells import check_cell
+from pytest_inductor_accuracy.compiler import dynamo, internals
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors import dynamo, internals
 from tests.checking import Stateful, check, compiling, mlp, randn
 
 EXPORT = {"export": True, "backend": "inductor"}

@@ -12,19 +12,20 @@ from torch._inductor.graph import GraphLowering
 
 from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.check import proof
-from pytest_inductor_accuracy.check.kernels import memory
-from pytest_inductor_accuracy.check.kernels.tally import Tally
-from pytest_inductor_accuracy.check.kernels.watch import Watch
 from pytest_inductor_accuracy.child import main
+from pytest_inductor_accuracy.compiler import claims, cpp_builds
+from pytest_inductor_accuracy.compiler.patches import Patch
+from pytest_inductor_accuracy.compiler.patching import Need, private
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, Misfit
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.tensors import claims, cpp_builds
-from pytest_inductor_accuracy.tensors.graphs import wrapper
-from pytest_inductor_accuracy.tensors.graphs.recording import Recording
-from pytest_inductor_accuracy.tensors.patches import Need, Patch, private
+from pytest_inductor_accuracy.kernels import wrapper
+from pytest_inductor_accuracy.kernels.planning.recording import Recording
+from pytest_inductor_accuracy.kernels.watching import memory
+from pytest_inductor_accuracy.kernels.watching.tally import Tally
+from pytest_inductor_accuracy.kernels.watching.watch import Watch
 from tests.checking import mlp, randn
 from tests.conftest import NO_PROBES
 
@@ -128,9 +129,9 @@ def run_cell(tmp_path, monkeypatch):
 def changes():
     for patch in Patch:
         yield pytest.param(patch, renamed, id=f"{patch.name}-renamed")
-        if patch is not Patch.GRAPH_NUMBERS:  # That is no function.
+        if patch not in (Patch.GRAPH_NUMBERS, Patch.SEED_RULE):  # Those are no functions.
             yield pytest.param(patch, with_another_signature, id=f"{patch.name}-signature")
-        if patch.value.need is Need.KERNEL_CHECK or patch is Patch.COMPILE_GRAPH:
+        if patch.value.loss.need is Need.KERNEL_CHECK or patch is Patch.COMPILE_GRAPH:
             yield pytest.param(patch, left_behind, id=f"{patch.name}-left_behind")
 
 
@@ -147,8 +148,9 @@ def test_a_change_to_what_we_patch_costs_no_checking_and_blames_no_compiler(
         assert not [note for note in result.notes if "not checked" in note]
     else:
         assert result.status is Status.INFRA_ERROR, result.reason
-    if change is renamed and patch.value.need is not Need.ONE_FEATURE:
+    if change is renamed and patch.value.loss.need is not Need.ONE_FEATURE:
         assert f"it has no {patch.value.owner.replace(':', '.')}.{NEW_NAME}" in result.reason
+        assert patch.value.purpose in result.reason and patch.value.loss.what in result.reason
 
 
 def test_an_optional_feature_that_does_not_fit_stops_only_its_own_cells(run_cell):
@@ -218,7 +220,7 @@ def test_a_check_that_breaks_after_its_proof_gives_no_pass(owner, name):
 def test_a_name_that_only_some_graphs_need_is_a_misfit_too(monkeypatch):
     hidden = type(ir)(ir.__name__)
     vars(hidden).update({name: value for name, value in vars(ir).items() if name != "Scatter"})
-    monkeypatch.setattr("pytest_inductor_accuracy.tensors.graphs.holders.ir", hidden)
+    monkeypatch.setattr("pytest_inductor_accuracy.kernels.planning.holders.ir", hidden)
     assert one_call().kernel_coverage == 1
     with pytest.raises(RuntimeError, match=r"does not fit.*Scatter"):
         assert_compiles_accurately(torch.nn.Conv2d(3, 8, 3), (randn(2, 3, 8, 8),))

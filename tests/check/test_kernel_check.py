@@ -11,9 +11,9 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.select_algorithm import extern_kernels
 
 from benchmarks import kernel_faults
-from pytest_inductor_accuracy.check.kernels import memory
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.tensors.graphs.recording import Recording
+from pytest_inductor_accuracy.kernels.planning.recording import Recording
+from pytest_inductor_accuracy.kernels.watching import memory
 from tests.check.generated_code import after_the_tanh_kernel, editing_generated_code
 from tests.check.idioms import IDIOMS
 from tests.checking import Stateful, check, compiling, randn

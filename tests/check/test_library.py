@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.utils import counters, get_compilation_metrics
 
 from pytest_inductor_accuracy import Workload
-from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.pipeline import check_workload
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.result import Result, Status

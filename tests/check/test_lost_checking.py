@@ -12,10 +12,10 @@ from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.check import proof
 from pytest_inductor_accuracy.check.explore import outcome
 from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
-from pytest_inductor_accuracy.check.kernels import rewrites
-from pytest_inductor_accuracy.check.kernels.memory import checksum
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.variation import RESIZED, Change
+from pytest_inductor_accuracy.kernels import rewrites
+from pytest_inductor_accuracy.kernels.watching.checksums import checksum
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import _Cpu
 from tests.check.generated_code import editing_generated_code

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_inductor_accuracy.check.runs.float64 import Float64
-from pytest_inductor_accuracy.check.runs.jitter import jittered
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.numerics.float64 import Float64
+from pytest_inductor_accuracy.numerics.jitter import jittered
 from tests.checking import Stateful, check, compiling, randn
 
 

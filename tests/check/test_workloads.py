@@ -152,7 +152,7 @@ def test_a_model_that_runs_mostly_or_wholly_in_eager_says_why():
 def test_more_compilations_than_dynamo_allows_by_default_are_noted(graphs):
     first, *later = [(randn(3), "r" * length) for length in range(graphs)]
     result = check(lambda x, text: x * len(text), *first, more=later)
-    assert any("was compiled 9 times" in note for note in result.cautions) == (graphs == 9)
+    assert any("was compiled 9 times" in note.text for note in result.cautions) == (graphs == 9)
 
 
 def test_a_pass_on_integers_alone_is_weak():

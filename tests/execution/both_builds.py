@@ -9,7 +9,7 @@ import torch
 import torch._inductor.config
 from torch import nn
 
-from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
+from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
 
 
 def network():

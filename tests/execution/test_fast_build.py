@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
+from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
+from pytest_inductor_accuracy.compiler.fast_build.unit_source import (
+    LARGEST_UNIT,
+    KernelSource,
+    split_into_units,
+)
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
-from pytest_inductor_accuracy.tensors.fast_build import use_fast_build
-from pytest_inductor_accuracy.tensors.fast_build.unit_source import (
-    LARGEST_UNIT,
-    KernelSource,
-    split_into_units,
-)
 from tests.execution import both_builds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs g++")
@@ -33,7 +33,7 @@ TWO_KERNELS = """
         return Workload(layers, (torch.randn(4, width),))
 
     def spoil_units(old, new):
-        from pytest_inductor_accuracy.tensors.fast_build import kernel_units
+        from pytest_inductor_accuracy.compiler.fast_build import kernel_units
         sound = kernel_units.unit_source
         kernel_units.unit_source = lambda unit: sound(unit).replace(old, new)
 """
@@ -100,7 +100,7 @@ def test_no_fault_of_the_fast_build_is_a_verdict(project):
 
     @accuracy_model
     def on_another_torch():
-        from pytest_inductor_accuracy.tensors.fast_build import kernel_units
+        from pytest_inductor_accuracy.compiler.fast_build import kernel_units
         kernel_units.codecache = None
         return two_kernels(12)
     """

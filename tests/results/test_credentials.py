@@ -183,6 +183,7 @@ def test_reports_of_older_results_have_no_credential(tmp_path, capsys, monkeypat
             "inductor_config": {"cache": {"api_key": f"{MARK}-f"}},
             "repro": shell_command(["pytest", each.cell.id, *options], variables.items()),
         }
+        del line["failure"]
         (save(tmp_path / f"nights/{night}") / "results.jsonl").write_text(json.dumps(line))
     nights, out = tmp_path / "nights", tmp_path / "out"
     main(["report", f"{nights}/1", f"--baseline={nights}/0", f"--output={out}"])

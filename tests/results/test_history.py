@@ -19,9 +19,9 @@ from pytest_inductor_accuracy.reports.history_text import history_lines
 from pytest_inductor_accuracy.results.folder import ResultsFolder
 from pytest_inductor_accuracy.results.history.entries import find_entries
 from pytest_inductor_accuracy.results.history.nights import read_nights
-from pytest_inductor_accuracy.results.plan import Plan
+from pytest_inductor_accuracy.results.run_plan import RunPlan
 from tests.conftest import CHECKOUT
-from tests.records import AWKWARD, ERROR, PLATFORM, record, save
+from tests.records import AWKWARD, ERROR, PLATFORM, record, save, without_typed_fields
 from tests.seeded import given, settings, st
 
 RESULTS = {
@@ -176,7 +176,8 @@ def test_diagnosed_stages_tell_entries_apart_but_not_nights(tmp_path):
 
 def test_a_changed_count_is_a_failure_and_an_unexpected_pass_is_none(tmp_path):
     def red(name, surprise):
-        return dataclasses.replace(record(name), outcome="failed", surprise=surprise)
+        failed = dataclasses.replace(record(name), outcome="failed", surprise=surprise)
+        return without_typed_fields(failed)
 
     save(tmp_path / "1", record("breaks"), record("better", "crash"))
     save(tmp_path / "2", red("breaks", "graph_breaks went from 0 to 2"), red("better", "improved"))
@@ -364,7 +365,7 @@ def test_a_results_folder_that_was_used_again_holds_its_earlier_runs(tmp_path):
 def test_a_run_that_died_before_its_first_result_is_still_the_last_night(tmp_path, capsys):
     earlier = at(datetime(2026, 3, 4, tzinfo=timezone.utc), record("net"))
     save(tmp_path / "b", earlier)
-    ResultsFolder(tmp_path / "a", tmp_path, False, Plan([earlier.cell.id])).finish([])
+    ResultsFolder(tmp_path / "a", tmp_path, False, RunPlan([earlier.cell.id])).finish([])
     assert outline(tmp_path) == [("without a verdict", 1, ["net"])]
     assert "it has no result at all" in printed(capsys, tmp_path)
 

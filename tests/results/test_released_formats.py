@@ -17,7 +17,7 @@ from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
 from pytest_inductor_accuracy.expectations.platforms import read_platforms
 from pytest_inductor_accuracy.expectations.update import update_expectations
-from pytest_inductor_accuracy.results.plan import read_plan
+from pytest_inductor_accuracy.results.run_plan import read_plan
 from pytest_inductor_accuracy.results.saved import read_records
 from tests.conftest import CHECKOUT
 from tests.records import PLATFORM, record

@@ -11,7 +11,7 @@ import torch
 from playwright.sync_api import expect
 
 from pytest_inductor_accuracy import Workload
-from pytest_inductor_accuracy.check.options import CheckOptions
+from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.pipeline import check_workload
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.configuration import Configuration
@@ -19,7 +19,7 @@ from pytest_inductor_accuracy.reports.writing import write_reports
 from pytest_inductor_accuracy.results.baseline import Baseline
 from pytest_inductor_accuracy.results.findings import Findings
 from pytest_inductor_accuracy.results.folder import code_path, log_path
-from tests.records import AWKWARD, ERROR, NAME, many_records, record, save
+from tests.records import AWKWARD, ERROR, NAME, many_records, record, save, without_typed_fields
 from tests.results import morning
 from tests.results.morning import PLAIN, cell_id
 
@@ -226,9 +226,8 @@ def test_each_figure_of_two_wrong_tensors_names_its_tensor(show, is_older):
     workload = Workload(both, (torch.randn(50),))
     result = check_workload(workload, CheckOptions(Configuration(backend="eager")))
     assert result.worst_tensor == "output[1] on call 1"
-    if is_older:
-        result.worst_tensor = None
-    page = show(dataclasses.replace(record("both", "fail_accuracy"), result=result))
+    shown = dataclasses.replace(record("both", "fail_accuracy"), result=result)
+    page = show(without_typed_fields(shown) if is_older else shown)
     expect(page.locator("#reason")).to_contain_text("output[0] is off by 0.01 of its RMS")
     expect(page.locator("#figures p")).to_have_text(
         re.compile(

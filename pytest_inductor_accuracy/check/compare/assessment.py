@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.bounds import (
+from pytest_inductor_accuracy.check.compare.noise import Sample, integers_of, limit_of
+from pytest_inductor_accuracy.check.compare.pairing import Target
+from pytest_inductor_accuracy.check.runs.observation import LeafKind
+from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
+from pytest_inductor_accuracy.numerics.rule import (
     Deviation,
+    Flips,
     Limit,
     Yardstick,
     unexplained_integers,
 )
-from pytest_inductor_accuracy.check.compare.noise import Sample, limit_of
-from pytest_inductor_accuracy.check.compare.pairing import Target
-from pytest_inductor_accuracy.check.runs.observation import Kind
-from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,11 @@ class FloatAssessment:
 class IntegerAssessment:
     target: Target
     numbers: torch.Tensor
-    # A mask of the elements that no eager run explains, and how many of those are allowed.
-    unexplained: torch.Tensor
-    allowed: float
+    flips: Flips
 
     @property
     def fails(self) -> bool:
-        return int(self.unexplained.sum()) > self.allowed
+        return self.flips.fails
 
     @property
     def is_settled(self) -> bool:
@@ -96,12 +95,12 @@ def assess(measurement: Measurement, growing_samples: Iterable[Sequence[Sample]]
 
 def summarise(figures: Iterable[tuple[Target, float]]) -> float | None:
     """One figure for a whole run: the worst output's, or the median gradient's if that is worse."""
-    by_kind: dict[Kind, list[float]] = {kind: [] for kind in Kind}
+    by_kind: dict[LeafKind, list[float]] = {kind: [] for kind in LeafKind}
     for target, figure in figures:
         by_kind[target.leaf.kind].append(figure)
-    gradients = by_kind[Kind.GRADIENT]
+    gradients = by_kind[LeafKind.GRADIENT]
     typical_gradient = [statistics.median(gradients)] if gradients else []
-    return max([*by_kind[Kind.OUTPUT], *typical_gradient], default=None)
+    return max([*by_kind[LeafKind.OUTPUT], *typical_gradient], default=None)
 
 
 def _assess_against(measurement: Measurement, samples: Sequence[Sample]) -> Assessment:
@@ -109,6 +108,6 @@ def _assess_against(measurement: Measurement, samples: Sequence[Sample]) -> Asse
     if measurement.deviation is not None:
         limit = limit_of(target, band, samples)
         return FloatAssessment(target, numbers, band, limit.excusing(measurement.deviation), limit)
-    seen = [target.eager, *(s.integers[target.key] for s in samples if target.key in s.integers)]
-    unexplained, allowed = unexplained_integers(numbers, target.reference, seen, target.multiplier)
-    return IntegerAssessment(target, numbers, unexplained, allowed)
+    seen = [target.eager, *integers_of(target, samples)]
+    flips = unexplained_integers(numbers, target.reference, seen, target.multiplier)
+    return IntegerAssessment(target, numbers, flips)

@@ -6,13 +6,15 @@ import torch
 
 from pytest_inductor_accuracy.check.compare.comparison import Mismatch
 from pytest_inductor_accuracy.check.runs.observation import Leaf, Observation, leaves_of, same_leaf
-from pytest_inductor_accuracy.core.result import OTHER_BITS
+from pytest_inductor_accuracy.core.failure import FailureKind
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def first_other_bits(first: Observation, second: Observation, where: str) -> Mismatch | None:
-    """`where` says what sets the second run apart. All NaNs count as equal, and so do ±0."""
+def first_different_bits(
+    first: Observation, second: Observation, check: str, where: str
+) -> Mismatch | None:
+    """`check` is the value of --bitwise, and `where` words it. All NaNs are equal, as are ±0."""
     ours, theirs = leaves_of(first), leaves_of(second)
     differing = [
         key
@@ -22,9 +24,13 @@ def first_other_bits(first: Observation, second: Observation, where: str) -> Mis
     if not differing:
         return None
     key = differing[0]
-    distance, evidence = _describe(ours.get(key), theirs.get(key))
+    difference, distance, evidence = _describe(ours.get(key), theirs.get(key))
     evidence += f"\n{len(differing)} of the run's {len(ours)} values differ"
-    return Mismatch(key, f"{OTHER_BITS.strip()} {where}, {distance},", evidence.strip())
+    summary, facts = (
+        f"has different bits {where}, {distance},",
+        {"check": check, "difference": difference},
+    )
+    return Mismatch(key, FailureKind.DIFFERENT_BITS, summary, evidence.strip(), facts)
 
 
 def rounding_steps(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -44,10 +50,11 @@ def _rank(numbers: torch.Tensor) -> torch.Tensor:
     return torch.where(numbers < 0, -magnitude, magnitude)
 
 
-def _describe(first: Leaf | None, second: Leaf | None) -> tuple[str, str]:
+def _describe(first: Leaf | None, second: Leaf | None) -> tuple[str, str, str]:
+    """What differs, by how much, and the evidence."""
     if first is None or second is None or first.form != second.form:
         before, after = (leaf.form if leaf else "nothing" for leaf in (first, second))
-        return f"being {after} instead of {before}", ""
+        return "form", f"being {after} instead of {before}", ""
     ours, theirs = first.numbers, second.numbers
     assert ours is not None and theirs is not None
     if ours.is_floating_point():
@@ -63,4 +70,6 @@ def _describe(first: Leaf | None, second: Leaf | None) -> tuple[str, str]:
         f"{int(steps.count_nonzero())} of {len(steps)} elements differ\n"
         f"worst: element {list(map(int, place))}: {values}"
     )
-    return distance if math.isfinite(most) else "with a NaN in only one run", evidence
+    if math.isfinite(most):
+        return "values", distance, evidence
+    return "NaNs", "with a NaN in only one run", evidence

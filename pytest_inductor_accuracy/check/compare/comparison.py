@@ -5,18 +5,20 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from pytest_inductor_accuracy.check.runs.observation import Key
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.kernels.report import KernelFault, KernelReport
 
 
 @dataclass(frozen=True)
 class Mismatch:
     key: Key
+    kind: FailureKind
     # What is wrong with the value, worded to follow its name.
     summary: str
     evidence: str = ""
+    facts: dict[str, str] = field(default_factory=dict)
     # Whether its numbers are merely too far off, as amplified rounding could make them.
     inexact: bool = False
     # What the first part of the key counts.
@@ -26,45 +28,9 @@ class Mismatch:
     def sentence(self) -> str:
         return f"{self.key[1]} {self.summary} on {self.step_name} {self.key[0] + 1}"
 
-
-@dataclass(frozen=True)
-class Finding:
-    """The first thing that went wrong."""
-
-    # None if a wrong rewrite could not be placed.
-    kernel: str | None
-    sentence: str
-    evidence: str
-    # The generated module, which has the kernel's source and its call.
-    source: str
-    # A `Replay`, from an audit that was asked to keep it.
-    replay: Any = None
-    # For a wrong result: the kernel's, eager's and the reference's.
-    values: tuple[torch.Tensor, ...] = ()
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    """The first fields are those of `Result`. A figure is None if nothing was to be checked."""
-
-    finding: Finding | None = None
-    resolution: float | None = None
-    coverage: float | None = None
-    # The same share among only the kernels that Inductor generated.
-    generated_coverage: float | None = None
-    # Whether every graph was compared with what Dynamo captured.
-    rewrites_checked: bool = False
-    # Whether something was left out for a reason that might be a fault of the check itself.
-    is_doubtful: bool = False
-    # Whether the kernels are not called from Python, so that only `twins.py` can check them.
-    needs_twin: bool = False
-    is_a_twins: bool = False
-    notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of_nothing(cls, why: str) -> "KernelReport":
-        """For a run whose kernels should have been checked, and were not."""
-        return cls(None, None, 0.0, 0.0, notes=[f"no kernel was checked, since {why}"])
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.kind, self.key[1], self.key[0] + 1, facts=self.facts)
 
 
 @dataclass(frozen=True)
@@ -96,25 +62,19 @@ class Comparison:
         return self.values or (finding.values if finding else ())
 
 
-def with_finding(result: Result, finding: Finding) -> Result:
-    """A pass becomes a failure. One that failed anyway keeps the reason that rows may store."""
-    passed = result.status is Status.PASS
+def with_finding(result: Result, finding: KernelFault) -> Result:
+    """A pass becomes a failure. One that failed anyway keeps its kind, which rows may store."""
+    found = finding.failure
+    if result.status is Status.PASS:
+        result = result.failing(Status.FAIL_ACCURACY, found, finding.sentence)
     evidence = textwrap.indent(finding.evidence, "    ")
     return dataclasses.replace(
         result,
-        status=Status.FAIL_ACCURACY if passed else result.status,
-        reason=finding.sentence if passed else result.reason,
+        failure=result.failure
+        and dataclasses.replace(
+            result.failure, kernel=found.kernel, operator=found.operator, kernel_fault=found.kind
+        ),
         detail="\n".join([finding.sentence, evidence, result.detail]).strip(),
         kernel=finding.kernel,
         kernel_source=finding.source,
-    )
-
-
-def rmse_line(
-    error: float, noise: float, shape: tuple[int, ...], dtype: object, multiplier: float, tol: float
-) -> str:
-    """The upstream harness's line, which people search their logs for."""
-    return (
-        f"RMSE (res-fp64): {error:.5e}, (ref-fp64): {noise:.5e} and shape={torch.Size(shape)}. "
-        f"res.dtype: {dtype}, multiplier: {multiplier:g}, tol: {tol:.3e}"
     )

@@ -4,13 +4,12 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-import torch
-
 from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
-from pytest_inductor_accuracy.check.compare.bounds import ratio
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, rmse_line
-from pytest_inductor_accuracy.check.runs.observation import Key, Kind, Observation, leaves_of
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
+from pytest_inductor_accuracy.check.runs.observation import Key, LeafKind, Observation, leaves_of
+from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.numerics.figures import describe_element, rmse_line
+from pytest_inductor_accuracy.numerics.rule import ratio
 
 _WEIGHTS_NAMED = 6
 _COMPILER_ERRORS = (
@@ -53,19 +52,27 @@ def structural_mismatches(eager: Observation, run: Observation, who: str) -> Ite
             if forms[0] != forms[1]:
                 errors = [s.leaves[name].error for s in (plain, other) if name in s.leaves]
                 summary = f"is {forms[1]} in {who}, but {forms[0]} in eager,"
-                yield Mismatch((index, name), summary, "\n".join(filter(None, errors)))
+                evidence, facts = (
+                    "\n".join(filter(None, errors)),
+                    {"eager": forms[0], "found": forms[1]},
+                )
+                yield Mismatch((index, name), FailureKind.WRONG_FORM, summary, evidence, facts)
             elif _is_compilers_own(other.leaves[name].error, plain.leaves[name].error):
                 summary = (
                     f"is an error of the compiler in {who}, and not the one that eager raises,"
                 )
-                yield Mismatch((index, name), summary, str(other.leaves[name].error))
+                evidence = str(other.leaves[name].error)
+                yield Mismatch((index, name), FailureKind.WRONG_ERROR, summary, evidence)
         for name, shared in sorted(plain.aliases ^ other.aliases):
-            sides = (who, "eager") if (name, shared) in other.aliases else ("eager", who)
+            is_extra = (name, shared) in other.aliases
+            sides = (who, "eager") if is_extra else ("eager", who)
             summary = f"shares memory with {shared} in {sides[0]}, but not in {sides[1]},"
-            yield Mismatch((index, name), summary)
+            kind = FailureKind.EXTRA_ALIAS if is_extra else FailureKind.LOST_ALIAS
+            yield Mismatch((index, name), kind, summary, facts={"other": shared})
     if len(eager) != len(run):
         summary = f"is yielded {len(run)} times in {who}, but {len(eager)} in eager, which shows"
-        yield Mismatch((min(len(eager), len(run)), "output"), summary)
+        key = min(len(eager), len(run)), "output"
+        yield Mismatch(key, FailureKind.WRONG_YIELD_COUNT, summary)
 
 
 def _name_with_step(key: Key, step_name: str) -> str:
@@ -95,9 +102,9 @@ def _notes_on_forms(eager: Observation, run: Observation) -> Iterator[str]:
     compiled = leaves_of(run)
     for key, leaf in leaves_of(eager).items():
         name, other = key[1], compiled.get(key)
-        if leaf.opaque and leaf.kind is Kind.OUTPUT:
+        if leaf.opaque and leaf.kind is LeafKind.OUTPUT:
             yield f"{name} was not compared: it is {leaf.form}"
-        elif leaf.kind is Kind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
+        elif leaf.kind is LeafKind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
             yield f"{name} has no element, so only its shape was compared"
         elif leaf.error and other and other.error and _type_of(other.error) != _type_of(leaf.error):
             yield f"{name} is {other.error}, where eager's is {leaf.error}"
@@ -137,21 +144,24 @@ def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
     target, stick = assessment.target, assessment.yardstick
     if len(stick.eager) and not stick.count:
         yield f"{target.key[1]} has no finite element in eager, so its values were not compared"
-    elif target.leaf.kind is Kind.OUTPUT and stick.eager_deviation.rmse:
+    elif target.leaf.kind is LeafKind.OUTPUT and stick.eager_deviation.rmse:
         yield f"{target.key[1]} is zero but for rounding, so only its magnitude was compared"
 
 
 def _describe(assessment: Assessment) -> Mismatch:
     if isinstance(assessment, FloatAssessment):
         # No rounding moves a weight that truly stays as it is.
-        inexact = not assessment.deviation.misplaced and assessment.target.update != 0
-        return Mismatch(assessment.target.key, *_describe_floats(assessment), inexact)
-    unexplained = assessment.unexplained
+        target, misplaced = assessment.target, assessment.deviation.misplaced
+        inexact = not misplaced and target.update != 0
+        kind = FailureKind.NAN_OR_INFINITY if misplaced else FailureKind.WRONG_VALUES
+        return Mismatch(target.key, kind, *_describe_floats(assessment), inexact=inexact)
+    unexplained, allowed = assessment.flips
     first = _describe_element(assessment, int(unexplained.nonzero()[0]))
     return Mismatch(
         assessment.target.key,
+        FailureKind.WRONG_VALUES,
         f"differs in {int(unexplained.sum())} of {len(unexplained)} elements",
-        f"rounding explains {assessment.allowed:.0f}; the first is {first}",
+        f"rounding explains {allowed:.0f}; the first is {first}",
         inexact=True,
     )
 
@@ -181,18 +191,3 @@ def _describe_element(assessment: Assessment, index: int) -> str:
     target = assessment.target
     runs = (assessment.numbers, target.eager, target.reference)
     return describe_element("compiled", runs, target.leaf.shape, index)
-
-
-def describe_element(
-    who: str, runs: Sequence[torch.Tensor], shape: Sequence[int], index: int
-) -> str:
-    """`runs` are the flat numbers of `who`, of eager and of the reference."""
-    own, eager, reference = (_number(run[index].item()) for run in runs)
-    parts = len(runs[0]) // math.prod(shape)  # Two for complex numbers.
-    position = [int(step) for step in np.unravel_index(index // parts, shape)]
-    return f"element {position}: {who} {own}, eager {eager}, reference {reference}"
-
-
-def _number(value: float) -> str:
-    """An integer is shown whole, since two large ones may differ only in their last digit."""
-    return f"{value:.8g}" if isinstance(value, float) else str(int(value))

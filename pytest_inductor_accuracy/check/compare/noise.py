@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.bounds import Deviation, Limit
 from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, numbers_like
 from pytest_inductor_accuracy.check.runs.observation import (
     Key,
-    Kind,
     Leaf,
+    LeafKind,
     Observation,
     leaves_of,
     same_leaf,
 )
+from pytest_inductor_accuracy.numerics.rule import Deviation, Limit
 
 MOST_JITTERED_RUNS = 8
 # Rounding can put an activation on the other side of a ReLU's kink, or change which element is the
@@ -107,7 +107,7 @@ class Noise:
             if target.leaf.is_updated_weight and target.is_float and leaf.start is not None:
                 assert target.leaf.start is not None
                 numbers = numbers.double() - leaf.start + target.leaf.start
-            elif leaf.kind is Kind.STATE and target.eager.equal(target.reference):
+            elif leaf.kind is LeafKind.STATE and target.eager.equal(target.reference):
                 continue
             if target.is_float:
                 sample.deviations[key] = [
@@ -123,6 +123,10 @@ def limit_of(target: Target, band: int, samples: Sequence[Sample]) -> Limit:
     seen = [s.deviations[target.key][band] for s in samples if target.key in s.deviations]
     stick = target.yardsticks[band]
     return stick.limit(seen, target.multiplier, target.compute, target.peers_rms, target.update)
+
+
+def integers_of(target: Target, samples: Sequence[Sample]) -> list[torch.Tensor]:
+    return [sample.integers[target.key] for sample in samples if target.key in sample.integers]
 
 
 def _scaled(deviation: Deviation, weight: float) -> Deviation:

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.bounds import (
+from pytest_inductor_accuracy.check.runs.observation import (
+    Key,
+    Leaf,
+    LeafKind,
+    Observation,
+    Snapshot,
+    leaves_of,
+    same_leaf,
+)
+from pytest_inductor_accuracy.numerics.rule import (
     FLOORS,
     LARGE_HALF_OUTPUT_MULTIPLIER,
     LARGE_TENSOR,
     MULTIPLIER,
     Yardstick,
-)
-from pytest_inductor_accuracy.check.runs.observation import (
-    Key,
-    Kind,
-    Leaf,
-    Observation,
-    Snapshot,
-    leaves_of,
-    same_leaf,
 )
 
 # A tensor of up to this many elements may have no noise by pure luck.
@@ -74,7 +74,7 @@ class Target:
 
     @property
     def multiplier(self) -> float:
-        large = self.leaf.kind is Kind.OUTPUT and math.prod(self.leaf.shape) >= LARGE_TENSOR
+        large = self.leaf.kind is LeafKind.OUTPUT and math.prod(self.leaf.shape) >= LARGE_TENSOR
         tight = large and self.is_float and self.compute != torch.float32
         return self.given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
 
@@ -94,15 +94,15 @@ def pair_with_reference(
             twin = numbers_like(leaf, precise.get(key))
             aim = leaf.numbers if twin is None else twin
             targets[key] = Target(key, leaf, leaf.numbers, aim, compute, multiplier)
-    gradient_size = _median_size(targets.values(), Kind.GRADIENT)
-    input_size = min(1.0, _median_size(targets.values(), Kind.INPUT))
+    gradient_size = _median_size(targets.values(), LeafKind.GRADIENT)
+    input_size = min(1.0, _median_size(targets.values(), LeafKind.INPUT))
     updates = (key[0] for key, target in targets.items() if target.leaf.is_updated_weight)
     first_update = min(updates, default=len(eager))
     for (step, _), target in targets.items():
-        target.follows_gradients = target.leaf.kind is Kind.GRADIENT or step >= first_update
-        if target.leaf.kind is Kind.GRADIENT:
+        target.follows_gradients = target.leaf.kind is LeafKind.GRADIENT or step >= first_update
+        if target.leaf.kind is LeafKind.GRADIENT:
             target.peers_rms = gradient_size
-        elif target.leaf.kind is Kind.OUTPUT and math.prod(target.leaf.shape) <= _FEW_ELEMENTS:
+        elif target.leaf.kind is LeafKind.OUTPUT and math.prod(target.leaf.shape) <= _FEW_ELEMENTS:
             target.peers_rms = input_size
     return targets
 
@@ -117,7 +117,7 @@ def pair_with_targets(targets: Targets, run: Observation) -> Iterator[tuple[Targ
         target = targets.get(key)
         if target is None or target.leaf.form != leaf.form or leaf.numbers is None:
             continue
-        if leaf.kind in (Kind.OUTPUT, Kind.GRADIENT) or not same_leaf(leaf, target.leaf):
+        if leaf.kind in (LeafKind.OUTPUT, LeafKind.GRADIENT) or not same_leaf(leaf, target.leaf):
             yield target, leaf.numbers
 
 
@@ -134,13 +134,13 @@ def without_state(observation: Observation) -> Observation:
     """The run as it would look if the model's own state could not be seen."""
     stateless = []
     for snapshot in observation:
-        leaves = {n: leaf for n, leaf in snapshot.leaves.items() if leaf.kind is not Kind.STATE}
+        leaves = {n: leaf for n, leaf in snapshot.leaves.items() if leaf.kind is not LeafKind.STATE}
         aliases = frozenset(pair for pair in snapshot.aliases if pair[1] in leaves)
         stateless.append(Snapshot(leaves, aliases))
     return stateless
 
 
-def _median_size(targets: Iterable[Target], kind: Kind) -> float:
+def _median_size(targets: Iterable[Target], kind: LeafKind) -> float:
     sizes = [t.yardsticks[0].rms for t in targets if t.leaf.kind is kind and t.is_float]
     return statistics.median(filter(None, sizes)) if any(sizes) else 0.0
 

@@ -5,19 +5,19 @@ import dataclasses
 import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import summarise
-from pytest_inductor_accuracy.check.compare.bounds import FLOORS, Yardstick
 from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
 from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, pair_with_reference
 from pytest_inductor_accuracy.check.runs.observation import (
-    Kind,
     Leaf,
+    LeafKind,
     Observation,
     leaves_of,
     same_leaf,
 )
-from pytest_inductor_accuracy.core.result import WEAK
-
-NOTHING_TO_COMPARE = "the outputs hold no element or number that can be compared"
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.numerics.rule import FLOORS, Yardstick
 
 # Two eager runs that differ by more than this share of the RMS are too unsteady to compare with.
 _MOST_SPREAD_IN_FLOAT32 = 0.01
@@ -29,25 +29,35 @@ _INTEGER_LENIENCE = 10
 _SPREADS_BY_CHANCE = 2
 
 
-def why_nothing_to_compare(eager: Observation) -> str | None:
+def why_nothing_to_compare(eager: Observation) -> Result | None:
     if not eager:
-        return "the program yields nothing, so there is nothing to compare"
-    outputs = [leaf for leaf in leaves_of(eager).values() if leaf.kind is Kind.OUTPUT]
+        return _useless(FailureKind.NO_YIELD, "the program yields nothing to compare")
+    outputs = [leaf for leaf in leaves_of(eager).values() if leaf.kind is LeafKind.OUTPUT]
     if any(leaf.error for leaf in outputs):
         return None
     filled = [n for leaf in outputs if (n := leaf.numbers) is not None and n.numel()]
     if filled and all(numbers.isnan().all() for numbers in filled):
-        return "every output is NaN in eager, so there is nothing to compare"
+        return _useless(
+            FailureKind.ALL_NAN, "every output is NaN in eager, so none can be compared"
+        )
     if not filled and (any(leaf.opaque for leaf in outputs) or not _has_side_effects(eager)):
-        return NOTHING_TO_COMPARE
+        return no_numbers()
     return None
 
 
-def why_nothing_is_trained(eager: Observation, has_program: bool) -> str | None:
+def no_numbers() -> Result:
+    return _useless(FailureKind.NO_NUMBERS, "the outputs hold no element or number to compare")
+
+
+def _useless(kind: FailureKind, reason: str) -> Result:
+    return Result(Status.EAGER_1ST_RUN_FAIL, reason, failure=Failure(kind))
+
+
+def why_nothing_is_trained(eager: Observation, has_program: bool) -> Result | None:
     for leaf in leaves_of(eager).values():
         if leaf.is_updated_weight:
             return None
-        if leaf.kind is Kind.GRADIENT and not leaf.missing:
+        if leaf.kind is LeafKind.GRADIENT and not leaf.missing:
             # A program may have cleared its gradients by filling them with zeros.
             cleared = has_program and leaf.numbers is not None and not leaf.numbers.any()
             if not cleared:
@@ -57,33 +67,42 @@ def why_nothing_is_trained(eager: Observation, has_program: bool) -> str | None:
         if has_program
         else "no output depends on a weight or an input that requires one. A global is not seen"
     )
-    return f"training gave no gradient and no updated weight to compare: {hint}"
+    reason = f"training gave no gradient and no updated weight to compare: {hint}"
+    return _useless(FailureKind.NO_GRADIENT, reason)
 
 
-def weakness(eager: Observation) -> str | None:
+def weakness(eager: Observation) -> Caution | None:
     """A note, if no floating-point result is there to be compared."""
     for snapshot in eager:
         for name, leaf in snapshot.leaves.items():
-            is_result = leaf.kind in (Kind.OUTPUT, Kind.GRADIENT) or name in snapshot.mutated
+            is_result = (
+                leaf.kind in (LeafKind.OUTPUT, LeafKind.GRADIENT) or name in snapshot.mutated
+            )
             numbers = leaf.numbers if is_result and not leaf.missing else None
             if numbers is not None and numbers.numel() and numbers.is_floating_point():
                 return None
-    return (
-        f"{WEAK}only integers and the like were compared, such as tokens, which a small error "
-        "does not change. Compare the floats behind them too"
+    return Caution(
+        CautionKind.WEAK,
+        "only integers and the like were compared, such as tokens, which a small error "
+        "does not change. Compare the floats behind them too",
     )
 
 
 def why_eager_is_unsteady(
     first: Observation, second: Observation, targets: Targets, compute: torch.dtype, step_name: str
-) -> str | None:
+) -> Result | None:
     for mismatch in structural_mismatches(first, second, "the second run"):
-        return dataclasses.replace(mismatch, step_name=step_name).sentence
+        reason = dataclasses.replace(mismatch, step_name=step_name).sentence
+        return Result(Status.EAGER_TWO_RUNS_DIFFER, reason, failure=mismatch.failure)
     spreads = _spreads(targets, second)
     allowed = _MOST_SPREAD_IN_FLOAT32 if compute == torch.float32 else _MOST_SPREAD_IN_HALF
     if (summarise(spreads) or 0.0) > allowed:
         index, name = max(spreads, key=lambda entry: entry[1])[0].key
-        return f"{name} differs between two eager runs on {step_name} {index + 1}, beyond rounding"
+        reason = (
+            f"{name} differs between two eager runs on {step_name} {index + 1}, beyond rounding"
+        )
+        failure = Failure(FailureKind.UNSTEADY_EAGER, name, index + 1)
+        return Result(Status.EAGER_TWO_RUNS_DIFFER, reason, failure=failure)
     return None
 
 
@@ -106,7 +125,7 @@ def _spreads(targets: Targets, run: Observation) -> list[tuple[Target, float]]:
     return [
         (target, spread)
         for key, target in targets.items()
-        if target.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT)
+        if target.leaf.kind in (LeafKind.OUTPUT, LeafKind.GRADIENT)
         and (spread := _spread(target, again[key])) is not None
     ]
 
@@ -126,6 +145,6 @@ def _spread(target: Target, again: Leaf) -> float | None:
 def _has_side_effects(eager: Observation) -> bool:
     """Whether a call changes state or an input, or gives a gradient other than zero."""
     return any(snapshot.mutated for snapshot in eager) or any(
-        leaf.kind is Kind.GRADIENT and leaf.numbers is not None and leaf.numbers.any()
+        leaf.kind is LeafKind.GRADIENT and leaf.numbers is not None and leaf.numbers.any()
         for leaf in leaves_of(eager).values()
     )

@@ -4,13 +4,15 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_inductor_accuracy.check.compare.bounds import Yardstick
-from pytest_inductor_accuracy.check.compare.comparison import Mismatch, rmse_line
+from pytest_inductor_accuracy.check.compare.comparison import Mismatch
 from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
+from pytest_inductor_accuracy.compiler.internals import harness_function
 from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
+from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.numerics.figures import rmse_line
+from pytest_inductor_accuracy.numerics.rule import Yardstick
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.patches import private
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 
 def disagreement(eager: Any, run: Any, fp64: Any, **options: Any) -> Mismatch | None:
@@ -18,7 +20,7 @@ def disagreement(eager: Any, run: Any, fp64: Any, **options: Any) -> Mismatch | 
     if _complaint(eager, run, fp64, options) is None:
         return None
     name, evidence = next(_rejected("output", eager, run, fp64, options))
-    return Mismatch((ITERATIONS - 1, name), "is out of bounds", evidence)
+    return Mismatch((ITERATIONS - 1, name), FailureKind.WRONG_VALUES, "is out of bounds", evidence)
 
 
 def _rejected(
@@ -46,7 +48,7 @@ def _complaint(eager: Any, run: Any, fp64: Any, options: dict[str, Any]) -> str 
         # torch's own format has five decimals, which prints most float32 errors as 0.00000.
         complaints.append(rmse_line(*args[:6]) if message.startswith("RMSE") else message % args)
 
-    same = private("torch._dynamo.utils", "same")
+    same = harness_function("same")
     # If this torch takes other arguments, the error is ours and says nothing about the run.
     call = inspect.signature(same).bind(eager, run, fp64, log_error=note, **options)
     try:

@@ -14,10 +14,7 @@ _FARTHEST_ROUNDING = 100
 def with_comparison(result: Result, comparison: Comparison) -> Result:
     mismatches, kernels = comparison.mismatches, comparison.kernels
     result = dataclasses.replace(
-        result,
-        status=Status.FAIL_ACCURACY if mismatches else Status.PASS,
-        reason=mismatches[0].sentence if mismatches else "",
-        detail=list_mismatches(mismatches),
+        with_mismatches(result, mismatches) if mismatches else result,
         notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
         resolution=comparison.resolution,
         margin=comparison.margin,
@@ -52,10 +49,11 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
     return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 
 
-def list_mismatches(mismatches: Sequence[Mismatch]) -> str:
+def with_mismatches(result: Result, mismatches: Sequence[Mismatch]) -> Result:
     lines = []
     for mismatch in mismatches[:_MISMATCHES_SHOWN]:
         lines += [mismatch.sentence, *(f"    {line}" for line in mismatch.evidence.splitlines())]
     if len(mismatches) > _MISMATCHES_SHOWN:
         lines.append(f"and {len(mismatches) - _MISMATCHES_SHOWN} more")
-    return "\n".join(lines)
+    failed = result.failing(Status.FAIL_ACCURACY, mismatches[0].failure, mismatches[0].sentence)
+    return dataclasses.replace(failed, detail="\n".join(lines))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.plan import dynamic_dimensions
+from pytest_inductor_accuracy.check.runs.call_planning import dynamic_dimensions
 from pytest_inductor_accuracy.check.runs.program import Manner
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.core.variation import (
@@ -24,9 +24,10 @@ from pytest_inductor_accuracy.core.variation import (
 )
 from pytest_inductor_accuracy.core.workload import Inputs
 from pytest_inductor_accuracy.tensors import layouts
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, dress_like, has_plain_storage
+from pytest_inductor_accuracy.tensors.copies.copier import Copier, dress_like
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 Tensor = torch.Tensor
 
@@ -37,7 +38,7 @@ _GOLDEN_RATIO = 0.6180339887
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Alteration:
     """Which tensors a change is for, and what it makes of them."""
 
     fits: Callable[..., bool]
@@ -61,11 +62,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return _is_scalable(tensor) or _is_integer(tensor) or tensor.dtype == torch.bool
 
 
-def _scaled(factor: float) -> Recipe:
+def _scaled(factor: float) -> Alteration:
     def fits(tensor: Tensor) -> bool:
         return _is_scalable(tensor) and max(factor, 1 / factor) < torch.finfo(tensor.dtype).max
 
-    return Recipe(fits, lambda tensor: tensor * factor)
+    return Alteration(fits, lambda tensor: tensor * factor)
 
 
 def _with_rows_of_zeros(tensor: Tensor) -> Tensor:
@@ -98,44 +99,48 @@ def _have_same_form(first: Tensor, second: Tensor) -> bool:
 REVERSED = "with its elements reversed"
 DTYPE_ENDS = "at the ends of its dtype"
 VALUES = {
-    "with rows of zeros": Recipe(lambda t: _is_plain(t) and t.ndim > 0, _with_rows_of_zeros),
-    "with ties": Recipe(_is_float, _with_ties),
+    "with rows of zeros": Alteration(lambda t: _is_plain(t) and t.ndim > 0, _with_rows_of_zeros),
+    "with ties": Alteration(_is_float, _with_ties),
     "times 100": _scaled(100),
     "times 1e-4": _scaled(1e-4),
-    "at the ends of its given range": Recipe(_is_integer, lambda t: _at_ends(t, t.min(), t.max())),
-    DTYPE_ENDS: Recipe(
+    "at the ends of its given range": Alteration(
+        _is_integer, lambda t: _at_ends(t, t.min(), t.max())
+    ),
+    DTYPE_ENDS: Alteration(
         _is_integer, lambda t: _at_ends(t, torch.iinfo(t.dtype).min, torch.iinfo(t.dtype).max)
     ),
-    "all negative": Recipe(lambda t: _is_float(t) or t.dtype in _SIGNED, lambda t: -1 - t.abs()),
-    "all positive": Recipe(
+    "all negative": Alteration(
+        lambda t: _is_float(t) or t.dtype in _SIGNED, lambda t: -1 - t.abs()
+    ),
+    "all positive": Alteration(
         lambda t: _is_float(t) or _is_integer(t),
         lambda t: t.abs().clamp(min=0.5 if _is_float(t) else 1),
     ),
-    "all zero": Recipe(_is_plain, torch.zeros_like),
-    "all equal": Recipe(
+    "all zero": Alteration(_is_plain, torch.zeros_like),
+    "all equal": Alteration(
         _is_plain, lambda t: t.flatten()[t.real.cpu().double().argmax()].expand(t.shape)
     ),
     "times 1e4": _scaled(1e4),
-    "plus 1000": Recipe(_is_float, lambda t: t + 1000),
+    "plus 1000": Alteration(_is_float, lambda t: t + 1000),
     "times 1e-9": _scaled(1e-9),
     "times 1e20": _scaled(1e20),
     "times 1e-25": _scaled(1e-25),
-    REVERSED: Recipe(_is_plain, lambda t: t.flip(list(range(t.ndim)))),
+    REVERSED: Alteration(_is_plain, lambda t: t.flip(list(range(t.ndim)))),
 }
 EXPANDED = {"expanded along its first dimension": 0, "expanded along its last dimension": -1}
 PERMUTED = ("transposed", "channels-last")
 LAYOUTS = {
-    "transposed": Recipe(lambda t: t.ndim > 1, layouts.transposed),
-    "channels-last": Recipe(lambda t: t.ndim > 3, layouts.channels_last),
-    "contiguous": Recipe(lambda t: True, Tensor.contiguous),
-    "sliced with a step": Recipe(lambda t: t.ndim > 0, layouts.with_a_step),
-    "sliced at an offset": Recipe(lambda t: True, layouts.at_an_offset),
+    "transposed": Alteration(lambda t: t.ndim > 1, layouts.transposed),
+    "channels-last": Alteration(lambda t: t.ndim > 3, layouts.channels_last),
+    "contiguous": Alteration(lambda t: True, Tensor.contiguous),
+    "sliced with a step": Alteration(lambda t: t.ndim > 0, layouts.with_a_step),
+    "sliced at an offset": Alteration(lambda t: True, layouts.at_an_offset),
     **{
-        words: Recipe(lambda t: t.ndim > 0, functools.partial(layouts.expanded, dim=dim))
+        words: Alteration(lambda t: t.ndim > 0, functools.partial(layouts.expanded, dim=dim))
         for words, dim in EXPANDED.items()
     },
-    "sliced from wider rows": Recipe(lambda t: t.ndim > 1, layouts.from_wider_rows),
-    "column-major": Recipe(lambda t: t.ndim > 2, layouts.column_major),
+    "sliced from wider rows": Alteration(lambda t: t.ndim > 1, layouts.from_wider_rows),
+    "column-major": Alteration(lambda t: t.ndim > 2, layouts.column_major),
 }
 # These make a row, or a whole input, constant or nearly so.
 WITHOUT_SPREAD = {
@@ -150,13 +155,13 @@ WITHOUT_SPREAD = {
 EXTREMES = {"times 1e20", "times 1e-25"}
 # These are for two inputs.
 SHARING = {
-    "as the same tensor": Recipe(_have_same_form, lambda a, b: [a, a]),
-    "overlapping in memory": Recipe(
+    "as the same tensor": Alteration(_have_same_form, lambda a, b: [a, a]),
+    "overlapping in memory": Alteration(
         lambda a, b: (a.dtype, a.device) == (b.dtype, b.device) and a.numel() > 1,
         layouts.overlapping,
     ),
-    "as two views of the same memory": Recipe(_have_same_form, lambda a, b: [a[...], a[...]]),
-    "as transposes of each other": Recipe(
+    "as two views of the same memory": Alteration(_have_same_form, lambda a, b: [a[...], a[...]]),
+    "as transposes of each other": Alteration(
         lambda a, b: a.ndim > 1 and _have_same_form(a.mT, b), lambda a, b: [a, a.mT]
     ),
 }

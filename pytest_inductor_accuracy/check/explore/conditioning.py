@@ -6,7 +6,7 @@ import torch
 
 from pytest_inductor_accuracy.check.compare.assessment import summarise
 from pytest_inductor_accuracy.check.compare.pairing import Target
-from pytest_inductor_accuracy.check.runs.observation import Kind
+from pytest_inductor_accuracy.check.runs.observation import LeafKind
 from pytest_inductor_accuracy.check.strict import StrictCheck
 from pytest_inductor_accuracy.core.result import Result
 
@@ -19,7 +19,9 @@ _MOST_GROWTH = 10
 
 def is_ill_conditioned(check: StrictCheck, plain: Result) -> bool:
     """Whether any output is, or the median gradient."""
-    results = (t for t in check.targets.values() if t.leaf.kind in (Kind.OUTPUT, Kind.GRADIENT))
+    results = (
+        t for t in check.targets.values() if t.leaf.kind in (LeafKind.OUTPUT, LeafKind.GRADIENT)
+    )
     return _are_noisy(results, check, plain)
 
 
@@ -28,7 +30,7 @@ def has_ill_conditioned_gradients(check: StrictCheck, plain: Result) -> bool:
     results = (
         t
         for t in check.targets.values()
-        if t.follows_gradients or (t.leaf.kind is Kind.OUTPUT and t.leaf.requires_grad)
+        if t.follows_gradients or (t.leaf.kind is LeafKind.OUTPUT and t.leaf.requires_grad)
     )
     return _are_noisy(results, check, plain)
 
@@ -42,7 +44,7 @@ def cannot_be_judged(check: StrictCheck, plain: Result) -> bool:
     """One sound output is reason enough to run a variation, whatever its other results are."""
     if check.reference == "eager" != plain.reference:
         return True
-    outputs = (t for t in check.targets.values() if t.leaf.kind is Kind.OUTPUT and t.is_float)
+    outputs = (t for t in check.targets.values() if t.leaf.kind is LeafKind.OUTPUT and t.is_float)
     most = most_noise(check, plain)
     return is_ill_conditioned(check, plain) and all(noise_of(each) > most for each in outputs)
 

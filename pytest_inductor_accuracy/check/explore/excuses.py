@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.bounds import MULTIPLIER, Yardstick
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Finding, Mismatch
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
 from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
 from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
 from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
@@ -27,6 +26,8 @@ from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_
 from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
 from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.core.variation import Variation
+from pytest_inductor_accuracy.kernels.report import KernelFault
+from pytest_inductor_accuracy.numerics.rule import MULTIPLIER, Yardstick
 
 # A normalisation divides the rounding error of equal values by the root of its eps, and eager's own
 # way may be exact there. So on such inputs a float fails only beyond this share of its usual RMS,
@@ -135,7 +136,7 @@ def _is_at_a_cut(values: Sequence[Any], compute: torch.dtype) -> bool:
     )
 
 
-def _is_as_bad_in_eager(finding: Finding, most: float) -> bool:
+def _is_as_bad_in_eager(finding: KernelFault, most: float) -> bool:
     """Whether eager too is far off on the kernel's inputs."""
     if not finding.values or not finding.values[0].is_floating_point():
         return False
@@ -151,7 +152,7 @@ def _has_few_crossings(run: torch.Tensor, reference: torch.Tensor) -> bool:
     return 0 < int((run.isinf() != reference.isinf()).sum()) <= max(2, _FEW_CROSSINGS * run.numel())
 
 
-def _is_residue(finding: Finding) -> bool:
+def _is_residue(finding: KernelFault) -> bool:
     """As the variance of equal values is. Its size says nothing, so end to end must decide."""
     if not finding.values or not finding.values[0].is_floating_point():
         return False

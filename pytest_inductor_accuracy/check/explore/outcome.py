@@ -4,15 +4,17 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, KernelReport
-from pytest_inductor_accuracy.check.explore.plans import search_briefly, search_thoroughly
+from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.explore.shrinking import shrink
+from pytest_inductor_accuracy.check.explore.strategies import search_briefly, search_thoroughly
 from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, NoteVariation, Trial
 from pytest_inductor_accuracy.check.phases import Announce, Evidence
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.check.twins import with_default_wrapper
-from pytest_inductor_accuracy.core.result import WEAK, Result
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note, is_caution
+from pytest_inductor_accuracy.core.result import Result
 from pytest_inductor_accuracy.core.variation import Call, Exploration, Variation
+from pytest_inductor_accuracy.kernels.report import KernelReport
 
 _FIGURES = ("margin", "worst_tensor", "error", "noise")
 
@@ -30,9 +32,10 @@ def explore(
     reports = bench.kernel_reports
     if failure is None and evidence.kernels.is_a_twins:
         failure, reports = _search_with_twin(bench)
-    notes, result = [str(record), *remarks], plain
+    notes: list[Note] = [str(record), *remarks]
+    result = plain
     if not record.tried:
-        notes.append(f"{WEAK}no variation of the calls could be tried")
+        notes.append(Caution(CautionKind.WEAK, "no variation of the calls could be tried"))
     if failure:
         evidence.error, evidence.values = failure.evidence.error, failure.evidence.values
         result = _with_failure(plain, failure)
@@ -92,8 +95,8 @@ def name_added_calls(subject: Subject, result: Result, comparison: Comparison) -
 
 
 def _with_failure(plain: Result, trial: Trial) -> Result:
-    names = ("status", "reason", "detail", "kernel", "kernel_source", *_FIGURES)
-    notes = [note for note in (*plain.notes, *trial.result.notes) if not note.startswith(WEAK)]
+    names = ("status", "reason", "detail", "failure", "kernel", "kernel_source", *_FIGURES)
+    notes = [n for n in (*plain.notes, *trial.result.notes) if not is_caution(n, CautionKind.WEAK)]
     fields = {name: getattr(trial.result, name) for name in names}
     failed = dataclasses.replace(plain, notes=list(dict.fromkeys(notes)), **fields)
     return failed.triggered_by(trial.variation)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.aliasing import find_aliases
-from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
+from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode, schema
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 
-class Screen(internals.TorchDispatchMode):
+class Screen(TorchDispatchMode):
     """Counts operators. Given a limit, it raises beyond that, and on an undefined write.
 
     A loop that runs until it converges may never end on other values.
@@ -47,7 +47,7 @@ def _is_undefined_write(func: Any, args: Any) -> bool:
         or not hasattr(func, "overloadpacket")
     ):
         return False
-    alias = internals.schema(func).arguments[0].alias_info
+    alias = schema(func).arguments[0].alias_info
     if not (alias and alias.is_write and has_plain_storage(written)):
         return False
     if torch.Tag.inplace_view in func.tags:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pytest_inductor_accuracy.check.explore.changes import DTYPE_ENDS, EXTREMES, changeable_tensors
 from pytest_inductor_accuracy.check.explore.sizes import Changes, Sizes, in_turn
 from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, Session, Trial
+from pytest_inductor_accuracy.compiler.guards import sizes_at_bounds
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.variation import Call, Change, Exploration, Place, Variation
-from pytest_inductor_accuracy.tensors.guards import sizes_at_bounds
 
 
 @dataclass(frozen=True)

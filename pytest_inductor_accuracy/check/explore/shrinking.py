@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from pytest_inductor_accuracy.check.explore.changes import changeable_tensors
-from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, Trial
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.signatures import error_signature
+from pytest_inductor_accuracy.check.explore.trials import Bench, Trial
+from pytest_inductor_accuracy.core.signatures import fail_alike
 from pytest_inductor_accuracy.core.variation import RESIZED, Call, Change, Variation
 
 # Each try costs a compilation.
@@ -24,7 +23,7 @@ def shrink(failure: Trial, after_history: Variation, bench: Bench) -> Trial | No
         for candidate in candidates:
             if candidate not in tried and len(tried) < _MOST_TRIES:
                 tried.add(candidate)
-                if _fails_alike(trial := bench.try_alone(candidate), failure):
+                if fail_alike((trial := bench.try_alone(candidate)).result, failure.result):
                     return trial
         return None
 
@@ -53,13 +52,6 @@ def _resized(variation: Variation, old: Change, size: int) -> Variation:
         for call in variation.calls
     )
     return dataclasses.replace(variation, calls=tuple(calls))
-
-
-def _fails_alike(trial: Trial, failure: Trial) -> bool:
-    if trial.fate is not Fate.FAILED or trial.result.status is not failure.result.status:
-        return False
-    raised = failure.result.status is Status.FAIL_TO_RUN
-    return not raised or error_signature(trial.result) == error_signature(failure.result)
 
 
 def _simpler(variation: Variation) -> Iterator[Variation]:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_inductor_accuracy.check.blame import recompile_limit_reached
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
 from pytest_inductor_accuracy.check.explore.changes import (
     EXPANDED,
@@ -23,15 +21,17 @@ from pytest_inductor_accuracy.check.explore.conditioning import cannot_be_judged
 from pytest_inductor_accuracy.check.explore.excuses import Usual, is_excused
 from pytest_inductor_accuracy.check.explore.screening import Screen
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
-from pytest_inductor_accuracy.check.runs.compiler import Compiler
+from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.eager import run_once
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Subject
 from pytest_inductor_accuracy.check.twins import with_twins_report
+from pytest_inductor_accuracy.compiler import dynamo
+from pytest_inductor_accuracy.core.failure import FailureKind, Phase
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.variation import RESIZED, Variation
-from pytest_inductor_accuracy.tensors import dynamo
+from pytest_inductor_accuracy.kernels.report import KernelReport
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 # Eager may run this many times the operators of the given calls on a variation, and some more.
@@ -78,7 +78,7 @@ class Bench:
     def accepts(self, variation: Variation) -> bool:
         """Whether eager runs it. On an accelerator, an index out of range would end the process."""
         self.note_variation(variation)
-        self.announce("eager run")
+        self.announce(Phase.EAGER)
         host = torch.device("cpu") if self.given.device.type.is_accelerator else None
         has_indices = any(not t.is_floating_point() for _, t in tensors_in(self.given.calls))
         # A model that does not run under the screen is screened without it.
@@ -144,12 +144,14 @@ class Session:
             contextlib.nullcontext([]) if may_compile else dynamo.without_new_graphs()
         )
         try:
-            with limit as missed, phase(bench.announce, "compiled run", Status.FAIL_TO_RUN):
+            with limit as missed, phase(bench.announce, Phase.COMPILED, Status.FAIL_TO_RUN):
                 run = check.run_compiled(self.compiler)
         except CheckEnded as ended:
-            if missed or (ended.error and recompile_limit_reached(ended.error)):
+            failure = ended.result.failure
+            if missed or (failure and failure.kind is FailureKind.RECOMPILE_LIMIT):
                 return Trial(variation, Fate.NEEDS_A_GRAPH)
-            if "ConstraintViolationError" in ended.result.reason:  # Of the user's own mark_dynamic.
+            # The user's own mark_dynamic may forbid the variation.
+            if "ConstraintViolationError" in ended.result.error_text:
                 return Trial(variation, Fate.REFUSED)
             if not ended.result.status.recordable:
                 raise
@@ -159,7 +161,7 @@ class Session:
         if with_twin:
             self._active.close()
             run = with_twins_report(check, run)
-        bench.announce("comparing")
+        bench.announce(Phase.COMPARING)
         comparison = check.compare(run)
         if comparison.fails and not is_excused(
             check, run, comparison, variation, bench.plain, bench.usual

@@ -10,30 +10,33 @@ from dataclasses import dataclass
 import torch
 
 from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.jitter import jitterable_weights, jittered
+from pytest_inductor_accuracy.check.runs.call_planning import (
+    CALLS_WITH_STATE,
+    at_least,
+    further_calls,
+    with_replays,
+)
 from pytest_inductor_accuracy.check.runs.observation import (
     Observation,
     Snapshot,
     same_leaf,
     share_equal_leaves,
 )
-from pytest_inductor_accuracy.check.runs.plan import (
-    CALLS_WITH_STATE,
-    at_least,
-    further_calls,
-    with_replays,
-)
-from pytest_inductor_accuracy.check.runs.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.check.runs.recorder import observe
 from pytest_inductor_accuracy.check.subject import Calls, Subject
+from pytest_inductor_accuracy.compiler.dynamo import EagerOperators, uncompiled
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.boundary import is_our_own
 from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.result import UNPROVEN, WEAK, Status
+from pytest_inductor_accuracy.core.failure import Phase
+from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
+from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.numerics.jitter import jitterable_weights, jittered
+from pytest_inductor_accuracy.numerics.randomness import DrawRecorder, Draws
 from pytest_inductor_accuracy.tensors.attributes import StateChanges
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, has_plain_storage
-from pytest_inductor_accuracy.tensors.dynamo import EagerOperators, uncompiled
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 log = logging.getLogger(__name__)
 
@@ -52,36 +55,36 @@ class EagerRuns:
     second: Observation
     # The reference must draw the same numbers.
     draws: Draws
-    notes: list[str]
+    notes: list[Note]
     # Whether the model called anything that torch.compile had returned.
     called_compiled_code: bool
 
 
 def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
     try:
-        with phase(announce, "eager run", Status.EAGER_1ST_RUN_FAIL), uncompiled() as called:
+        with phase(announce, Phase.EAGER, Status.EAGER_1ST_RUN_FAIL), uncompiled() as called:
             subject, first, notes = _plan_and_run(given)
             usual_calls = len(subject.calls)
             # A variation's calls are final, and a program makes its own later ones.
             if given.config.cudagraphs and given.dynamic is None and not given.workload.program:
-                refusal = f"{UNPROVEN}no call with new inputs could be made"
+                refusal = Caution(CautionKind.UNPROVEN, "no call with new inputs could be made")
                 subject, first = _run_longer(subject, with_replays, refusal, notes)
     except CheckEnded as ended:
-        if not given.config.training and "does not require grad" in ended.result.reason:
+        if not given.config.training and "does not require grad" in ended.result.error_text:
             ended.result.notes.append("inference runs without gradients; choose the mode training")
         raise
     drew, recorder = _drew_random_numbers(subject), DrawRecorder(subject.device)
-    with phase(announce, "second eager run", Status.EAGER_2ND_RUN_FAIL), uncompiled():
+    with phase(announce, Phase.SECOND_EAGER, Status.EAGER_2ND_RUN_FAIL), uncompiled():
         # A built-in model that repeats its first call bit for bit is spared the other calls.
         if subject.loaded.read_only_weights and not drew and _repeats_exactly(subject, first[0]):
             second = first
         else:
             second = share_equal_leaves(first, _run(subject, recorder if drew else None))
     if outside := subject.outsiders.with_gradients():
-        notes.append(
-            f"{WEAK}the gradients of modules outside the model were not compared "
-            f"({', '.join(outside)}). Make them part of it"
+        text = (
+            f"the gradients of modules outside the model were not compared ({', '.join(outside)})"
         )
+        notes.append(Caution(CautionKind.WEAK, f"{text}. Make them part of it"))
     return EagerRuns(subject.calls, usual_calls, first, second, recorder.draws, notes, bool(called))
 
 
@@ -89,7 +92,7 @@ def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) 
     """One more sample of eager's noise. It is empty if none can be had."""
     if not jitterable_weights(subject.model):
         return []
-    announce("measuring noise")
+    announce(Phase.NOISE)
     instance = subject.instance()
     try:
         with uncompiled(), jittered(instance.model, subject.precision.compute, number, steps):
@@ -149,7 +152,7 @@ def count_operators(subject: Subject) -> int:
     return int(operators.count)
 
 
-def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
+def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[Note]]:
     """Planning needs runs, since only eager can tell whether the model has state or other sizes."""
     if given.dynamic is not None:
         return given, _run(given), []
@@ -170,8 +173,8 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[str]]:
 
 def _plan_sizes_and_run(
     given: Subject, state: StateChanges
-) -> tuple[Subject, Observation, list[str]]:
-    notes = []
+) -> tuple[Subject, Observation, list[Note]]:
+    notes: list[Note] = []
     if given.config.shape == "dynamic":
         try:
             if further := further_calls(given.calls):
@@ -190,14 +193,17 @@ def _plan_sizes_and_run(
 
 
 def _run_longer(
-    subject: Subject, lengthen: Callable[[Calls], Calls], refusal: str, notes: list[str]
+    subject: Subject, lengthen: Callable[[Calls], Calls], refusal: Note, notes: list[Note]
 ) -> tuple[Subject, Observation]:
     """If the further calls cannot be made, `refusal` is noted and the calls stay as they were."""
     try:
         longer = subject.with_calls(lengthen(subject.calls))
         return longer, _run(longer)
     except Exception as error:
-        notes.append(f"{refusal} ({describe_error(error)})")
+        why = f" ({describe_error(error)})"
+        notes.append(
+            refusal + why if isinstance(refusal, str) else Caution(refusal.kind, refusal.text + why)
+        )
         # The random generators must be left as a whole run leaves them.
         return subject, _run(subject)
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check.subject import Dimensions
+from pytest_inductor_accuracy.compiler import internals
+from pytest_inductor_accuracy.compiler.patching import call_compiler
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.calls import split_inputs
 from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
-from pytest_inductor_accuracy.tensors.patches import call_compiler
 
 
 class Exported:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from pytest_inductor_accuracy.core.errors import describe_error
+from pytest_inductor_accuracy.numerics.rule import comparable_numbers
 from pytest_inductor_accuracy.tensors.aliasing import Aliases
 from pytest_inductor_accuracy.tensors.leaves import Container, Opaque
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts
 
 
-class Kind(enum.Enum):
+class LeafKind(enum.Enum):
     OUTPUT = "output"
     GRADIENT = "gradient"
     STATE = "state"
@@ -32,7 +33,7 @@ class Leaf:
     its elements, flat and on the CPU, which may differ within a limit.
     """
 
-    kind: Kind
+    kind: LeafKind
     form: str
     numbers: torch.Tensor | None = None
     shape: tuple[int, ...] = ()
@@ -104,7 +105,7 @@ def same_leaf(first: Leaf, second: Leaf) -> bool:
     return torch.allclose(first.numbers, second.numbers, rtol=0, atol=0, equal_nan=True)
 
 
-def make_leaves(kind: Kind, value: Any, path: str) -> Iterator[tuple[str, Leaf]]:
+def make_leaves(kind: LeafKind, value: Any, path: str) -> Iterator[tuple[str, Leaf]]:
     """One leaf, or for a tensor subclass one for each plain tensor inside."""
     if not isinstance(value, torch.Tensor) or not is_wrapper(value):
         yield path, make_leaf(kind, value)
@@ -119,7 +120,7 @@ def make_leaves(kind: Kind, value: Any, path: str) -> Iterator[tuple[str, Leaf]]
         )
 
 
-def make_leaf(kind: Kind, value: Any) -> Leaf:
+def make_leaf(kind: LeafKind, value: Any) -> Leaf:
     if isinstance(value, BaseException):
         return Leaf(kind, "an exception", error=describe_error(value))
     if isinstance(value, Container | Opaque):
@@ -139,7 +140,7 @@ def make_leaf(kind: Kind, value: Any) -> Leaf:
     return Leaf(kind, repr(value))
 
 
-def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Leaf:
+def make_tensor_leaf(kind: LeafKind, tensor: torch.Tensor, copy: bool = True) -> Leaf:
     if tensor.is_meta:
         return Leaf(kind, "a meta tensor", opaque=True)
     form = f"a {tensor.dtype} tensor on {tensor.device.type}"
@@ -153,7 +154,7 @@ def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Lea
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    elif kind is Kind.OUTPUT:
+    elif kind is LeafKind.OUTPUT:
         stride = tuple(
             s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
         )
@@ -164,13 +165,3 @@ def make_tensor_leaf(kind: Kind, tensor: torch.Tensor, copy: bool = True) -> Lea
 def _flat_numbers(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
     on_host = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
     return comparable_numbers(on_host.reshape(-1))
-
-
-def comparable_numbers(flat: torch.Tensor) -> torch.Tensor:
-    """The same elements as real numbers, in a dtype that torch can do arithmetic in."""
-    if flat.is_complex():
-        return torch.view_as_real(flat.resolve_conj()).reshape(-1)
-    # torch has few operators for the 8-bit floats and the wide unsigned integers.
-    if flat.is_floating_point():
-        return flat.bfloat16() if flat.element_size() == 1 else flat
-    return flat.long() if flat.dtype in (torch.uint16, torch.uint32, torch.uint64) else flat

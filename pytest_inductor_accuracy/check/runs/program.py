@@ -7,25 +7,22 @@ are copied with it.
 import contextlib
 import copy
 import functools
-import math
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from pytest_inductor_accuracy.core.boundary import hands_over
+from pytest_inductor_accuracy.numerics.directions import direction
 from pytest_inductor_accuracy.tensors.calls import as_given, invoke
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
-# A direction is a whole number of steps, from -16 to 15, plus a half. Even bfloat16 holds that.
-_DIRECTION_BITS = 4
-# Directions shrink with the output's size, but no further than float16 can hold them exactly.
-_MOST_HALVINGS = 8
-
 # For one call: whether the model is in train mode, and whether gradients are on. None is as usual.
 Manner = tuple[bool | None, bool | None]
+
+
+class NoGenerator(TypeError):
+    """A program returned its results instead of yielding them."""
 
 
 def in_manners(
@@ -81,7 +78,7 @@ def run_program(
         steps = invoke(functools.partial(program, model), inputs)
         if not isinstance(steps, Iterator):
             kind = type(steps).__name__
-            raise TypeError(f"program must yield what is to be compared, not return a {kind}")
+            raise NoGenerator(f"program must yield what is to be compared, not return a {kind}")
         yield from steps
 
 
@@ -151,18 +148,3 @@ def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
 @hands_over
 def _backward_from(loss: torch.Tensor) -> None:
     loss.backward()
-
-
-def direction(name: str, output: torch.Tensor) -> torch.Tensor:
-    """A random gradient for this output, which is exactly the same in every run and dtype.
-
-    The mean of the output would not do: its gradient vanishes behind a softmax or a normalisation.
-    """
-    generator, reach = np.random.default_rng(zlib.crc32(name.encode())), 2**_DIRECTION_BITS
-    steps = generator.integers(-reach, reach, size=tuple(output.shape), dtype=np.int8)
-    halvings = min(_MOST_HALVINGS, round(math.log2(max(output.numel(), 1)) / 2))
-    scale = 2.0 ** -(_DIRECTION_BITS + halvings)
-    values = (torch.as_tensor(steps).to(output.device, output.dtype) + 0.5) * scale
-    if hasattr(output, "device_mesh"):  # The gradient of a DTensor must be one too.
-        return type(output).from_local(values, output.device_mesh)  # type: ignore[attr-defined,no-any-return]
-    return values

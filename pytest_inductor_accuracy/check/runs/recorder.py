@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from pytest_inductor_accuracy.check.runs.observation import (
-    Kind,
     Leaf,
+    LeafKind,
     Observation,
     Snapshot,
     make_leaves,
@@ -25,12 +25,13 @@ from pytest_inductor_accuracy.check.runs.program import (
     stand_in,
 )
 from pytest_inductor_accuracy.check.subject import Instance, Subject
+from pytest_inductor_accuracy.compiler import compiler_state
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import compiler_state, internals
 from pytest_inductor_accuracy.tensors.aliasing import Aliases, find_aliases
-from pytest_inductor_accuracy.tensors.copies.copier import has_plain_storage
+from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
 from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in, walk, weight_names
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 
 def observe(
@@ -86,26 +87,29 @@ class _Recorder:
     def expect(self, inputs: Inputs) -> Inputs:
         """Note how things stand before a call, to tell afterwards what it changed."""
         self._inputs = inputs
-        self._before = self._state | self._copy(Kind.INPUT, inputs, "inputs")
+        self._before = self._state | self._copy(LeafKind.INPUT, inputs, "inputs")
         return inputs
 
     def backward(self, outputs: Any, loss: torch.Tensor | None) -> None:
         self._subject.device.synchronize()
         # The outputs are copied first, because a backward pass may overwrite them.
-        self._outputs = self._copy(Kind.OUTPUT, outputs, "output")
+        self._outputs = self._copy(LeafKind.OUTPUT, outputs, "output")
         backpropagate(outputs, loss)
 
     def record(self, outputs: Any) -> Snapshot:
         self._subject.device.synchronize()
-        leaves = self._outputs or self._copy(Kind.OUTPUT, outputs, "output")
+        leaves = self._outputs or self._copy(LeafKind.OUTPUT, outputs, "output")
         leaves |= self._gradients()
         self._state = self._watcher.leaves()
-        before, after = self._before, self._state | self._copy(Kind.INPUT, self._inputs, "inputs")
+        before, after = (
+            self._before,
+            self._state | self._copy(LeafKind.INPUT, self._inputs, "inputs"),
+        )
         mutated = frozenset(n for n in before if n in after and not same_leaf(before[n], after[n]))
         self._before, self._outputs = after, None
         return Snapshot(leaves | after, self._aliases(outputs), mutated)
 
-    def _copy(self, kind: Kind, value: Any, path: str) -> dict[str, Leaf]:
+    def _copy(self, kind: LeafKind, value: Any, path: str) -> dict[str, Leaf]:
         names = weight_names(self._model) if self._subject.workload.program else None
         parts = walk(value, path, names=names)
         return dict(leaf for name, part in parts for leaf in make_leaves(kind, part, name))
@@ -124,7 +128,7 @@ class _Recorder:
             # A compiled backward may give zeros where eager gives no gradient.
             missing = tensor.grad is None
             gradient = torch.zeros_like(tensor) if missing else tensor.grad
-            for path, leaf in make_leaves(Kind.GRADIENT, gradient, f"{name}.grad"):
+            for path, leaf in make_leaves(LeafKind.GRADIENT, gradient, f"{name}.grad"):
                 gradients[path] = dataclasses.replace(leaf, missing=missing)
         for _, tensor in () if program else sources:
             tensor.grad = None
@@ -164,7 +168,7 @@ class _StateWatcher:
             if is_weight and (unchanged := self._as_given(path, value)):
                 leaves = {path: unchanged}
             else:
-                leaves = dict(make_leaves(Kind.STATE, value, path))
+                leaves = dict(make_leaves(LeafKind.STATE, value, path))
             for name, leaf in leaves.items():
                 last = self._last.get(name)
                 if last is not None and same_leaf(leaf, last):
@@ -178,10 +182,10 @@ class _StateWatcher:
 
     def _as_given(self, path: str, weight: torch.Tensor) -> Leaf | None:
         given = self._given.get(path)
-        with internals.plain_eager():  # The reference would widen it, on a card without fp64 too.
+        with plain_eager():  # The reference would widen it, on a card without fp64 too.
             if given is None or not _equal(weight, given):
                 return None
-            return make_tensor_leaf(Kind.STATE, given.detach(), copy=False)
+            return make_tensor_leaf(LeafKind.STATE, given.detach(), copy=False)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in self._values() if isinstance(value, torch.Tensor)}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytest_inductor_accuracy.check.compare.comparison import KernelReport
 from pytest_inductor_accuracy.check.runs.observation import Observation
 from pytest_inductor_accuracy.check.subject import Subject
+from pytest_inductor_accuracy.kernels.report import KernelReport
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ import torch
 
 from pytest_inductor_accuracy.check.runs.program import call_in_turn
 from pytest_inductor_accuracy.check.subject import Instance, Subject
+from pytest_inductor_accuracy.compiler.internals import harness_function
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
 from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.devices import device_type
+from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
 from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.patches import private
-from pytest_inductor_accuracy.tensors.seeding import seed_everything
 
 # The upstream harness runs each step twice, and keeps the results of the second.
 ITERATIONS = 2
@@ -73,9 +73,9 @@ def _inference_step(subject: Subject) -> Step:
 
 def _training_step(subject: Subject, rules: UpstreamRules, instance: Instance) -> Step:
     autocast, divisor = _autocast(subject), rules.loss_divisor
-    loss_of = instance.loss or private("torch._dynamo.testing", "reduce_to_scalar_loss")
-    clone_inputs = private("torch._dynamo.utils", "clone_inputs")
-    collect_results = private("torch._dynamo.testing", "collect_results")
+    loss_of = instance.loss or harness_function("reduce_to_scalar_loss")
+    clone_inputs = harness_function("clone_inputs")
+    collect_results = harness_function("collect_results")
     optimizer = _optimizer(rules, instance.model) if _optimizes(subject, rules) else None
 
     @hands_over

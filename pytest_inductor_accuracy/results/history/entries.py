@@ -8,7 +8,7 @@ from pytest_inductor_accuracy.results.causes import AND_THE_LIKE
 from pytest_inductor_accuracy.results.findings import plural
 from pytest_inductor_accuracy.results.history import commits
 from pytest_inductor_accuracy.results.history.nights import Night, Sighting
-from pytest_inductor_accuracy.results.history.timeline import Episode, Kind, Timeline
+from pytest_inductor_accuracy.results.history.timeline import Episode, EpisodeKind, Timeline
 
 SECTIONS = (
     *(
@@ -22,10 +22,10 @@ SECTIONS = (
 )
 _BROKE, _FLAKY, _GREW, _FELL, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
 _SECTION_OF = {
-    Kind.FLAKY: _FLAKY,
-    Kind.GROWTH: _GREW,
-    Kind.LOST_COVERAGE: _FELL,
-    Kind.NO_VERDICT: _NO_VERDICT,
+    EpisodeKind.FLAKY: _FLAKY,
+    EpisodeKind.GROWTH: _GREW,
+    EpisodeKind.LOST_COVERAGE: _FELL,
+    EpisodeKind.NO_VERDICT: _NO_VERDICT,
 }
 _MOST_CHANGES = 20
 _MOST_ENDINGS = 5
@@ -74,9 +74,9 @@ class Entry:
             good, bad = (example.timeline.verdicts[night] for night in breakage)
             words = f"{nights[breakage[0]]}; it then broke with torch {_torch_between(good, bad)}"
             facts.append(("last passed", words))
-        if example.kind is Kind.FAILURE:
+        if example.kind is EpisodeKind.FAILURE:
             facts += self._endings()
-        if example.kind is Kind.FLAKY:
+        if example.kind is EpisodeKind.FLAKY:
             facts.append(("last failed", str(nights[max(e.last for e in self.episodes)])))
         return facts + [("expected", "yes, by its row")] * self.is_expected
 
@@ -92,7 +92,7 @@ class Entry:
             commands.append(("list the commits of that night", commits.log_command(*sides)))
         if breakage:
             good, bad = (timeline.verdicts[night] for night in breakage)
-            is_flaky = example.kind is Kind.FLAKY
+            is_flaky = example.kind is EpisodeKind.FLAKY
             bisect = commits.bisect_commands(timeline.cell_id, good, bad, is_flaky)
             commands.append(("find the commit that broke it, in a checkout of torch", bisect))
         return [(words, command) for words, command in commands if command]
@@ -100,7 +100,7 @@ class Entry:
     def _breakage(self) -> tuple[int, int] | None:
         """A bisection starts from a pass, which is older if this failure replaced another."""
         example = self._example
-        is_failure = example.kind in (Kind.FAILURE, Kind.FLAKY)
+        is_failure = example.kind in (EpisodeKind.FAILURE, EpisodeKind.FLAKY)
         return example.timeline.last_breakage(example.first) if is_failure else None
 
     def _other_changes(self) -> str:

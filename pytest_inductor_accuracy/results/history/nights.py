@@ -11,10 +11,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pytest_inductor_accuracy.core.notes import CautionKind, is_caution
+from pytest_inductor_accuracy.core.particulars import without_particulars
 from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.record import COUNT_CHANGED, Record
-from pytest_inductor_accuracy.core.result import FLAKY, Status
-from pytest_inductor_accuracy.core.signatures import without_particulars
+from pytest_inductor_accuracy.core.record import Record
+from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.baseline import conditions_of, coverage_of
 from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause, stage_at_fault
 from pytest_inductor_accuracy.results.findings import LOST, moment, plural
@@ -158,11 +159,12 @@ class _Reader:
 def _trouble_of(record: Record) -> Trouble | None:
     result = record.result
     # Of the passes that differ from their rows, one with other counts is no good news.
-    counts_failed = record.outcome == "failed" and COUNT_CHANGED in record.surprise
-    if result.status is Status.PASS and not counts_failed:
+    if result.status is Status.PASS and not record.fails_by_counts:
         return None
     words = failure_title(record)
-    passed = Status.PASS in result.reruns or any(note.startswith(FLAKY) for note in result.notes)
+    passed = Status.PASS in result.reruns or any(
+        is_caution(n, CautionKind.FLAKY) for n in result.notes
+    )
     return Trouble(
         words if result.status is Status.PASS else lasting_cause(record),
         clip(words, _WORDS_LIMIT),

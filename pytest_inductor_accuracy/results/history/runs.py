@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_inductor_accuracy.results.folder import find_folders, moved_aside, require_folders
-from pytest_inductor_accuracy.results.plan import read_plan
+from pytest_inductor_accuracy.results.run_plan import read_plan
 from pytest_inductor_accuracy.results.saved import RESULTS
 
 

@@ -22,7 +22,7 @@ _NOT_RUN = Trouble("not in the run", "not in the run")
 _Spells = Mapping[int, list[int]]
 
 
-class Kind(enum.Enum):
+class EpisodeKind(enum.Enum):
     FAILURE = enum.auto()
     FLAKY = enum.auto()
     GROWTH = enum.auto()
@@ -35,7 +35,7 @@ class Episode:
     """Something that happened to one cell. Nights are counted from 0."""
 
     timeline: "Timeline"
-    kind: Kind
+    kind: EpisodeKind
     trouble: Trouble
     # The last night with a verdict before it, if there is one.
     before: int | None
@@ -47,7 +47,7 @@ class Episode:
     growth: float = 1
 
     @property
-    def subject(self) -> tuple[Kind, str, str, bool]:
+    def subject(self) -> tuple[EpisodeKind, str, str, bool]:
         """Episodes that have one subject, and begin on one night, are a single entry."""
         return self.kind, self.trouble.cause, self.trouble.stage, self.before is None
 
@@ -123,9 +123,11 @@ class Timeline:
         for spells in by_cause.values():
             brief = {i: nights for i, nights in spells.items() if not self._lasts(i, spells)}
             flaky = brief if self._is_flaky(brief) else {}
-            yield from (self._episode(Kind.FAILURE, spells[i]) for i in spells if i not in flaky)
+            yield from (
+                self._episode(EpisodeKind.FAILURE, spells[i]) for i in spells if i not in flaky
+            )
             if flaky:
-                yield self._episode(Kind.FLAKY, list(itertools.chain(*flaky.values())))
+                yield self._episode(EpisodeKind.FLAKY, list(itertools.chain(*flaky.values())))
 
     def _lasts(self, index: int, spells: _Spells) -> bool:
         nights = spells[index]
@@ -157,7 +159,7 @@ class Timeline:
     def _troubles(self, nights: Sequence[int]) -> list[Trouble]:
         return [trouble for night in nights if (trouble := self.verdicts[night].trouble)]
 
-    def _episode(self, kind: Kind, nights: Sequence[int]) -> Episode:
+    def _episode(self, kind: EpisodeKind, nights: Sequence[int]) -> Episode:
         troubles = self._troubles(nights)
         # The first night that was diagnosed, if any, says the most.
         shown = max(troubles, key=lambda trouble: bool(trouble.stage))
@@ -189,7 +191,9 @@ class Timeline:
             now = errors[high[-1]]
             trouble = Trouble("", f"passes, but its error grew from {lowest:.2g} to {now:.2g}")
             factor = Growth(self.cell_id, lowest, now).factor
-            yield Episode(self, Kind.GROWTH, trouble, low[-1], high[0], high[-1], growth=factor)
+            yield Episode(
+                self, EpisodeKind.GROWTH, trouble, low[-1], high[0], high[-1], growth=factor
+            )
 
     def _lost_coverage(self) -> Iterator[Episode]:
         """It is held against the highest so far. A cell that became `unchecked` is a failure."""
@@ -203,7 +207,7 @@ class Timeline:
         if low := [night for night in shares if night > last_high]:
             fall = f"from {as_percent(highest)} to {as_percent(shares[low[-1]])}"
             trouble = Trouble(FELL, f"passes, but its kernel coverage fell {fall}")
-            yield Episode(self, Kind.LOST_COVERAGE, trouble, last_high, low[0], low[-1])
+            yield Episode(self, EpisodeKind.LOST_COVERAGE, trouble, last_high, low[0], low[-1])
 
     def _lack_of_verdict(self) -> Iterator[Episode]:
         latest, before = len(self.sightings) - 1, max(self.verdicts, default=None)
@@ -221,7 +225,7 @@ class Timeline:
         else:
             is_news = before is not None or seen.status is Status.INFRA_ERROR
         if is_news:
-            yield Episode(self, Kind.NO_VERDICT, trouble, before, first, latest)
+            yield Episode(self, EpisodeKind.NO_VERDICT, trouble, before, first, latest)
 
 
 def _describe_trend(errors: Sequence[float]) -> str:

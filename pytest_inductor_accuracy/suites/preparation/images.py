@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from pytest_inductor_accuracy.catalog import Recipe
+from pytest_inductor_accuracy.compiler.internals import harness_function
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.workload import Workload
 from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
 from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
 from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
-from pytest_inductor_accuracy.tensors.patches import private
 
 SMALL_SIDE = 96
 _SMALL_BATCH = 4
@@ -51,5 +51,5 @@ def varied_images(batch: int, size: tuple[int, ...]) -> torch.Tensor:
 
 
 def _mean_of_first() -> Callable[[Any], Any]:
-    reduce = private("torch._dynamo.testing", "reduce_to_scalar_loss")
+    reduce = harness_function("reduce_to_scalar_loss")
     return lambda outputs: reduce(outputs[0] if isinstance(outputs, tuple) else outputs)

@@ -4,8 +4,8 @@ import torch
 
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copies.copier import Copier, tensors_of
+from pytest_inductor_accuracy.tensors.eager_internals import replace_tensors
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
 from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
 
@@ -34,7 +34,7 @@ def convert_in_place(
         if device is not None and any(tensor.device != device for tensor in pending()):
             model.to(device)
         if any(map(is_wrapper, pending())):
-            internals.replace_tensors(model, lambda t: t.to(*form(t)) if is_wrapper(t) else t)
+            replace_tensors(model, lambda t: t.to(*form(t)) if is_wrapper(t) else t)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

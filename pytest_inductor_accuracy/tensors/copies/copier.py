@@ -8,12 +8,21 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_inductor_accuracy.tensors import dynamo
 from pytest_inductor_accuracy.tensors.copies.closures import Rebinder
-from pytest_inductor_accuracy.tensors.internals import set_lazy_signs
+from pytest_inductor_accuracy.tensors.eager_internals import (
+    compile_contexts,
+    keep_compiled_call,
+    set_lazy_signs,
+)
 from pytest_inductor_accuracy.tensors.leaves import attribute_state, children_of, tensors_in
 from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts, rewrapped
+from pytest_inductor_accuracy.tensors.subclasses import (
+    has_plain_storage,
+    is_freed,
+    is_wrapper,
+    plain_parts,
+    rewrapped,
+)
 
 T = TypeVar("T")
 
@@ -41,13 +50,13 @@ class Copier:
             for weight in model.parameters():
                 self._memo[id(weight)] = dress_like(weight, weight.detach())
         self._register(tensors_of(model))
-        self._memo |= {id(context): context for context in dynamo.compile_contexts(model)}
+        self._memo |= {id(context): context for context in compile_contexts(model)}
         copied = self.copy(model)
         if copied is model:
             raise TypeError("its __deepcopy__ returns the model itself")
         for module in model.modules():
             if (twin := self._memo.get(id(module))) is not None:
-                dynamo.keep_compiled_call(module, twin)
+                keep_compiled_call(module, twin)
         Rebinder(self._memo).rebind_copies()
         return copied
 
@@ -106,7 +115,7 @@ class Copier:
         device = self.device or tensor.device
         if is_wrapper(tensor):
             return _converted_wrapper(tensor, dtype, device)
-        if _is_freed(tensor):
+        if is_freed(tensor):
             raise NotImplementedError("a tensor's memory has been freed")
         tensor = tensor.detach()
         if not has_plain_storage(tensor):
@@ -146,22 +155,6 @@ def share_state(first: torch.nn.Module, second: torch.nn.Module) -> bool:
         return {*map(id, model.modules()), *memory}
 
     return not places(first).isdisjoint(places(second))
-
-
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-        and tensor.numel() > 0
-        and not _is_freed(tensor)
-    )
-
-
-def _is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP frees the memory of the weights that it gathered. Reading one would then crash."""
-    dense = tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper(tensor)
-    return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:

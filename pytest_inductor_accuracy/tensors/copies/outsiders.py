@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from pytest_inductor_accuracy.tensors import internals
 from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
+from pytest_inductor_accuracy.tensors.eager_internals import in_transform
 
 
 class Outsiders:
@@ -27,7 +27,7 @@ class Outsiders:
         inside, earlier = set(map(id, model.modules())), set(self._known)
 
         def notice(module: torch.nn.Module, args: Any) -> None:
-            if torch.compiler.is_compiling() or id(module) in inside or internals.in_transform():
+            if torch.compiler.is_compiling() or id(module) in inside or in_transform():
                 return
             if id(module) in earlier:
                 self._called_again[id(module)] = module

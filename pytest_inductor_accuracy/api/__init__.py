@@ -1,0 +1,1 @@
+"""The ways to check a model in the caller's own process."""

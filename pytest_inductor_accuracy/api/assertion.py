@@ -1,0 +1,125 @@
+"""The whole check as one call, in the caller's process. Importing this does not import torch."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pytest_inductor_accuracy.core.configuration import AS_GIVEN
+from pytest_inductor_accuracy.core.errors import NO_FIT, BadWorkload, describe_error
+from pytest_inductor_accuracy.core.plumbing.credentials import known_credentials
+from pytest_inductor_accuracy.core.plumbing.text import for_terminal
+from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.workload import Inputs, Workload, check_multiplier
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Passed:
+    """What a check that passed could have seen.
+
+    Attributes:
+        resolution: The relative error at which the least sensitive output would have failed. None
+            if no floating-point output or gradient was compared.
+        notes: What is worth knowing, but is no failure.
+        kernel_coverage: The share of kernel calls that were checked. None without the kernel check,
+            or if Inductor called no kernel.
+        kernel_resolution: The relative error at which 95% of the checked buffers would have failed.
+    """
+
+    resolution: float | None
+    notes: list[str]
+    kernel_coverage: float | None = None
+    kernel_resolution: float | None = None
+
+
+def assert_compiles_accurately(
+    model: Callable[..., Any],
+    inputs: Inputs,
+    *,
+    more_inputs: Sequence[Inputs] = (),
+    loss: Callable[[Any], Any] | None = None,
+    compile: Callable[[Any], Any] | None = None,
+    program: Callable[..., Iterator[Any]] | None = None,
+    mode: str = "inference",
+    dtype: str = AS_GIVEN,
+    shape: str = "static",
+    wrapper: str = "default",
+    device: Any = None,
+    backend: str | Callable[..., Any] = "inductor",
+    multiplier: float | None = None,
+    explore: bool = False,
+    kernel_check: bool = True,
+) -> Passed:
+    """Compile a copy of the model, and hold it to an eager run in float64.
+
+    The model, the inputs, the random state and torch's settings are left as they were. Since those
+    are shared by the whole process, calls from several threads take turns.
+
+    Args:
+        model, inputs, more_inputs, loss, compile, program: As for `Workload`.
+        mode: "inference" or "training".
+        dtype: "as_given", or "float32", "bfloat16", "float16", "amp_bf16" or "amp_fp16".
+        shape: "static" or "dynamic".
+        wrapper: "default", "cpp" or "aoti".
+        device: Where to run. By default nothing is moved.
+        backend: A backend for torch.compile, which takes the place of Inductor.
+        multiplier: How many times eager's error the compiled model may have.
+        explore: Whether to also try other sizes, layouts, values and orders of calls.
+        kernel_check: Whether to also check each kernel, and the rewrites before them.
+
+    Raises:
+        AssertionError: With the evidence. In a debugger, the locals `compiled`, `eager` and
+            `reference` hold the first wrong value.
+        RuntimeError: If the machine or the check itself failed, or the check does not fit this
+            torch, so that there is no verdict.
+    """
+    __tracebackhide__ = True
+    workload = Workload(model, inputs, more_inputs, loss, compile, program)
+    check_multiplier(multiplier)
+    axes = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper}
+    with _ONE_AT_A_TIME:
+        try:
+            from pytest_inductor_accuracy.api.keywords import options_from_keywords
+            from pytest_inductor_accuracy.check.proof import check_with_proof
+        except (ImportError, AttributeError) as error:
+            raise RuntimeError(f"{NO_FIT}: {describe_error(error)}") from error
+        options = options_from_keywords(workload, axes, device, backend, explore, kernel_check)
+        result, evidence = check_with_proof(workload, options, multiplier)
+    result = result.without_credentials(known_credentials()).clipped()
+    # A skip is the model's own request to its test runner.
+    if evidence.error and (result.status is Status.SKIPPED or type(evidence.error) is BadWorkload):
+        raise evidence.error
+    if result.status is Status.INFRA_ERROR:
+        raise RuntimeError(for_terminal(result.reason)) from evidence.error
+    if result.status is not Status.PASS:
+        _fail(_message(result, evidence.error), evidence.error, *evidence.values)
+    for caution in result.cautions:
+        warnings.warn(for_terminal(str(caution)), stacklevel=2)
+    notes = list(map(str, result.notes))
+    return Passed(result.resolution, notes, result.kernel_coverage, result.kernel_resolution)
+
+
+def _message(result: Result, error: BaseException | None) -> str:
+    # An exception is chained, so its traceback need not be part of the text.
+    detail = "" if error and not result.kernel else result.detail
+    first, _, rest = detail.partition("\n")
+    lines = [
+        f"{result.status}: {result.reason}",
+        rest if result.reason.startswith(first) else detail,
+        *(f"note: {n}" for n in result.notes),
+    ]
+    return for_terminal("\n".join(filter(None, lines)))
+
+
+def _fail(
+    message: str,
+    cause: BaseException | None,
+    compiled: Any = None,
+    eager: Any = None,
+    reference: Any = None,
+) -> NoReturn:
+    # In a debugger, `compiled`, `eager` and `reference` hold the first wrong value.
+    raise AssertionError(message) from cause

@@ -1,1 +1,0 @@
-"""Checks each of Inductor's kernels, and the rewrites before them. `audit.py` is the way in."""

@@ -1,0 +1,1 @@
+"""All that this package knows of the private parts of Dynamo and Inductor."""

@@ -1,0 +1,162 @@
+"""The one way in which this package patches torch. `patches.py` lists what it patches."""
+
+import contextlib
+import enum
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from pytest_inductor_accuracy.core.boundary import called_back
+from pytest_inductor_accuracy.core.errors import NO_FIT, Misfit, describe_error
+from pytest_inductor_accuracy.tensors.calls import invoke_with
+
+# Gets the `Original` call, and then the arguments that its patch names.
+Hook = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Original:
+    """Call this to make the call that torch asked for. A hook may change `given` first."""
+
+    function: Callable[..., Any]
+    given: inspect.BoundArguments
+
+    def __call__(self) -> Any:
+        return invoke_with(self.function, self.given.args, self.given.kwargs)
+
+
+class Need(enum.Enum):
+    """Who cannot do without a patch."""
+
+    EVERY_CELL = enum.auto()
+    KERNEL_CHECK = enum.auto()
+    # Only the cells that use it stop, or it has a fallback that checks as much.
+    ONE_FEATURE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What goes without a patch."""
+
+    need: Need
+    what: str
+
+
+@dataclass(frozen=True)
+class PatchPoint:
+    # The module or class, as `pkgutil.resolve_name` takes it.
+    owner: str
+    attribute: str
+    # The function's first parameters, up to the last one that we read, with spaces between them.
+    parameters: str
+    loss: Loss
+    purpose: str
+
+    def __str__(self) -> str:
+        return f"{self.owner.replace(':', '.')}.{self.attribute}"
+
+    @property
+    def consequence(self) -> str:
+        return f"We patch that to {self.purpose}. Without it we lose {self.loss.what}"
+
+
+class Patchable(enum.Enum):
+    """The value of each member is a `PatchPoint`."""
+
+    @property
+    def exists(self) -> bool:
+        try:
+            self.original()
+        except Misfit:
+            return False
+        return True
+
+    def original(self) -> Any:
+        try:
+            return private(self.value.owner, self.value.attribute)
+        except Misfit as error:
+            raise Misfit(f"{error}. {self.value.consequence}") from error.__cause__
+
+    def identity(self) -> tuple[Any, ...]:
+        """Where the function that stands there now was defined."""
+        function = self.original()
+        code = getattr(function, "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else (type(function).__name__,)
+
+    def replaced_by(self, value: Any) -> contextlib.AbstractContextManager[Any]:
+        self.original()
+        return mock.patch.object(private(self.value.owner), self.value.attribute, value)
+
+    @contextlib.contextmanager
+    def hooked_by(self, hook: Hook) -> Iterator[None]:
+        with self.replaced_by(self._calling(hook)):
+            yield
+
+    def replace_for_good(self, value: Any) -> None:
+        """For the rest of the process's life."""
+        setattr(private(self.value.owner), self.value.attribute, value)
+
+    def hook_for_good(self, hook: Hook) -> None:
+        self.replace_for_good(self._calling(hook))
+
+    def _calling(self, hook: Hook) -> Any:
+        """Whatever torch passes is passed on, so a parameter that we do not read may change."""
+        target, original = self.value, self.original()
+        stored = inspect.getattr_static(private(target.owner), target.attribute)
+        takes_class = isinstance(stored, classmethod)
+        function = original.__func__ if takes_class else original
+        signature = inspect.signature(function)
+        places = _places(target, signature, skipped=takes_class)
+
+        @functools.wraps(function)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            with called_back():
+                try:
+                    given = signature.bind(*args, **kwargs)
+                    read = [kwargs[name] if name in kwargs else args[at] for name, at in places]
+                except (TypeError, IndexError) as error:
+                    changed = f"{target} takes other arguments than we know"
+                    raise misfit(f"{changed}. {target.consequence}") from error
+                return hook(Original(function, given), *read)
+
+        return type(stored)(patched) if isinstance(stored, classmethod | staticmethod) else patched
+
+
+def _places(
+    target: PatchPoint, signature: inspect.Signature, skipped: int
+) -> list[tuple[str, int]]:
+    """Where each parameter that we read stands now. One whose name is gone keeps its position."""
+    names = list(signature.parameters)
+    return [
+        (name, names.index(name) if name in names else position)
+        for position, name in enumerate(target.parameters.split(), skipped)
+    ]
+
+
+def private(owner: str, attribute: str | None = None) -> Any:
+    """Look up a name that torch may have moved, when it is needed and not on import."""
+    try:
+        found = pkgutil.resolve_name(owner)
+        return found if attribute is None else getattr(found, attribute)
+    except (ImportError, AttributeError) as error:
+        name = ".".join(filter(None, [owner.replace(":", "."), attribute]))
+        raise misfit(f"it has no {name} ({describe_error(error)})") from error
+
+
+def call_compiler(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What it raises is the compiler's, unless it no longer takes the arguments that we give it."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise misfit(f"{function.__name__} takes other arguments than we know") from error
+    return invoke_with(function, args, kwargs)
+
+
+def misfit(what: str) -> Misfit:
+    return Misfit(f"{NO_FIT} ({torch.__version__}): {what}")

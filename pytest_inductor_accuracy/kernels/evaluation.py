@@ -1,0 +1,86 @@
+"""Evaluates the operations of a plan with torch's eager operators."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Operation, Ref, Role
+
+# Applies an operation to its arguments, in some precision.
+Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]
+
+
+def evaluate(
+    operations: Sequence[Operation],
+    known: dict[str, Any],
+    wanted: Collection[str],
+    arithmetic: Arithmetic,
+) -> Iterator[tuple[str, Any]]:
+    """Yield each wanted value as soon as it is made. A value is dropped after its last use."""
+    operations = needed_for(operations, wanted)
+    last_use = {name: operation.name for operation in operations for name in operation.inputs}
+    values = dict(known)
+    for operation in operations:
+        args, kwargs = fill_in((operation.args, operation.kwargs), values)
+        value = arithmetic(operation, args, dict(kwargs))
+        del args, kwargs
+        for name in operation.inputs:
+            if last_use[name] == operation.name:
+                del values[name]
+        if operation.name in last_use:
+            values[operation.name] = value
+        if operation.name in wanted:
+            yield operation.name, value
+
+
+def evaluate_graph(plan: GraphPlan, inputs: list[Any], arithmetic: Arithmetic) -> Any:
+    """Do what the graph's wrapper does: return the outputs, and update the inputs in place."""
+    values = dict(zip(plan.inputs, inputs, strict=True))
+    inputs.clear()
+    rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
+    wanted = {*references_in(plan.outputs), *plan.updates.values()}
+    values.update(evaluate(rest, values, wanted, arithmetic))
+    for name, last in plan.updates.items():
+        values[name].copy_(values[last])
+    return fill_in(plan.outputs, values)
+
+
+def apply(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The arithmetic of the graph's own dtypes."""
+    if operation.role is Role.CONSTANT:
+        return args[0]
+    if operation.role is Role.UNKNOWN:
+        raise NotImplementedError(f"{operation.target} cannot be evaluated")
+    target = operation.target
+    value = (_operator(target) if isinstance(target, str) else target)(*args, **kwargs)
+    return value.fill_(torch.nan) if operation.role is Role.UNWRITTEN else value
+
+
+def fill_in(value: Any, values: dict[str, Any]) -> Any:
+    def value_of(part: Any) -> Any:
+        return values[part.name] if type(part) is Ref else part
+
+    return map_aggregate(value, value_of)
+
+
+def references_in(value: Any) -> tuple[str, ...]:
+    found: list[Any] = []
+    map_aggregate(value, found.append)
+    return tuple(dict.fromkeys(part.name for part in found if type(part) is Ref))
+
+
+def needed_for(operations: Sequence[Operation], wanted: Collection[str]) -> list[Operation]:
+    names, needed = set(wanted), []
+    for operation in reversed(operations):
+        if operation.name in names:
+            names.update(operation.inputs)
+            needed.append(operation)
+    return needed[::-1]
+
+
+@functools.cache
+def _operator(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)

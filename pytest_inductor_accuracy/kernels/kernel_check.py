@@ -1,0 +1,266 @@
+"""Checks the kernels and the rewrites of all graphs that Inductor compiles meanwhile."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_inductor_accuracy.compiler import compiler_state
+from pytest_inductor_accuracy.core.boundary import called_back
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
+from pytest_inductor_accuracy.kernels.describing import describe_origins
+from pytest_inductor_accuracy.kernels.evaluation import Arithmetic, evaluate_graph
+from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Step
+from pytest_inductor_accuracy.kernels.losses import Losses, Uncheckable
+from pytest_inductor_accuracy.kernels.placing import first_departure
+from pytest_inductor_accuracy.kernels.report import KernelFault, KernelReport
+from pytest_inductor_accuracy.kernels.rewrites import Capture, Difference, Rewrites
+from pytest_inductor_accuracy.kernels.watching.tally import Tally
+from pytest_inductor_accuracy.kernels.watching.watch import Graph, Watch
+from pytest_inductor_accuracy.kernels.wrapper import observed, source_of, unplanned_steps
+from pytest_inductor_accuracy.tensors.calls import invoke
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
+
+log = logging.getLogger(__name__)
+
+# `kernel_resolution` holds for this share of the buffers.
+_RESOLVED_SHARE = 0.95
+# A graph's rewrites are checked on the first call at each of this many sizes.
+_MOST_SIZES = 3
+# With more elements than this in its inputs, one size must do: fp64 is then much of a cell's cost.
+_LARGE_GRAPH = 10**8
+_EXTERNAL_CALL = re.compile(r"^ +(\w+ = )?(extern_kernels|torch\.ops)\.", re.MULTILINE)
+# With these settings of Inductor, each kernel is called from Python, where it can be watched.
+WATCHABLE = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
+_REWRITES = "the rewrites of a graph"
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    """Takes the place of a `Watch` when a graph is evaluated instead of run."""
+
+    outputs: Any
+    replaces_call: bool = True
+
+
+class KernelCheck:
+    """A `hooks.Listener`. `standalone.check_kernels` is the simplest way to use one.
+
+    Inside `installed`, each graph that is compiled or loaded gets a plan. Each run of those graphs
+    then goes: `start_run`, if wanted `start_step` before each call, and `finish_run`.
+    """
+
+    def __init__(
+        self,
+        multiplier: float | None = None,
+        share_weights: bool = False,
+        replayed: str | None = None,
+    ) -> None:
+        """If the kernel named `replayed` is wrong, the finding keeps its inputs."""
+        # Of the last run that was finished.
+        self.report = KernelReport.of_nothing("no run was finished")
+        self.devices: set[torch.device] = set()
+        self._multiplier = multiplier
+        self._share_weights = share_weights
+        self._replayed = replayed
+        self._patches = contextlib.ExitStack()
+        # The graphs that have a plan, and the number of all that Inductor has made.
+        self.graphs: list[Graph] = []
+        self._loaded = 0
+        self._has_hidden_graph = self._has_unwatched_graph = self._has_lost_rewrites = False
+        self._generated_before = 0
+        self._losses = Losses()
+        self._tally = Tally(multiplier, replayed)
+        # By the graph and the sizes that it was called at.
+        self._captures: dict[Any, Capture] = {}
+        self._rewrites_passed: set[Any] = set()
+        self._substitute: Arithmetic | None = None
+
+    @contextlib.contextmanager
+    def installed(self, cached: bool) -> Iterator[None]:
+        """`cached` says whether a later process may load these graphs from Inductor's cache."""
+        self._generated_before = compiler_state.generated_kernels()
+        # This imports private parts of torch, which a run without the kernel check need not have.
+        from pytest_inductor_accuracy.kernels.planning.hooks import planning_graphs
+
+        with self._patches, planning_graphs(self, cached):
+            yield
+
+    @property
+    def finding(self) -> KernelFault | None:
+        return self._tally.finding
+
+    def start_run(self) -> None:
+        self._tally = Tally(self._multiplier, self._replayed)
+
+    def start_step(self, number: int, name: str) -> None:
+        self._tally.step, self._tally.step_name = number, name
+
+    def finish_run(self, references: Sequence[torch.Tensor] = ()) -> KernelReport:
+        """Checks the rewrites. Flat outputs that are known to be right in fp64 can spare a run."""
+        self.report = self._report(references)
+        self._captures.clear()
+        return self.report
+
+    def _report(self, references: Sequence[torch.Tensor]) -> KernelReport:
+        tally = self._tally
+        if self._has_hidden_graph and not tally.finding:
+            return KernelReport(needs_twin=True)
+        # Inductor's own count shows a graph that has passed by our hooks.
+        is_unseen = not self._loaded and compiler_state.generated_kernels() > self._generated_before
+        if (is_unseen or self._has_unwatched_graph) and not tally.finding:
+            nothing = KernelReport.of_nothing("a graph's wrapper could not be watched")
+            notes = [*nothing.notes, *self._losses.notes]
+            return dataclasses.replace(nothing, notes=notes, is_doubtful=True)
+        finding = tally.finding or self._first_wrong_rewrite(references)
+        generated = tally.coverage(only_generated=True)
+        return KernelReport(
+            finding,
+            float(np.quantile(tally.resolutions, _RESOLVED_SHARE)) if tally.resolutions else None,
+            tally.coverage(),
+            generated,
+            rewrites_checked=bool(self._rewrites_passed) and not self._has_lost_rewrites,
+            is_doubtful=self._losses.met_an_error or generated not in (None, 1),
+            notes=list(self._losses.notes),
+        )
+
+    def _first_wrong_rewrite(self, references: Sequence[torch.Tensor]) -> KernelFault | None:
+        for key in list(self._captures):
+            rewrites = Rewrites(self._captures.pop(key), self._evaluating, self._share_weights)
+            try:
+                difference = rewrites.first_difference(references)
+            except Exception as error:
+                self.cannot_check(_REWRITES, error)
+                continue
+            if difference:
+                return self._wrong_rewrite(rewrites, difference)
+            self._rewrites_passed.add(key)
+        return None
+
+    def cannot_check(self, what: str, error: Exception) -> None:
+        """The rewrites are checked through the plans, so they are lost with whatever is."""
+        self._has_lost_rewrites = True
+        self._losses.add(what, error)
+
+    def graph_hidden(self) -> None:
+        self._loaded += 1
+        self._has_hidden_graph = True
+
+    def graph_loaded(self, module: ModuleType, plan: GraphPlan | None) -> None:
+        self._loaded += 1
+        if plan is None and not self._losses.met_an_error:  # As for one from another process.
+            self.cannot_check("the kernels of a graph", Uncheckable("it came without a plan"))
+        try:
+            graph = Graph(module, plan or _plan_of_nothing(source_of(module)))
+            start = functools.partial(self._observer, graph)
+            self._patches.enter_context(observed(module, graph.plan.steps, start))
+        except Exception as error:
+            self._has_unwatched_graph = True
+            self.cannot_check("the kernels of a graph", error)
+        else:
+            self.graphs += [graph] if plan else []
+
+    def _observer(self, graph: Graph, args: list[Any]) -> Any:
+        if self._substitute is None:
+            with called_back(), plain_eager():
+                self.devices.update(arg.device for arg in args if isinstance(arg, torch.Tensor))
+                return Watch(graph, args, self._tally, self._losses)
+        if not graph.plan.operations:
+            raise Uncheckable("its backward graph has no plan")
+        with torch.no_grad():
+            return _Evaluated(evaluate_graph(graph.plan, args, self._substitute))
+
+    def graph_captured(self, graph: torch.fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        loaded, watched = self._loaded, len(self.graphs)
+        compiled = compile_graph()
+        # Without a plan, a wrapper would run its kernels on float64 inputs.
+        if self._loaded == loaded or self._loaded - loaded != len(self.graphs) - watched:
+            return compiled
+
+        seen: set[Any] = set()
+
+        @functools.wraps(compiled)
+        def noting_calls(*args: Any) -> Any:
+            with called_back():
+                self._note_call(Capture(graph, compiled, args, torch.is_grad_enabled()), seen)
+            return invoke(compiled, args)
+
+        return noting_calls
+
+    def _note_call(self, call: Capture, seen: set[Any]) -> None:
+        key = (id(call.graph), *map(_size_of, call.args))
+        large = sum(a.numel() for a in call.args if isinstance(a, torch.Tensor)) > _LARGE_GRAPH
+        if len(seen) < (1 if large else _MOST_SIZES):
+            seen.add(key)
+        if key in seen and key not in self._captures and key not in self._rewrites_passed:
+            try:
+                with plain_eager():
+                    self._captures[key] = dataclasses.replace(call, args=_kept(call.args))
+            except Exception as error:
+                self.cannot_check(_REWRITES, error)
+
+    @contextlib.contextmanager
+    def _evaluating(self, arithmetic: Arithmetic) -> Iterator[None]:
+        self._substitute = arithmetic
+        try:
+            yield
+        finally:
+            self._substitute = None
+
+    def _wrong_rewrite(self, rewrites: Rewrites, difference: Difference) -> KernelFault:
+        backward, kind = difference.value.is_gradient, FailureKind.WRONG_REWRITE
+        failure = Failure(kind, str(difference.value), kernel_fault=kind)
+        sentence = f"a rewrite changed the values of the {'backward ' * backward}graph"
+        evidence = [
+            f"in fp64, {difference.value} of the final graph is {difference.error:.3g} of its RMS"
+            f" away from that of the captured graph; the limit is {difference.limit:.3g}"
+        ]
+        graphs = {id(graph.plan): graph for graph in self.graphs}
+        try:
+            found = first_departure(rewrites, [g.plan for g in self.graphs], backward)
+        except Exception:
+            log.info("cannot place a wrong rewrite", exc_info=True)
+            found = None
+        if found is None:
+            return KernelFault(failure, sentence, evidence[0], "")
+        plan, operation, step = found
+        evidence += [f"it seems to depart at {operation.name}"]
+        evidence += describe_origins([operation.origin])
+        sentence += f", ahead of kernel {step.kernel}" if step else ""
+        source = source_of(graphs[id(plan)].module)
+        failure = dataclasses.replace(failure, kernel=step.kernel if step else None)
+        return KernelFault(failure, sentence, "\n".join(evidence), source)
+
+
+def _plan_of_nothing(source: str) -> GraphPlan:
+    """For a graph that has no plan. Its kernel calls still count against the coverage."""
+    external = (Step("", generated=False) for _ in _EXTERNAL_CALL.finditer(source))
+    return GraphPlan({}, (), {}, (*external, *unplanned_steps(source)), {}, backward=False)
+
+
+def _kept(args: Sequence[Any]) -> list[Any]:
+    """The model may change its inputs and buffers later. Any values of its weights will do."""
+    copier = Copier()
+    return [
+        copier.copy(arg) if isinstance(arg, torch.Tensor) and not _is_weight(arg) else arg
+        for arg in args
+    ]
+
+
+def _size_of(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return None if arg.is_nested else arg.shape
+    return arg if isinstance(arg, int | float) else None
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)

@@ -1,0 +1,44 @@
+"""Keeps account of what the kernel check had to leave out."""
+
+import logging
+from types import ModuleType
+
+from pytest_inductor_accuracy.compiler.patching import misfit
+from pytest_inductor_accuracy.core.errors import Misfit, describe_error
+from pytest_inductor_accuracy.core.plumbing.text import clip
+
+log = logging.getLogger(__name__)
+
+_LONGEST_ERROR = 200
+
+
+class Uncheckable(Exception):
+    """A known limit of the check. Its message says why something cannot be checked."""
+
+
+class Losses:
+    """One graph may hold what we cannot evaluate, so an error here need not end the check.
+
+    But it may also show that the check is broken, and `proof.py` then finds out which it is.
+    """
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.met_an_error = False
+
+    def add(self, what: str, error: Exception) -> None:
+        if isinstance(error, Misfit):
+            raise error
+        if isinstance(error, ImportError) or _is_missing_name(error):
+            raise misfit(describe_error(error)) from error
+        is_known = isinstance(error, Uncheckable)
+        self.met_an_error |= not is_known
+        why = clip(str(error) if is_known else describe_error(error), _LONGEST_ERROR)
+        if (note := f"{what} were not checked: {why}") not in self.notes:
+            self.notes.append(note)
+            log.info(note, exc_info=not is_known)
+
+
+def _is_missing_name(error: Exception) -> bool:
+    """A module or a class lacks a name whichever graph is being checked."""
+    return isinstance(error, AttributeError) and isinstance(error.obj, ModuleType | type)

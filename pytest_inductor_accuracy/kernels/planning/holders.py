@@ -1,0 +1,159 @@
+"""Finds which value of the graph each of Inductor's buffers holds."""
+
+import contextlib
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from pytest_inductor_accuracy.compiler.lowering_names import ir
+from pytest_inductor_accuracy.kernels.graph_plan import WITHOUT_BIAS, Holder
+from pytest_inductor_accuracy.kernels.planning.formulas import Formulas
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    """What a value was when its node had just been lowered. Inductor later refills its boxes."""
+
+    tensor: ir.IRNode
+    # How many of Inductor's operations there were by then.
+    moment: int
+
+
+class Holders:
+    """Call `note` as each node is lowered, `settle` before scheduling, and `find` afterwards."""
+
+    def __init__(
+        self, graph: Any, biased: Container[str], print_size: Callable[[Any], str]
+    ) -> None:
+        """`biased` has the values whose bias Inductor may add in a later kernel."""
+        self._graph = graph
+        self._biased = biased
+        self._print_size = print_size
+        self._formulas = Formulas()
+        self._lowered: dict[str, _Lowered] = {}
+        # For each buffer, the value during whose lowering it was made, and that one's inputs.
+        self._makers: dict[str, list[str]] = {}
+        self._buffers_seen = 0
+        # The values that are picked out of each tuple, such as the two results of var_mean.
+        self._members: dict[str, list[str]] = defaultdict(list)
+        self._stored: dict[int, ir.ComputedBuffer] = {}
+        self._found: dict[str, Holder | None] = {}
+        # For each buffer that is changed in place: when, and the name of its new content.
+        self._changes: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self.buffer_of: dict[str, str] = {}
+
+    def note(self, node: fx.Node, inputs: Iterable[str], values: dict[str, Any]) -> None:
+        if node.target is operator.getitem:
+            self._members[node.all_input_nodes[0].name] += values
+        for buffer in self._graph.buffers[self._buffers_seen :]:
+            self._makers[buffer.get_name()] = [node.name, *inputs]
+        self._buffers_seen = len(self._graph.buffers)
+        for name, tensor in values.items():
+            while isinstance(tensor, ir.MutableBox):
+                tensor = tensor.data
+            if isinstance(tensor, ir.Buffer | ir.Loops | ir.BaseView):
+                self._lowered[name] = _Lowered(tensor, len(self._graph.operations))
+
+    def settle(self) -> None:
+        for moment, operation in enumerate(self._graph.operations):
+            for output in operation.get_outputs():
+                for changed in output.get_mutation_names():
+                    buffer = self.buffer_of.get(changed, changed)
+                    self.buffer_of[output.get_name()] = buffer
+                    self._changes[buffer].append((moment, output.get_name()))
+        computed = [each for each in self._graph.buffers if isinstance(each, ir.ComputedBuffer)]
+        self._stored = {id(buffer.data): buffer for buffer in computed}
+        # An input that is also an output may have been lowered to a copy in another layout.
+        self._found = {n: Holder(n, n) for n in self._graph.graph_inputs if n in self._lowered}
+        for name, lowered in self._lowered.items():
+            buffer = self._stored.get(id(lowered.tensor), lowered.tensor)
+            if isinstance(buffer, ir.Buffer) and buffer.name and buffer.name not in self.buffer_of:
+                content = self._content_at(buffer.name, lowered.moment)
+                # Later nodes with the same buffer did nothing. If that is wrong, it should show.
+                self._found.setdefault(content, Holder(name, content))
+
+    def find(self, content: str) -> Holder | None:
+        if content not in self._found:
+            self._found[content] = None  # Two buffers may each look like a copy of the other.
+            self._found[content] = self._search(content)
+        return self._found[content]
+
+    def _search(self, content: str) -> Holder | None:
+        if content not in self._makers or content in self.buffer_of:
+            return None
+        maker = self._makers[content][0]
+        # Not every tensor has a formula. An external kernel's tuple of results has none.
+        with contextlib.suppress(NotImplementedError):
+            return (
+                self._as_copy(content, self._makers[content])
+                or self._as_multiple(content, [maker, *self._members[maker]])
+                or (self._as_multiple(content, [maker], True) if maker in self._biased else None)
+            )
+        return None
+
+    def _content_at(self, buffer: str, moment: int) -> str:
+        return [buffer, *(name for when, name in self._changes.get(buffer, ()) if when < moment)][
+            -1
+        ]
+
+    def _is_first(self, buffer: str, name: str) -> bool:
+        """Whether the value was made while the buffer still had its first content."""
+        return self._content_at(buffer, self._lowered[name].moment) == buffer
+
+    def _forms(self, names: Iterable[str]) -> Iterator[tuple[str, ir.IRNode]]:
+        """Each way in which a kernel may get these values: by a load, or by computing them."""
+        for name in filter(self._lowered.__contains__, names):
+            tensor = self._lowered[name].tensor
+            stored = self._stored.get(id(tensor), tensor)
+            if isinstance(stored, ir.Buffer) and not self._is_first(stored.get_name(), name):
+                continue
+            if not isinstance(stored, ir.Loops):
+                yield name, stored
+            formula = stored.data if isinstance(stored, ir.ComputedBuffer) else stored
+            if isinstance(formula, ir.Pointwise) and not isinstance(formula, ir.Scatter):
+                yield name, formula
+
+    def _as_copy(self, content: str, candidates: Iterable[str]) -> Holder | None:
+        """A copy in another layout, a slice of a concatenation, or the start of a scatter."""
+        copy = getattr(self._graph.name_to_buffer[content], "data", None)
+        if not isinstance(copy, ir.Pointwise):
+            return None
+        wanted = self._formulas.number_of(copy)
+
+        def is_copy_of(form: ir.IRNode) -> bool:
+            same_size = list(form.get_size()) == list(copy.get_size())
+            return same_size and self._formulas.number_of(form) == wanted
+
+        for name, form in self._forms(candidates):
+            if is_copy_of(form):
+                return Holder(name, content)
+        # One lowering may copy a copy.
+        multiple = self._formulas.as_multiple(copy)
+        source = self._graph.name_to_buffer.get(multiple.buffer) if multiple else None
+        if source is not None and source.get_name() not in self._changes and is_copy_of(source):
+            held = self.find(source.get_name())
+            return Holder(held.value, content) if held and held.layout is None else None
+        return None
+
+    def _as_multiple(
+        self, content: str, candidates: Iterable[str], but_for_bias: bool = False
+    ) -> Holder | None:
+        """A value that is a view or a copy of the buffer, or a mean of which it is the sum."""
+        elements = self._graph.name_to_buffer[content].get_numel()
+        for name, form in self._forms(candidates):
+            if not self._graph.sizevars.statically_known_equals(form.get_numel(), elements):
+                continue
+            multiple = self._formulas.as_multiple(form, but_for_bias)
+            if multiple and multiple.buffer == content and self._is_first(content, name):
+                sizes, strides, offset = multiple.layout
+                listed = (
+                    f"[{', '.join(map(self._print_size, part))}]" for part in (sizes, strides)
+                )
+                layout = ", ".join([*listed, self._print_size(offset)])
+                divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
+                return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
+        return None

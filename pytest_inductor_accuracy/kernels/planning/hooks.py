@@ -1,0 +1,159 @@
+"""Patches Inductor to make a plan of each graph. The code that it generates stays the same."""
+
+import contextlib
+import copy
+import pickle
+import uuid
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+from torch import fx
+
+from pytest_inductor_accuracy.compiler.lowering_names import GraphLowering, V, codecache, config
+from pytest_inductor_accuracy.compiler.patches import Patch
+from pytest_inductor_accuracy.compiler.patching import Hook, Original, misfit
+from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan
+from pytest_inductor_accuracy.kernels.planning import plain_graph
+from pytest_inductor_accuracy.kernels.planning.recording import Recording
+
+# The attributes that hold our own data on Inductor's objects.
+_RECORDING = "accuracy_recording"
+_PLAN = "accuracy_plan"
+
+
+class Listener(Protocol):
+    """Is told of the graphs that Inductor compiles, or takes from its cache."""
+
+    def graph_loaded(self, module: ModuleType, plan: GraphPlan | None) -> None:
+        """Gets a wrapper's module and its plan, or None if no plan could be made."""
+
+    def graph_hidden(self) -> None:
+        """A graph's own options, given to torch.compile, keep its kernels from being watched."""
+
+    def graph_captured(self, graph: fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
+
+    def cannot_check(self, what: str, error: Exception) -> None:
+        """The compilation goes on, but something stays unchecked."""
+
+
+@contextlib.contextmanager
+def planning_graphs(listener: Listener, cached: bool) -> Iterator[None]:
+    """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
+    with contextlib.ExitStack() as patches:
+        for patch, hook in _Hooks(listener, cached).by_patch().items():
+            patches.enter_context(patch.hooked_by(hook))
+        yield
+
+
+class _Hooks:
+    def __init__(self, listener: Listener, cached: bool) -> None:
+        self._listener = listener
+        self._cached = cached
+        # Even within one run, Inductor takes a graph that it has seen before from its cache.
+        self._plans: dict[str | None, GraphPlan | None] = {}
+
+    def by_patch(self) -> dict[Patch, Hook]:
+        """In the order in which a compilation reaches them."""
+        return {
+            Patch.COMPILE_GRAPH: self._compile_graph,
+            Patch.APPLY_PATTERN: self._apply_pattern,
+            Patch.LOWER_GRAPH: self._lower_graph,
+            Patch.LOWER_NODE: self._lower_node,
+            Patch.GENERATE_CODE: self._generate_code,
+            Patch.CALL_EXTERNAL: self._call_external,
+            Patch.SCHEDULE_NODE: self._schedule_node,
+            Patch.FREE_BUFFERS: self._free_buffers,
+            Patch.CALL_GENERATED: self._call_generated,
+            Patch.CREATE_GRAPH: self._create_graph,
+            Patch.RESTORE_GRAPH: self._restore_graph,
+        }
+
+    def _compile_graph(self, original: Original, output: Any, module: fx.GraphModule) -> Any:
+        try:  # It is copied, since Inductor's first passes change it in place.
+            captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+        except Exception as error:
+            self._listener.cannot_check("the rewrites of a graph", error)
+        else:
+            return self._listener.graph_captured(captured, original)
+        return original()
+
+    def _apply_pattern(self, original: Original, entry: Any, match: Any) -> Any:
+        plain_graph.remember(match)
+        return original()
+
+    def _lower_graph(self, original: Original, graph: Any) -> Any:
+        # The subclass is for the branches of control flow, which have no wrapper of their own.
+        if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
+            setattr(graph, _RECORDING, Recording(graph))
+        return original()
+
+    def _lower_node(self, original: Original, graph: Any, node: fx.Node) -> Any:
+        lowered = original()
+        self._tell(graph, Recording.node_lowered, node, lowered)
+        return lowered
+
+    def _generate_code(self, original: Original, graph: Any) -> Any:
+        self._tell(graph, Recording.scheduling_starts)
+        generated = original()
+        wrapper = generated[0]
+        self._tell(graph, Recording.wrapper_written, wrapper)
+        if hasattr(wrapper, "line_map"):
+            Recording.remove_marks(wrapper)
+        return generated
+
+    def _call_external(self, original: Original, scheduler: Any, node: Any) -> Any:
+        self._tell(V.graph, Recording.external_comes, node)
+        return original()
+
+    def _schedule_node(self, original: Original, node: Any) -> Any:
+        scheduled = original()
+        self._tell(V.graph, Recording.node_scheduled, node)
+        return scheduled
+
+    def _free_buffers(self, original: Original) -> Any:
+        self._tell(V.graph, Recording.freeing_starts)
+        return original()
+
+    def _call_generated(self, original: Original, wrapper: Any, name: str, arguments: Any) -> Any:
+        self._tell(V.graph, Recording.call_starts, name, arguments)
+        written = original()
+        self._tell(V.graph, Recording.call_ends)
+        return written
+
+    def _create_graph(self, original: Original, compiled: Any, function: Any, graph: Any) -> None:
+        original()
+        recording = vars(graph).pop(_RECORDING, None)
+        name = uuid.uuid4().hex
+        plan = self._plans[name] = recording and recording.plan
+        # As bytes, it does not keep a process without this package from loading the graph.
+        setattr(compiled, _PLAN, (name, pickle.dumps(plan) if self._cached else None))
+        self._load(compiled)
+
+    def _restore_graph(self, original: Original, compiled: Any) -> Any:
+        path = original()
+        self._load(compiled)
+        return path
+
+    def _load(self, compiled: Any) -> None:
+        replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
+        if config.cpp_wrapper or config.fx_wrapper or replayed:
+            self._listener.graph_hidden()
+            return
+        name, stored = getattr(compiled, _PLAN, (None, None))
+        plan = self._plans.get(name) or (pickle.loads(stored) if stored else None)
+        modules = reversed(codecache.PyCodeCache.modules)
+        module = next((each for each in modules if each.key == compiled.cache_key), None)
+        if module is None:
+            raise misfit("the module of a compiled graph is not in PyCodeCache.modules")
+        self._listener.graph_loaded(module, plan)
+
+    def _tell(self, graph: Any, event: Callable[..., None], *args: Any) -> None:
+        """An error ends the recording, and so leaves the graph without a plan."""
+        if recording := getattr(graph, "__dict__", {}).get(_RECORDING):
+            try:
+                event(recording, *args)
+            except Exception as error:
+                delattr(graph, _RECORDING)
+                self._listener.cannot_check("the kernels of a graph", error)

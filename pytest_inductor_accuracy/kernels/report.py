@@ -1,0 +1,52 @@
+"""What the kernel check found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.core.failure import Failure
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    """The first thing that went wrong."""
+
+    failure: Failure
+    sentence: str
+    evidence: str
+    # The generated module, which has the kernel's source and its call.
+    source: str
+    # A `Replay`, from a check that was asked to keep it.
+    replay: Any = None
+    # For a wrong result: the kernel's, eager's and the reference's.
+    values: tuple[torch.Tensor, ...] = ()
+
+    @property
+    def kernel(self) -> str | None:
+        """None if a wrong rewrite could not be placed."""
+        return self.failure.kernel
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """The first fields are those of `Result`. A figure is None if nothing was to be checked."""
+
+    finding: KernelFault | None = None
+    resolution: float | None = None
+    coverage: float | None = None
+    # The same share among only the kernels that Inductor generated.
+    generated_coverage: float | None = None
+    # Whether every graph was compared with what Dynamo captured.
+    rewrites_checked: bool = False
+    # Whether something was left out for a reason that might be a fault of the check itself.
+    is_doubtful: bool = False
+    # Whether the kernels are not called from Python, so that only `twins.py` can check them.
+    needs_twin: bool = False
+    is_a_twins: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_nothing(cls, why: str) -> "KernelReport":
+        """For a run whose kernels should have been checked, and were not."""
+        return cls(None, None, 0.0, 0.0, notes=[f"no kernel was checked, since {why}"])

@@ -1,0 +1,240 @@
+"""Checks that Inductor's final graphs compute what the graph that Dynamo captured does.
+
+Both are evaluated in float64, forward and backward, on the inputs of a call at each size. The
+final graphs are reached through the compiled function, so AOTAutograd's own work is part of it.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_inductor_accuracy.compiler.seeding import seed_everything
+from pytest_inductor_accuracy.kernels import arithmetic
+from pytest_inductor_accuracy.kernels.evaluation import Arithmetic
+from pytest_inductor_accuracy.kernels.graph_plan import Operation, Role
+from pytest_inductor_accuracy.kernels.losses import Uncheckable
+from pytest_inductor_accuracy.numerics.directions import direction
+from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
+from pytest_inductor_accuracy.numerics.rule import Deviation, Yardstick, comparable_numbers
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.eager_internals import without_autocast
+from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from pytest_inductor_accuracy.tensors.subclasses import plain_parts, without_nesting
+
+# Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
+# of float32, in which Inductor folds some constants.
+AGREEMENT = 1e-6
+# Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
+_MULTIPLIER = 10.0
+_ROUNDED_SAMPLES = 3
+_FILLS = ("aten.full.default", "aten.scalar_tensor.default")
+
+
+class Slot(NamedTuple):
+    """An output of a graph, an input that it changes, or the gradient of an input."""
+
+    is_output: bool
+    position: int
+    is_gradient: bool = False
+    # Of a plain tensor within a subclass.
+    path: str = ""
+
+    def __str__(self) -> str:
+        name = f"{'output' if self.is_output else 'input'} {self.position}{self.path}"
+        return "the gradient of " * self.is_gradient + name
+
+
+Values = dict[Slot, torch.Tensor]
+# While it is entered, the wrappers evaluate their plans in this arithmetic and run no kernel.
+Substitute = Callable[[Arithmetic], contextlib.AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A graph that Dynamo captured, what it was compiled to, and the arguments of one call."""
+
+    graph: torch.fx.GraphModule
+    compiled: Callable[..., Any]
+    args: Sequence[Any]
+    grad_enabled: bool
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: Slot
+    # Both are shares of the value's RMS.
+    error: float
+    limit: float
+
+
+class Rewrites:
+    """Compares the two forms of one captured graph."""
+
+    def __init__(self, capture: Capture, substitute: Substitute, share_weights: bool) -> None:
+        self._capture = capture
+        self._substitute = substitute
+        self._share_weights = share_weights and not capture.grad_enabled
+
+    def first_difference(self, references: Sequence[torch.Tensor]) -> Difference | None:
+        """`references` are flat outputs that are right in fp64. Raises if it cannot tell."""
+        nodes = self._capture.graph.graph
+        if nodes.find_nodes(op="get_attr") and not nodes.find_nodes(op="output")[0].all_input_nodes:
+            raise Uncheckable(
+                "it only updates tensors that are built into it, as an optimizer does"
+            )
+        final = self.run_final(arithmetic.in_float64)
+        # A graph that is the whole model need not be run in fp64 once more.
+        outputs = [value for name, value in final.items() if name.is_output]
+        if len(outputs) == len(final) and all(_is_among(each, references) for each in outputs):
+            return None
+        captured = self.run_captured()
+        doubts = _doubts(final, captured)
+        del final, captured
+        for sample, is_final in self._noise() if doubts else ():
+            for name, doubt in doubts.items():
+                doubt.add_noise(sample[name], is_final)
+            doubts = {name: doubt for name, doubt in doubts.items() if doubt.remains}
+            if not doubts:
+                return None
+        if doubts and _doubts(self.run_captured(seed=1), self.run_captured()):
+            raise Uncheckable("it draws random numbers")
+        return next((Difference(name, d.error, d.limit) for name, d in doubts.items()), None)
+
+    def run_captured(self, dtype: torch.dtype = torch.float64, seed: int = 0) -> Values:
+        return self._run(self._capture.graph, dtype, seed)
+
+    def run_final(self, precision: Arithmetic) -> Values:
+        with self._substitute(precision):
+            return self._run(self._capture.compiled, torch.float64, 0)
+
+    def _noise(self) -> Iterator[tuple[Values, bool]]:
+        """What Inductor may rightly do: work in float32, and fold constants in their own dtypes.
+
+        With each sample comes whether it is of the final graph.
+        """
+        yield self.run_captured(torch.float32), False
+        for number in range(_ROUNDED_SAMPLES):
+            yield self.run_final(_RoundedConstants(number)), True
+
+    def _run(self, function: Callable[..., Any], dtype: torch.dtype, seed: int) -> Values:
+        copier = Copier(dtype)
+        given = self._capture.args
+        args = [arg if self._is_shared(arg) else _copy(arg, copier) for arg in given]
+        inputs = {
+            Slot(False, index): arg
+            for index, arg in enumerate(args)
+            if isinstance(arg, torch.Tensor) and arg is not given[index]
+        }
+        # A buffer that the graph writes to may come to require a gradient, but has none of its own.
+        leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+        seed_everything(seed)
+        mode = Float64(itertools.repeat(torch.float32), dtype)
+        with (
+            without_autocast(),
+            in_float64(mode),
+            torch.set_grad_enabled(self._capture.grad_enabled),
+        ):
+            outputs = function(*args)
+            values = {
+                Slot(True, index): without_nesting(output)
+                for index, output in enumerate(outputs)
+                if isinstance(output, torch.Tensor)
+            }
+            values |= _gradients(values, leaves)
+        # BatchNorm updates its statistics without a word to autograd, so only the values tell.
+        values |= {
+            Slot(False, index): arg
+            for index, (arg, before) in enumerate(zip(args, given, strict=True))
+            if Slot(False, index) in inputs and _differ(arg, before)
+        }
+        return {
+            slot._replace(path=path): comparable_numbers(part.detach().reshape(-1))
+            for slot, value in values.items()
+            for path, part in plain_parts(without_nesting(value))
+        }
+
+    def _is_shared(self, arg: Any) -> bool:
+        return self._share_weights and isinstance(arg, torch.nn.Parameter)
+
+
+class _Doubt:
+    """How far the two graphs are apart on one value, as a share of its RMS."""
+
+    def __init__(self, final: torch.Tensor, captured: torch.Tensor) -> None:
+        self._final = final
+        self._stick = Yardstick.for_tensor(captured, captured)[0]
+        self.error = self._relative(self._stick.measure(final))
+        self.limit = AGREEMENT
+
+    @property
+    def remains(self) -> bool:
+        return self.error > self.limit
+
+    def add_noise(self, sample: torch.Tensor, is_final: bool) -> None:
+        """A sample of the final graph shares its fault, and so is measured from that graph."""
+        stick = Yardstick(self._final, self._final, self._stick.band) if is_final else self._stick
+        noise = self._relative(stick.measure(sample))
+        self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
+
+    def _relative(self, deviation: Deviation) -> float:
+        return math.inf if deviation.misplaced else deviation.rmse / (self._stick.rms or 1.0)
+
+
+class _RoundedConstants:
+    """Float64, but with every constant moved by up to one rounding step of its own dtype."""
+
+    def __init__(self, number: int) -> None:
+        self._generator = torch.Generator().manual_seed(number)
+
+    def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = arithmetic.in_float64(operation, args, kwargs)
+        is_constant = operation.role is Role.CONSTANT or operation.target in _FILLS
+        if not is_constant or operation.dtype not in ORDINARY_FLOATS or operation.dtype is None:
+            return value
+        value = value.to_dense().double()
+        shape = value.shape if operation.role is Role.CONSTANT else ()
+        steps = 2 * torch.rand(shape, generator=self._generator).to(value.device) - 1
+        moved = value * (1 + torch.finfo(operation.dtype).eps * steps)
+        return torch.where(value.abs() == 1, value, moved)
+
+
+def _doubts(final: Values, captured: Values) -> dict[Slot, _Doubt]:
+    doubts = {}
+    for name in filter(final.__contains__, captured):
+        if final[name].shape == captured[name].shape and not final[name].equal(captured[name]):
+            doubt = _Doubt(final[name].double(), captured[name].double())
+            if doubt.remains:
+                doubts[name] = doubt
+    return doubts
+
+
+def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:
+    alike = (each.to(numbers.device) for each in references if each.shape == numbers.shape)
+    return any(not _Doubt(numbers.double(), each.double()).remains for each in alike)
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pairs = zip(*(plain_parts(without_nesting(each)) for each in (first, second)), strict=True)
+    return not all(bool((one == other).all()) for (_, one), (_, other) in pairs)
+
+
+def _copy(arg: Any, copier: Copier) -> Any:
+    return copier.copy(arg) if isinstance(arg, torch.Tensor) else arg
+
+
+def _gradients(outputs: Values, leaves: Values) -> Values:
+    roots = {name: output for name, output in outputs.items() if output.requires_grad}
+    if not (roots and leaves and torch.is_grad_enabled()):
+        return {}
+    directions = [direction(str(slot), root) for slot, root in roots.items()]
+    gradients = torch.autograd.grad(
+        list(roots.values()), list(leaves.values()), directions, materialize_grads=True
+    )
+    return {
+        slot._replace(is_gradient=True): each for slot, each in zip(leaves, gradients, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""Checks each kernel call of a wrapper while it runs."""

@@ -1,0 +1,306 @@
+"""Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
+
+import dataclasses
+import functools
+import math
+import re
+import statistics
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_inductor_accuracy.core.boundary import called_back
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
+from pytest_inductor_accuracy.kernels.describing import (
+    Replay,
+    describe_place,
+    describe_result,
+    origins_of,
+)
+from pytest_inductor_accuracy.kernels.evaluation import needed_for
+from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Holder, Step
+from pytest_inductor_accuracy.kernels.losses import Losses
+from pytest_inductor_accuracy.kernels.report import KernelFault
+from pytest_inductor_accuracy.kernels.watching import memory
+from pytest_inductor_accuracy.kernels.watching.checksums import checksum
+from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment
+from pytest_inductor_accuracy.kernels.watching.tally import KernelCall, Tally
+from pytest_inductor_accuracy.kernels.wrapper import Scope, source_of
+from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
+from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS, Precision, given_precision
+from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+
+_PRODUCT = re.compile(r"mm\b|_linear|convolution|attention")
+
+
+class Graph:
+    """A loaded wrapper with its plan, and when each of its buffers is needed last."""
+
+    def __init__(self, module: ModuleType, plan: GraphPlan) -> None:
+        self.module = module
+        self.plan = plan
+        self.last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
+        self.last_carried = {
+            h: index for index, step in enumerate(plan.steps) for h in step.carried
+        }
+        checked = {holder.content for step in plan.steps for holder in step.results}
+        self.unchecked = {content for step in plan.steps for content in step.writes} - checked
+
+    def precision(self, args: list[Any]) -> torch.dtype:
+        """The dtype whose limits apply: that of most of its matrix products, or else of its inputs.
+
+        Under autocast most inputs are float32 weights, and only the products show the precision.
+        """
+        if self._product_dtypes:
+            return Precision(statistics.mode(self._product_dtypes)).compute
+        return given_precision(arg for arg in args if isinstance(arg, torch.Tensor)).compute
+
+    @functools.cached_property
+    def _product_dtypes(self) -> list[torch.dtype]:
+        operations = self.plan.operations
+        products = (each for each in operations.values() if _PRODUCT.search(str(each.target)))
+        dtypes = (operations[name].dtype for product in products for name in product.inputs[:1])
+        return [dtype for dtype in dtypes if dtype and dtype in ORDINARY_FLOATS]
+
+    @functools.cached_property
+    def names(self) -> dict[str, Any]:
+        """For a plan's expressions. A wrapper imports only the modules that its own code uses."""
+        return {"math": math, "torch": torch, **vars(self.module)}
+
+
+class Watch:
+    """A `wrapper.Observer`. It holds a buffer only as long as the wrapper itself does.
+
+    Once something is wrong, later kernels are no longer judged. Their buffers are still guarded,
+    so that a stray write does not crash the run.
+    """
+
+    replaces_call = False
+    outputs = None
+
+    def __init__(self, graph: Graph, args: list[Any], tally: Tally, losses: Losses) -> None:
+        self._graph, self._plan, self._tally, self._losses = graph, graph.plan, tally, losses
+        self._precision = graph.precision(args)
+        given = dict(zip(self._plan.inputs, args, strict=False))
+        # By content. A buffer that a kernel reuses in place has lost its variable by then.
+        self._buffers = {name: given[name] for name in given if name in graph.last_read}
+        # For the contents that kernels left: their checksums then, and the steps that left them.
+        self._left: dict[str, tuple[int | None, Step]] = {}
+        self._carried = {
+            h: given[h.content].clone() for h in graph.last_carried if h.content in given
+        }
+        self._known: dict[str, Any] | None = None
+        self._checksums: list[Any] = []
+        self._saved: dict[str, Any] = {}
+        self._steps_unseen = dict(enumerate(self._plan.steps))
+
+    @called_back()
+    def allocated(self, buffer: torch.Tensor) -> torch.Tensor:
+        try:
+            with plain_eager():
+                return memory.guarded(buffer)
+        except RuntimeError as error:  # A card may have no room for the guard zones.
+            self._losses.add("the bounds of some buffers", error)
+            return buffer
+
+    @called_back()
+    def before(self, step: int, scope: Scope) -> None:
+        self._known = None
+        self._carefully(self._take_inputs, self._plan.steps[step], scope)
+
+    @called_back()
+    def after(self, step: int, scope: Scope) -> None:
+        if not self._tally.finding:
+            ran = self._steps_unseen.pop(step)
+            actions = (self._inspect_guards, self._keep_results, self._judge)
+            done = [self._carefully(action, ran, scope) for action in actions]
+            is_checked = all(done) and self._known is not None and ran.is_complete
+            self._tally.count(ran, is_checked or self._tally.finding is not None)
+        self._known, self._saved = None, {}
+        for content in self._plan.steps[step].reads:
+            if self._graph.last_read[content] == step:
+                self._buffers.pop(content, None)
+        for holder in self._plan.steps[step].carried:
+            if self._graph.last_carried[holder] == step:
+                self._carried.pop(holder, None)
+
+    @called_back()
+    def returning(self, outputs: Any, scope: Scope) -> Any:
+        # Some calls may not have been found in the wrapper.
+        for step in () if self._tally.finding else self._steps_unseen.values():
+            self._tally.count(step, checked=False)
+        others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
+        with plain_eager():
+            memory.release([tensor for _, tensor in tensors_in(outputs)], others)
+        return outputs
+
+    def _carefully(self, action: Any, step: Step, scope: Scope) -> bool:
+        """Whether it was done. What cannot be evaluated is no fault of the kernel."""
+        if self._tally.finding:
+            return False
+        try:
+            with plain_eager():
+                action(step, scope)
+        except Exception as error:
+            self._losses.add("some kernel calls", error)
+            return False
+        return True
+
+    def _take_inputs(self, step: Step, scope: Scope) -> None:
+        if step.kernel == self._tally.replayed:
+            sizes = {name: value for name, value in scope.items() if type(value) is int}
+            self._saved = sizes | Copier().copy(self._named_in(step, scope))
+        sums = {c: checksum(self._buffers[c]) for c in step.reads if c in self._buffers}
+        for content in sums.keys() & self._left.keys():
+            then, writer = self._left[content]
+            if sums[content] != then:
+                variable = self._plan.variables[content]
+                summary = f"left {variable}, which was overwritten before {step.kernel} read it"
+                self._report(writer, Failure(FailureKind.OVERWRITTEN_BUFFER, variable), summary)
+                return
+        # The kernel may overwrite what it reads.
+        written = {_memory_of(scope[name]) for name in step.changes if name in scope}
+        known = {holder.value: self._carried[holder] for holder in step.carried}
+        for holder in step.inputs:
+            value = self._value(holder, scope)
+            known[holder.value] = value.clone() if _memory_of(value) in written else value
+        self._checksums = [sums.get(holder.content) for holder in step.inputs]
+        self._checksums += [checksum(self._carried[holder]) for holder in step.carried]
+        self._known = known
+
+    def _inspect_guards(self, step: Step, scope: Scope) -> None:
+        for variable, value in self._named_in(step, scope).items():
+            if where := memory.trespass(value):
+                failure = Failure(FailureKind.STRAY_WRITE, variable)
+                summary = f"writes out of bounds, {where} of {variable}"
+                self._report(step, failure, summary, Replay(step, self._saved))
+                return
+
+    def _judge(self, step: Step, scope: Scope) -> None:
+        if self._known is None or not step.results:
+            return
+        known = self._known
+        known |= {holder.value: self._value(holder, scope) for holder in step.draws}
+        operations = []
+        for operation in map(self._plan.operations.__getitem__, step.operations):
+            if operation.size is None:
+                operations.append(operation)
+            else:
+                known[operation.name] = self._evaluate(operation.size, scope)
+        sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
+        sums = [
+            self._left[c][0] if c in self._left else checksum(self._buffer(c, scope))
+            for c in step.writes
+        ]
+        call = KernelCall(
+            step,
+            operations,
+            known,
+            {holder: self._value(holder, scope) for holder in step.results},
+            (*self._checksums, *sizes, *sums),
+            self._precision,
+        )
+        if wrong := self._tally.judge_call(call):
+            self._report_result(step, *wrong)
+
+    def _keep_results(self, step: Step, scope: Scope) -> None:
+        for content in self._graph.last_read.keys() & set(step.writes):
+            buffer = self._buffers[content] = self._buffer(content, scope)
+            if isinstance(buffer, torch.Tensor) and step.results:
+                self._left[content] = checksum(buffer), step
+        for holder in self._graph.last_carried:
+            if holder.content in step.writes:
+                self._carried[holder] = self._value(holder, scope).clone()
+
+    def _report_result(self, step: Step, holder: Holder, assessment: BufferAssessment) -> None:
+        variable = self._plan.variables[holder.content]
+        kind, summary, evidence = describe_result(assessment, variable)
+        if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
+            evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
+        needed = needed_for(
+            [self._plan.operations[name] for name in step.operations], [holder.value]
+        )
+        operations = [operation.name for operation in needed] or [holder.value]
+        replay = Replay(step, self._saved, _expression(holder, variable), assessment)
+        self._report(step, Failure(kind, variable), summary, replay, evidence, operations)
+
+    def _report(
+        self,
+        step: Step,
+        failure: Failure,
+        summary: str,
+        replay: Replay | None = None,
+        evidence: str = "",
+        operations: Collection[str] = (),
+    ) -> None:
+        """`operations` are those behind a wrong result."""
+        tally = self._tally
+        origins = origins_of(self._plan, operations or step.operations)
+        operators = {origin.operator for origin in origins}
+        operator = operators.pop() or None if operations and len(operators) == 1 else None
+        when = ", in the backward pass" * self._plan.backward
+        if tally.step:
+            when += f"{' of' if when else ', on'} {tally.step_name} {tally.step}"
+        tally.finding = KernelFault(
+            dataclasses.replace(
+                failure,
+                step=tally.step,
+                kernel=step.kernel,
+                operator=operator,
+                kernel_fault=failure.kind,
+            ),
+            f"kernel {step.kernel} {summary}{when}",
+            f"{evidence}\n{describe_place(step, origins)}".strip(),
+            source_of(self._graph.module),
+            replay if self._saved else None,
+            replay.assessment.values if replay and replay.assessment else (),
+        )
+
+    def _value(self, holder: Holder, scope: Scope) -> torch.Tensor:
+        buffer = self._buffer(holder.content, scope)
+        if holder.layout is None:
+            return buffer
+        value: torch.Tensor = self._evaluate(
+            _expression(holder, "_held"), {**scope, "_held": buffer}
+        )
+        return value
+
+    def _buffer(self, content: str, scope: Scope) -> torch.Tensor:
+        if content in self._buffers:
+            return self._buffers[content]  # type: ignore[no-any-return]
+        return self._evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
+
+    def _evaluate(self, expression: str, scope: Scope) -> Any:
+        return eval(_compiled(expression), self._graph.names, scope)
+
+    def _named_in(self, step: Step, scope: Scope) -> dict[str, Any]:
+        """The variables in the step's statements, with any constants that the module holds."""
+        module = vars(self._graph.module)
+        words = _words(step.statements)
+        constants = {w: module[w] for w in words if isinstance(module.get(w), torch.Tensor)}
+        return constants | {word: scope[word] for word in words if word in scope}
+
+
+def _expression(holder: Holder, variable: str) -> str:
+    """Python for the value. It uses none of the wrapper's helpers, which vary with the graph."""
+    if holder.layout is not None:
+        variable = f"{variable}.as_strided({holder.layout} + {variable}.storage_offset())"
+    return f"{variable} / ({holder.divisor})" if holder.divisor else variable
+
+
+def _memory_of(value: Any) -> int:
+    plain = isinstance(value, torch.Tensor) and has_plain_storage(value)
+    return value.untyped_storage().data_ptr() if plain else id(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(expression: str) -> Any:
+    return compile(expression, "<plan>", "eval")
+
+
+def _words(statements: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(statements))))

@@ -1,0 +1,147 @@
+"""Makes a generated Python wrapper report its allocations and its kernel calls.
+
+Only calls to an observer are added to the wrapper's function. Its own statements stay, with their
+line numbers, and it calls the very same kernels.
+"""
+
+import ast
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+
+from pytest_inductor_accuracy.kernels.graph_plan import Step
+
+# The wrapper's local variables.
+Scope = dict[str, Any]
+
+# These allocate memory of a special kind, which an ordinary buffer cannot stand in for.
+_SPECIAL_ALLOCATOR = re.compile("p2p|pinned")
+_KERNEL_DEFINITION = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
+_CALL = re.compile(r"^ +((?:\w+ = )?(\w+)(?:\.run)?\(.*)", re.MULTILINE)
+_PROLOGUE = """\
+_observer = _start_observer(args)
+if _observer.replaces_call:
+    return _observer.outputs
+"""
+
+
+class Observer(Protocol):
+    """Follows one call of a wrapper. A step goes by its index in the plan."""
+
+    # If so, no kernel runs, and the wrapper returns `outputs`.
+    replaces_call: bool
+    outputs: Any
+
+    def allocated(self, buffer: torch.Tensor) -> torch.Tensor: ...
+
+    def before(self, step: int, scope: Scope) -> None: ...
+
+    def after(self, step: int, scope: Scope) -> None: ...
+
+    def returning(self, outputs: Any, scope: Scope) -> Any: ...
+
+
+def source_of(module: ModuleType) -> str:
+    return Path(str(module.__file__)).read_text(encoding="utf-8")
+
+
+def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
+    """The calls of generated kernels besides the `known` statements, as in a branch of `cond`.
+
+    Nothing watches these steps, so they count against the coverage whenever the wrapper runs.
+    """
+    kernels = set(_KERNEL_DEFINITION.findall(source))
+    calls = _CALL.findall(source)
+    return [Step(name, True) for line, name in calls if name in kernels and line not in known]
+
+
+@contextlib.contextmanager
+def observed(
+    module: ModuleType, steps: Sequence[Step], start: Callable[[list[Any]], Observer]
+) -> Iterator[None]:
+    """`start` gets the wrapper's arguments on each call."""
+    source = source_of(module)
+    tree = ast.parse(source)
+    definition = next(
+        node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call"
+    )
+    _add_reports(definition, source.split("\n"), steps)
+    definition.body[:0] = _statements(_PROLOGUE, definition.body[0])
+    compiled = compile(ast.Module([definition], []), str(module.__file__), "exec")
+    function = getattr(module, "Runner", module).call
+    original = function.__code__
+    # Inductor holds the function in several places by now, so it is the code that is exchanged.
+    function.__code__ = next(each for each in compiled.co_consts if isinstance(each, CodeType))
+    try:
+        with mock.patch.object(module, "_start_observer", start, create=True):
+            yield
+    finally:
+        function.__code__ = original
+
+
+def _add_reports(definition: ast.FunctionDef, lines: Sequence[str], steps: Sequence[Step]) -> None:
+    waiting = defaultdict(list)
+    for index, step in enumerate(steps):
+        if step.statements:
+            waiting[step.statements[0]].append(index)
+
+    def rewrite(body: list[ast.stmt]) -> list[ast.stmt]:
+        rewritten: list[ast.stmt] = []
+        by_line = defaultdict(list)
+        for statement in body:
+            by_line[statement.lineno].append(statement)
+        groups, texts = list(by_line.values()), [lines[number - 1].strip() for number in by_line]
+        endings = {}
+        for position, group in enumerate(groups):
+            for index in waiting.get(texts[position], ()):
+                end = position + len(steps[index].statements)
+                if tuple(texts[position:end]) == steps[index].statements:
+                    waiting[texts[position]].remove(index)
+                    rewritten += _statements(f"_observer.before({index}, locals())", group[0])
+                    endings[end - 1] = f"_observer.after({index}, locals())"
+                    break
+            for statement in group:
+                if isinstance(statement, ast.With):  # Such as the choice of a GPU.
+                    statement.body = rewrite(statement.body)
+                rewritten.append(_reporting(statement))
+            rewritten += _statements(endings.get(position, ""), group[-1])
+        return rewritten
+
+    definition.body = rewrite(definition.body)
+
+
+def _reporting(statement: ast.stmt) -> ast.stmt:
+    value = getattr(statement, "value", None)
+    if isinstance(statement, ast.Return):
+        report = "_observer.returning(..., locals())"
+    elif isinstance(statement, ast.Assign) and _allocates(statement.value):
+        report = "_observer.allocated(...)"
+    else:
+        return statement
+    call: Any = _statements(report, statement)[0]
+    call.value.args[0] = value
+    statement.value = call.value
+    return statement
+
+
+def _allocates(value: ast.expr) -> bool:
+    """Whatever its name, an allocator is the one kind of function that takes sizes and strides."""
+    match value:
+        case ast.Call(func=ast.Name(id=name), args=[ast.Tuple(), ast.Tuple(), *_]):
+            return not _SPECIAL_ALLOCATOR.search(name)
+    return False
+
+
+def _statements(code: str, place: ast.stmt) -> list[ast.stmt]:
+    statements = ast.parse(code).body
+    for statement in statements:
+        for node in ast.walk(statement):
+            ast.copy_location(node, place)
+    return statements

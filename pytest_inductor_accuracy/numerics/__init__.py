@@ -1,0 +1,1 @@
+"""The rule for one tensor, the sources of noise, and arithmetic in fp64."""

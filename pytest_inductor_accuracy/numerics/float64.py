@@ -1,0 +1,156 @@
+"""Runs a model in float64 operator by operator, with the random numbers that eager drew."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_inductor_accuracy.numerics.randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
+from pytest_inductor_accuracy.tensors.eager_internals import (
+    TorchDispatchMode,
+    schema,
+    tree_map_only,
+)
+from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
+
+aten = torch.ops.aten
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+# How far float32 arithmetic may be off ahead of a cast, as a share of the value and of the RMS.
+_NUDGE = 8 * torch.finfo(torch.float32).eps
+_NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
+_CONVOLUTIONS = (
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+)
+
+
+class Float64(TorchDispatchMode):
+    """Runs every operator in float64, whatever dtype the weights have or the model asks for.
+
+    With float32 as `dtype`, it runs them all in that instead.
+
+    With `keeps_casts`, a cast to a dtype below float32 still rounds. `nudge`, 1 or -1, then moves
+    the value a little before that, to where a correct float32 run might have had it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        random_dtypes: Iterable[torch.dtype],
+        dtype: torch.dtype = torch.float64,
+        keeps_casts: bool = False,
+        nudge: int = 0,
+    ) -> None:
+        super().__init__()
+        self.keeps_casts, self._nudge = keeps_casts, nudge
+        self.met_a_cast = False
+        self.dtype = dtype
+        self._wider = {**dict.fromkeys(_NARROW, dtype), torch.complex64: dtype.to_complex()}
+        self._random_dtypes = iter(random_dtypes)
+        self.narrow_operators: set[str] = set()
+
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        narrow = tensor.dtype in self._wider and not tensor.is_mkldnn
+        return tensor.to(self._wider[tensor.dtype]) if narrow else tensor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "overloadpacket"):
+            raise NotImplementedError(f"the body of {func.__name__} cannot be forced to float64")
+        kwargs = dict(kwargs or {})
+        if any(isinstance(arg, torch.Tensor) and _is_quantized_wrapper(arg) for arg in args):
+            return NotImplemented  # It turns the call into plain operators, which come back here.
+        if func is aten.view.dtype and args[0].dtype in self._wider.values():
+            raise NotImplementedError("the model reinterprets the bits of a float")
+        if func.is_view:
+            return func(*args, **kwargs)
+        if _is_narrowing_cast(func, args, kwargs):
+            self.met_a_cast = True
+            if self.keeps_casts:
+                return self.widen(func(self._nudged(args[0]), **kwargs))
+        if func.overloadpacket in DRAWN_IN_EAGERS_DTYPE:
+            dtype = next(self._random_dtypes, None)
+            if dtype in _NARROW:
+                return self._draw_as_eager_did(func, args, kwargs, dtype)
+        if kwargs.get("dtype") in self._wider:
+            kwargs["dtype"] = self._wider[kwargs["dtype"]]
+        if func is aten.embedding.default:  # Spares a float64 copy of the whole table.
+            return self.widen(func(*args, **kwargs))
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
+        try:
+            result = func(*wide_args, **wide_kwargs)
+        except RuntimeError as error:
+            if schema(func).is_mutable or not _NO_FP64_KERNEL.search(str(error)):
+                raise
+            self.narrow_operators.add(func.overloadpacket.__name__)
+            args, kwargs = tree_map_only(torch.Tensor, _to_float32, (args, kwargs))
+            return tree_map_only(torch.Tensor, self.widen, func(*args, **kwargs))
+        if args and result is wide_args[0] and result is not args[0]:
+            return args[0].copy_(result)  # An in-place operator, on a tensor that stayed narrow.
+        return result
+
+    def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._nudge:
+            return tensor
+        size = tensor.abs().nan_to_num(0.0, 0.0)
+        moved = tensor + self._nudge * _NUDGE * (size + size.square().mean().sqrt())
+        return torch.where(tensor.float() == tensor, tensor, moved)  # Exact values are inputs.
+
+    def _draw_as_eager_did(
+        self, func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
+    ) -> Any:
+        narrow = tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, args
+        )
+        if func.overloadpacket in RANDOM_FILLS:
+            return args[0].copy_(func(*narrow, **kwargs))
+        if func.overloadpacket is aten.native_dropout:
+            _, mask = func(*narrow, **kwargs)
+            kept = 1 if args[2] is False else 1 - args[1]
+            return self.widen(args[0]) * mask / (kept or 1), mask
+        if any(argument.name == "dtype" for argument in schema(func).arguments):
+            kwargs["dtype"] = dtype
+        return self.widen(func(*narrow, **kwargs))
+
+
+class WideConvolutions(TorchFunctionMode):
+    """Widens a convolution's arguments early: torch rejects mixed dtypes before it dispatches."""
+
+    def __init__(self, mode: Float64) -> None:
+        super().__init__()
+        self.widen = mode.widen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CONVOLUTIONS:
+            args, kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def in_float64(mode: Float64) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(mode.dtype)
+    try:
+        with mode, WideConvolutions(mode):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _is_narrowing_cast(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    dtype = kwargs.get("dtype")
+    if func is not aten._to_copy.default or dtype is None or not dtype.is_floating_point:
+        return False
+    return bool(dtype.itemsize < torch.float32.itemsize and args[0].dtype == torch.float64)
+
+
+def _is_quantized_wrapper(tensor: torch.Tensor) -> bool:
+    """One that could not be widened as a whole."""
+    return tensor.dtype in _NARROW and is_wrapper(tensor)
+
+
+def _to_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor

@@ -1,0 +1,76 @@
+"""plan.json: what a run set out to check, so that a lost cell or shard is noticed."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.files import write_json
+from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Moment
+
+PLAN = "plan.json"
+MOST_SHARDS = 10_000
+
+
+@dataclass(frozen=True)
+class RunPlan(PlainData):
+    """The ids of the cells that a run means to check, and which shard of its job the run is.
+
+    `AccuracySession` makes it, and `ResultsFolder` writes it before any cell runs, merged with the
+    earlier plan under `--resume`. When saved results are read, `find_lost` compares the plans with
+    the records, to find the cells and shards that have no result.
+    """
+
+    cells: list[str]
+    shard: int = 1
+    shards: Annotated[int, msgspec.Meta(ge=1, le=MOST_SHARDS)] = 1
+    # A hash of the options that select cells. It tells which shards belong to the same job.
+    selection: str = ""
+    # Further shards of that job, which --resume ran into the same folder.
+    other_shards: list[int] = field(default_factory=list)
+    # It dates a run that was lost before its first result.
+    started: Moment | None = None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / PLAN, {"format_version": FORMAT_VERSION, **self.to_dict()})
+
+    def continued_by(self, later: "RunPlan") -> "RunPlan":
+        """Merge in a resumed run's plan. Cells that it no longer selects still need a result."""
+        same_job = (self.selection, self.shards) == (later.selection, later.shards)
+        shards = {*self.other_shards, *([later.shard] if same_job else [])}
+        return dataclasses.replace(
+            self,
+            cells=list(dict.fromkeys([*self.cells, *later.cells])),
+            other_shards=sorted(shards - {self.shard}),
+        )
+
+
+def read_plan(folder: Path) -> RunPlan | None:
+    try:
+        return RunPlan.from_dict(json.loads((folder / PLAN).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{folder / PLAN}: not a plan that can be read: {error}") from None
+
+
+def find_lost(plans: Iterable[RunPlan], finished: Collection[str]) -> list[str]:
+    jobs: dict[tuple[str, int], set[int]] = defaultdict(set)
+    planned: set[str] = set()
+    for plan in plans:
+        jobs[plan.selection, plan.shards].update([plan.shard, *plan.other_shards])
+        planned.update(plan.cells)
+    shards = [
+        f"all of shard {shard}/{count}"
+        for (_, count), present in sorted(jobs.items())
+        for shard in range(1, count + 1)
+        if shard not in present
+    ]
+    return [*shards, *sorted(cell for cell in planned if cell not in finished)]

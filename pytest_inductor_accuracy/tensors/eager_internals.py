@@ -1,0 +1,62 @@
+"""The private names of eager torch that this package uses. Those of the compiler are elsewhere."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_map_only"]
+
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """For our own work in the midst of the model's: no autocast, gradients or dispatch modes."""
+    with _disable_current_modes(), without_autocast(), torch.no_grad():
+        yield
+
+
+def set_lazy_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
+    """Set the flags with which torch puts off a conjugation or a negation. No memory changes."""
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+    return tensor
+
+
+def in_transform() -> bool:
+    """Whether vmap, grad or the like is under way. Its tensors are valid only until it ends."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `model.to` does it, which can exchange a tensor subclass and which FSDP takes note of."""
+    model._apply(new)
+
+
+def vendors_device() -> str:
+    """The name under which a PrivateUse1 backend is registered, or would be."""
+    return torch._C._get_privateuse1_backend_name()
+
+
+def backend_flags_unfrozen() -> contextlib.AbstractContextManager[None]:
+    """Importing torch's own test utilities forbids plain assignment to torch.backends' flags."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
+def compile_contexts(model: torch.nn.Module) -> list[Any]:
+    """The objects that hold the arguments of torch.compile. A copy of the model must share them."""
+    return [vars(part)["dynamo_ctx"] for part in model.modules() if "dynamo_ctx" in vars(part)]
+
+
+def keep_compiled_call(module: torch.nn.Module, copied: torch.nn.Module) -> None:
+    """deepcopy drops what `module.compile()` made. It still has to be pointed at the copy."""
+    if compiled := vars(module).get("_compiled_call_impl"):
+        vars(copied)["_compiled_call_impl"] = compiled
