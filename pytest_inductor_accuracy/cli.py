@@ -151,14 +151,18 @@ def _parser() -> argparse.ArgumentParser:
         "--baseline", type=Path, metavar="DIR", help="earlier results, or upstream's result CSVs"
     )
     report.add_argument(
-        "--output", type=Path, metavar="DIR", help="default: the one DIR, or with several, here"
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="write the reports there, and the results as upstream's CSVs too. Without it, the "
+        "reports go into the one DIR given, or with several into the current folder",
     )
     update.add_argument(
         "--expected-dir",
         action="append",
         type=Path,
         metavar="DIR",
-        help="may be repeated, and the last is written (default: expected)",
+        help="expected statuses; if repeated, the last folder is written (default: expected)",
     )
     history = commands.add_parser(
         "history", help="over many runs: when each failure began, and which cells are flaky"
@@ -168,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=Path,
         metavar="DIR",
-        help="each a run's results or its folder of shards; or one folder that holds the runs",
+        help="for each run, its results or its folder of shards; or one folder that holds the runs",
     )
     history.add_argument(
         "--output", type=Path, metavar="PATH", help="also write a page: a .html file, or a folder"
@@ -179,9 +183,9 @@ def _parser() -> argparse.ArgumentParser:
     bisect.add_argument(
         "--any-failure",
         action="store_true",
-        help="also take a failure of eager, or a changed count, for bad; it goes before CELL_ID",
+        help="also treat a failure in eager, or a changed count, as bad; give it before CELL_ID",
     )
-    bisect.add_argument("cell", metavar="CELL_ID")
+    bisect.add_argument("cell", metavar="CELL_ID", help="the id of the test to run")
     bisect.add_argument("pytest_options", nargs=argparse.REMAINDER, help="passed on to pytest")
     report.set_defaults(command=_report)
     history.set_defaults(command=_history)

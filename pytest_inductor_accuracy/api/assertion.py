@@ -18,12 +18,12 @@ _ONE_AT_A_TIME = threading.RLock()
 
 @dataclass(frozen=True)
 class Passed:
-    """What a check that passed could have seen.
+    """How sensitive the check was, for a model that passed.
 
     Attributes:
         resolution: The relative error at which the least sensitive output would have failed. None
             if no floating-point output or gradient was compared.
-        notes: What is worth knowing, but is no failure.
+        notes: Observations that are no failure, such as a changed stride.
         kernel_coverage: The share of kernel calls that were checked. None without the kernel check,
             or if Inductor called no kernel.
         kernel_resolution: The relative error at which 95% of the checked buffers would have failed.
@@ -53,10 +53,12 @@ def assert_compiles_accurately(
     explore: bool = False,
     kernel_check: bool = True,
 ) -> Passed:
-    """Compile a copy of the model, and hold it to an eager run in float64.
+    """Compile a copy of the model, and compare it with an eager run in float64.
 
     The model, the inputs, the random state and torch's settings are left as they were. Since those
-    are shared by the whole process, calls from several threads take turns.
+    are shared by the whole process, calls from several threads take turns. Dynamo is reset, so
+    functions that you compiled earlier compile again. Inside `torch.autocast`, the model runs
+    under that autocast. A pass in which little was checked gives a warning.
 
     Args:
         model, inputs, more_inputs, loss, compile, program: As for `Workload`.
@@ -64,17 +66,18 @@ def assert_compiles_accurately(
         dtype: "as_given", or "float32", "bfloat16", "float16", "amp_bf16" or "amp_fp16".
         shape: "static" or "dynamic".
         wrapper: "default", "cpp" or "aoti".
-        device: Where to run. By default nothing is moved.
-        backend: A backend for torch.compile, which takes the place of Inductor.
+        device: Where the model's copy and the inputs move. By default they stay where they are.
+        backend: A backend for torch.compile: its name, "module:function", or the function.
         multiplier: How many times eager's error the compiled model may have.
         explore: Whether to also try other sizes, layouts, values and orders of calls.
         kernel_check: Whether to also check each kernel, and the rewrites before them.
 
     Raises:
-        AssertionError: With the evidence. In a debugger, the locals `compiled`, `eager` and
-            `reference` hold the first wrong value.
-        RuntimeError: If the machine or the check itself failed, or the check does not fit this
-            torch, so that there is no verdict.
+        AssertionError: For any failing status, with the evidence. In a debugger, the locals
+            `compiled`, `eager` and `reference` hold the first wrong value.
+        RuntimeError: If the machine or the check itself failed, or the check is incompatible with
+            this torch, so that there is no verdict.
+        TypeError, ValueError: If an argument is wrong.
     """
     __tracebackhide__ = True
     workload = Workload(model, inputs, more_inputs, loss, compile, program)

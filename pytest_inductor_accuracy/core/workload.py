@@ -27,10 +27,11 @@ class Workload:
     """A model and the calls to make to it.
 
     Attributes:
-        model: A `torch.nn.Module`, or a function.
+        model: A `torch.nn.Module`, or any other callable.
         inputs: A tuple of arguments, or a dict of keyword arguments.
         more_inputs: The inputs of later calls to the same compiled model.
-        loss: Maps the outputs to the scalar that training differentiates.
+        loss: Maps the outputs to the scalar that training differentiates. By default, a fixed
+            random projection of all outputs. It does not go with `program`.
         compile: Gets the compiled run's own copy of the model. Returns what to call, or None if it
             has compiled the model in place.
         program: A generator `program(model, *inputs)` that stands in for each call. All that it
@@ -120,12 +121,15 @@ def accuracy_model(
     multiplier: float | None = None,
     reason: str = "",
 ) -> Any:
-    """Collect a function that returns a `Workload` as one test for each cell.
+    """Collect a function that returns a `Workload` as one test for each configuration.
 
     Like a test function, it may be parametrized, take fixtures, and stand in a test class.
 
-    The axis keywords apply where the command line leaves that axis open. `multiplier` is how
-    many times eager's error the compiled model may have, and `reason` says why it needs that.
+    Args:
+        mode, dtype, shape, wrapper, device: A value of the pytest option of that name, a list of
+            them, or "all". The option overrides the keyword if it is on the command line.
+        multiplier: How many times eager's error the compiled model may have.
+        reason: Why it needs that multiplier. It is shown with each result.
     """
     __tracebackhide__ = True
     given = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper, "device": device}

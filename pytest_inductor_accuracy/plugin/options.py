@@ -34,47 +34,61 @@ class Option:
         group.addoption(flag, dest=self.key, default=None, help=help, **kind)
 
 
-_OTHER_DEVICES = "; or any other type that torch knows, such as mps"
+_AXIS_REMARKS = {
+    "dtype": "; fp32, bf16 and fp16 work too. as_given casts nothing, is for your own models, "
+    "and is not part of all",
+    "wrapper": "; these are Inductor's Python wrapper, its C++ wrapper and AOTInductor",
+    "device": "; or any other type that torch knows, such as mps, which is not part of all",
+}
 
 OPTIONS = (
-    Option("suite", "LIST", f"{', '.join(SUITES)} (default: all)"),
+    Option("suite", "LIST", f"{', '.join(SUITES)} (default: all); timm_models means timm"),
     Option("model", "LIST", "exact names; with --suite, any timm name or transformers class"),
     *(
         Option(
             axis,
             "LIST",
-            f"{', '.join(values)} or all{_OTHER_DEVICES * (axis == 'device')} "
+            f"{', '.join(values)} or all{_AXIS_REMARKS.get(axis, '')} "
             f"(default: {','.join(AXIS_DEFAULTS[axis])})",
         )
         for axis, values in AXIS_CHOICES.items()
     ),
     Option("freezing", None, "let Inductor treat the weights as constants"),
-    Option("max-autotune", None, "let Inductor try kernel templates and keep the fastest"),
+    Option("max-autotune", None, 'compile as with mode="max-autotune-no-cudagraphs"'),
     Option("cudagraphs", None, "run under CUDA graphs"),
-    Option("channels-last", None, "lay images and their weights out channels last"),
+    Option("channels-last", None, "make 4-D and 5-D inputs and weights channels last"),
     Option("pretrained", None, "load real weights, from the hub or a folder"),
-    Option("threads", "N", "single, multiple or a number (default: multiple)"),
-    Option("batch-size", "N", "the batch of a built-in model"),
+    Option("threads", "N", "single, a number, or multiple (default): one per core, at least 2"),
+    Option("batch-size", "N", "the batch size of a built-in model's first call"),
     Option("backend", "NAME", "a registered backend, or module:function (default: inductor)"),
     Option("scale", "SCALE", "full, or small for few blocks and small inputs (default: full)"),
     Option("protocol", "NAME", "strict, or upstream for benchmarks/dynamo's (default: strict)"),
-    Option("fullgraph", None, "let a graph break fail the cell"),
+    Option("fullgraph", None, "make any graph break a fail_to_run"),
     Option("export", None, "check torch.export alone, with no compiler behind it"),
     Option("kv-cache", None, "let built-in language models decode from a static cache"),
     Option("optimizer", "NAME", "sgd or adamw: built-in models take three compiled steps"),
     Option("explore", None, "also try other sizes, layouts, values and orders of calls"),
     Option("bitwise", "LIST", "also demand equal bits: rerun, warm, batch, eager or all"),
-    Option("inductor-config", "KEY=VALUE", "a setting of torch._inductor.config; may be repeated"),
-    Option("torch-config", "PATH.KEY=VALUE", "a setting of any config module of torch; likewise"),
+    Option(
+        "inductor-config",
+        "KEY=VALUE",
+        "set torch._inductor.config.KEY to a Python literal or to text; may be repeated",
+    ),
+    Option(
+        "torch-config",
+        "PATH.KEY=VALUE",
+        "set a key of any config module of torch, as in `_dynamo.config.compiled_autograd=True`, "
+        "while the model is built and in every run, backward passes too; may be repeated",
+    ),
     Option("seed", "N", "the seed of weights and inputs (default: 1337)"),
-    Option("expected-dir", "DIR", "expected statuses; may be repeated, and later folders win"),
-    Option("update-expected", None, "record what this run observes in the last such folder"),
-    Option("graph-breaks", "HOW", "strict, warn or ignore a changed count (default: strict)"),
+    Option("expected-dir", "DIR", "a folder of expected statuses; if repeated, later ones win"),
+    Option("update-expected", None, "record this run's statuses in the last expected folder"),
+    Option("graph-breaks", "HOW", "when a row's counts change: strict (default), warn or ignore"),
     Option("results-dir", "DIR", "where results go (default: a new one in accuracy-results/)"),
-    Option("resume", None, "keep the results that are there, and run the remaining cells"),
-    Option("cell-timeout", "SECONDS", "the time limit of one cell (default: 3600)"),
+    Option("resume", None, "continue the newest results, or those in --results-dir"),
+    Option("cell-timeout", "SECONDS", "the time limit of one test, from its start (default: 3600)"),
     Option("cold", None, "start with empty caches"),
-    Option("stock-build", None, "let Inductor build each kernel by itself, which is slower"),
+    Option("stock-build", None, "use Inductor's own, slower C++ build: one kernel at a time"),
     Option("no-kernel-check", None, "compare only end to end, not each kernel and rewrite"),
     Option("shard", "I/N", "run the I-th of N parts of equal cost, counted from 1"),
     Option("baseline", "DIR", "earlier results, or upstream's result CSVs, to compare with"),
