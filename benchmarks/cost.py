@@ -4,7 +4,7 @@ python -m benchmarks.cost --preset quick --harness ~/pytorch/benchmarks/dynamo
 python -m benchmarks.cost --preset small --earlier ~/another-checkout-of-this-project
 python -m benchmarks.cost --model BertForMaskedLM --dtype float32 --only baseline upstream
 
-It needs Linux, and a machine that is otherwise idle. docs/cost.md says how to set the harness up.
+It needs Linux, and an otherwise idle machine. docs/reference/cost.md says how to set up DIR.
 """
 
 import argparse

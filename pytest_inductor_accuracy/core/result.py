@@ -65,7 +65,7 @@ class Status(str, enum.Enum):
 
 @dataclass
 class Diagnosis(PlainData):
-    """What `--diagnose` found in its time. docs/triage.md describes each field."""
+    """What `--diagnose` found in its time. docs/reference/results.md describes each field."""
 
     stage: str | None = None
     layer: str | None = None
@@ -92,7 +92,7 @@ class GraphBreak(PlainData):
 
 @dataclass
 class Result(PlainData):
-    """What one run of a cell found. docs/running.md describes each field.
+    """What one run of a cell found. docs/reference/results.md describes each field.
 
     The check makes it in the child. `Machine` adds the time, the memory and the sources, or makes
     the whole result if the child died. `Runner` adds the reruns and the diagnosis.

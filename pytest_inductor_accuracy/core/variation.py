@@ -69,7 +69,7 @@ class Variation(PlainData):
 
 @dataclass
 class Exploration(PlainData):
-    """What became of each variation. docs/explore.md describes the fields."""
+    """What became of each variation. docs/reference/results.md describes the fields."""
 
     tried: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""`--explore`: further calls, derived from the given ones. docs/explore.md gives the method."""
+"""`--explore`: further calls, derived from the given ones. See docs/explanation/exploring.md."""

@@ -1,4 +1,4 @@
-"""Builds Inductor's C++ in less time than its stock build takes. docs/cost.md describes how."""
+"""Builds Inductor's C++ faster than its stock build does. See docs/explanation/fast-build.md."""
 
 from collections.abc import Callable
 
