@@ -1,6 +1,9 @@
 """What would break without a sound if a file were moved, or a suite were added by halves."""
 
+import ast
+import re
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -67,3 +70,28 @@ def test_each_shipped_row_says_where_it_was_recorded():
     for file in files:
         table = Sheet(Place(file)).table
         assert {table.get(row, "name") for row in table.rows} == read_platforms(file).keys(), file
+
+
+def sources():
+    for file in PACKAGE_FOLDER.rglob("*.py"):
+        yield file.relative_to(PACKAGE_FOLDER), ast.parse(file.read_text(encoding="utf-8"))
+
+
+def test_no_two_modules_or_classes_have_the_same_name():
+    names = Counter(path.name for path, _ in sources() if path.name != "__init__.py")
+    for _, tree in sources():
+        names.update(node.name for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_torchs_private_names_stay_in_their_home():
+    private = re.compile(r"(from |import )?torch(\.\w+)*\._[a-zA-Z]")
+    users = {
+        "compiler" if path.parts[0] == "compiler" else path.as_posix()
+        for path, tree in sources()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
+        and private.match(ast.unparse(node))
+    }
+    # A diagnosis's script runs without this package, and so cannot go through compiler/.
+    assert users == {"compiler", "tensors/eager_internals.py", "diagnosis/script_body.py"}

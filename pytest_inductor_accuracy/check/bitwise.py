@@ -109,7 +109,7 @@ class _BitwiseRuns:
                     self.notes.append("eager's bits also depend on the size of the batch")
                 return mismatch
         if not compared:
-            self._note_no_effect("eager gives no output by rows at two sizes of the batch")
+            self._note_no_effect("no output has a row for each sample at two batch sizes")
         return None
 
     def _run(self, subject: Subject, key: str | None = None, by_row: bool = False) -> Observation:

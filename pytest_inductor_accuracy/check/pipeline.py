@@ -9,15 +9,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from pytest_inductor_accuracy.check.bitwise import compare_bits
 from pytest_inductor_accuracy.check.capture import what_was_compiled
 from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.verdict import with_comparison
 from pytest_inductor_accuracy.check.explore.outcome import explore, name_added_calls
 from pytest_inductor_accuracy.check.explore.trials import NoteVariation
@@ -30,20 +29,19 @@ from pytest_inductor_accuracy.check.phases import (
     phase,
 )
 from pytest_inductor_accuracy.check.runs.call_planning import batch_size
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
 from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
 from pytest_inductor_accuracy.check.sufficiency import unchecked_if_too_little
 from pytest_inductor_accuracy.check.twins import with_twins_report
-from pytest_inductor_accuracy.check.upstream import prepare_upstream
+from pytest_inductor_accuracy.check.upstream import UpstreamCheck, prepare_upstream
 from pytest_inductor_accuracy.compiler import compiler_state, internals
 from pytest_inductor_accuracy.compiler.draws import draws_by_position
 from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
 from pytest_inductor_accuracy.compiler.seeding import borrowed_generators
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.notes import CautionKind, Note, is_caution
+from pytest_inductor_accuracy.core.notes import CautionKind, is_caution
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.tensors.calls import as_module
@@ -51,35 +49,11 @@ from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from pytest_inductor_accuracy.tensors.devices import open_device
 
+# A protocol that has made every run but the compiled one. Call its `run_compiled` inside
+# `compiler().active()`, and give what that returns to `compare`. This may be repeated.
+PreparedCheck = StrictCheck | UpstreamCheck
+
 _ONLY_FOR_A_PASS = (CautionKind.WEAK, CautionKind.UNPROVEN)
-
-
-class PreparedCheck(Protocol):
-    """A protocol, strict or upstream, that has made every run but the compiled one.
-
-    Call `run_compiled` inside `compiler().active()`, and give what it returns to `compare`. That
-    may be repeated, as a diagnosis does with other compilers.
-    """
-
-    @property
-    def subject(self) -> Subject:
-        """With the calls that were planned."""
-
-    @property
-    def shared(self) -> SharedRuns: ...
-
-    @property
-    def reference(self) -> str:
-        """What served as the reference, normally "fp64"."""
-
-    @property
-    def notes(self) -> Sequence[Note]: ...
-
-    def compiler(self) -> Compiler: ...
-
-    def run_compiled(self, compiler: Compiler) -> Any: ...
-
-    def compare(self, run: Any) -> Comparison: ...
 
 
 def check_workload(
@@ -182,7 +156,7 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
     subject.device.release_memory()
     try:
         with phase(announce, Phase.COMPILED, Status.FAIL_TO_RUN), compiler.active():
-            run = check.run_compiled(compiler)
+            run: Any = check.run_compiled(compiler)
     except CheckEnded as ended:
         evidence.error = ended.error
         breaks = compiler.census.graph_breaks

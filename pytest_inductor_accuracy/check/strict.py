@@ -224,10 +224,10 @@ def prepare_strict(
 
     notes = list(runs.notes)
     if reference.note:
-        notes.append(f"the reference is {reference.name}: {reference.note}")
+        notes.append(f"{reference.note}, so the reference is {reference.name}")
     notes += filter(None, [weakness(eager)])
     noise = Noise(targets, runs.second, reference.nudged)
-    if reference.replaces_blind_one and not jitterable_weights(subject.model):
+    if reference.fp64_drew_otherwise and not jitterable_weights(subject.model):
         # Eager shows no noise against itself, and here there is no weight to move.
         for scaled in runs_on_scaled_inputs(subject):
             noise.add_other_inputs(scaled, with_integers=False)

@@ -21,15 +21,15 @@ def unchecked_if_too_little(result: Result, subject: Subject, kernels: KernelRep
     resolution, coverage = result.resolution, kernels.generated_coverage
     if resolution is not None and resolution >= _ERROR_OF_ZEROS and not _would_see_zeros(kernels):
         reason = (
-            f"an output of zeros would have passed: the resolution is {resolution:.0%}, "
-            "and the kernel check did not make up for that"
+            f"an output of zeros would have passed, as the tolerance is {resolution:.0%} of the "
+            "output's size, and the kernel check could not rule that out. Try float32"
         )
         return result.failing(Status.UNCHECKED, Failure(FailureKind.ZEROS_WOULD_PASS), reason)
     if coverage is None or coverage >= _LEAST_COVERAGE or _resolves_finely(resolution, subject):
         return result
     reason = (
         f"only {as_percent(coverage)} of the calls of generated kernels were checked, "
-        "and a wrong one could pass end to end"
+        "and the comparison of outputs is too coarse to catch a wrong one. Try float32"
     )
     return result.failing(Status.UNCHECKED, Failure(FailureKind.LOW_COVERAGE), reason)
 

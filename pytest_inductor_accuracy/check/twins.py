@@ -15,7 +15,7 @@ from pytest_inductor_accuracy.core.failure import Phase
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.kernels.report import KernelReport
 
-_SHARED = "the kernel figures are those of the default wrapper, which gave the same bits"
+_SHARED = "the kernels were checked under the default wrapper, which gave the same bits"
 
 
 def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
@@ -38,13 +38,15 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
     except CheckEnded as ended:
         if ended.result.status is Status.INFRA_ERROR:
             raise
-        return _unchecked(run, f"the default wrapper raised {ended.result.reason}")
+        return _unchecked(
+            run, f"the model fails under the default wrapper with {ended.result.reason}"
+        )
     if theirs.kernels.needs_twin:
         return _unchecked(run, "the backend never calls them from Python")
     # An AOTInductor package does not show the model's state.
     visible = without_state if check.subject.config.is_exported else list
     if not _have_equal_bits(visible(ours), visible(theirs.observation)):
-        return _unchecked(run, "the results differ from those of the default wrapper")
+        return _unchecked(run, "this wrapper's results differ from those of the default wrapper")
     return _sharing(run, theirs.kernels)
 
 

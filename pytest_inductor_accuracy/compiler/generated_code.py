@@ -43,6 +43,6 @@ def save_generated_code(folder: Path, of_packages: bool) -> list[str]:
     if of_packages:
         Patch.BUILD_PACKAGE.hook_for_good(save_package)
     if not Patch.SAVE_CODE.exists:
-        return [f"the generated code is not kept, as this torch has no {Patch.SAVE_CODE.value}"]
+        return [f"the generated code is not kept, as this torch has no {Patch.SAVE_CODE}"]
     Patch.SAVE_CODE.replace_for_good(save_module)
     return []

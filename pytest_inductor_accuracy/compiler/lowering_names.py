@@ -1,5 +1,6 @@
 """The private names through which the kernel check reads a graph while Inductor lowers it."""
 
+# ruff: noqa: F401
 from torch._inductor import codecache, config, dependencies, ir
 from torch._inductor.codegen.wrapper import LineContext, pexpr  # type: ignore[attr-defined]
 from torch._inductor.graph import GraphLowering
@@ -7,18 +8,3 @@ from torch._inductor.ops_handler import DefaultHandler
 from torch._inductor.pattern_matcher import Match
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
-
-__all__ = [
-    "DefaultHandler",
-    "GraphLowering",
-    "LineContext",
-    "Match",
-    "OpOverload",
-    "OpOverloadPacket",
-    "V",
-    "codecache",
-    "config",
-    "dependencies",
-    "ir",
-    "pexpr",
-]

@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,26 +49,16 @@ class Loss:
     what: str
 
 
-@dataclass(frozen=True)
-class PatchPoint:
-    # The module or class, as `pkgutil.resolve_name` takes it.
-    owner: str
-    attribute: str
-    # The function's first parameters, up to the last one that we read, with spaces between them.
-    parameters: str
-    loss: Loss
-    purpose: str
+class Patchable(enum.Enum):
+    def __init__(self, target: str, loss: Loss, purpose: str) -> None:
+        """`target` lists the function's first parameters, up to the last one that we read."""
+        path, _, parameters = target.partition("(")
+        self.owner, _, self.attribute = path.rpartition(".")
+        self.parameters = re.findall(r"\w+", parameters)
+        self.loss, self.purpose = loss, purpose
 
     def __str__(self) -> str:
-        return f"{self.owner.replace(':', '.')}.{self.attribute}"
-
-    @property
-    def consequence(self) -> str:
-        return f"We patch that to {self.purpose}. Without it we lose {self.loss.what}"
-
-
-class Patchable(enum.Enum):
-    """The value of each member is a `PatchPoint`."""
+        return f"{self.owner}.{self.attribute}"
 
     @property
     def exists(self) -> bool:
@@ -79,9 +70,9 @@ class Patchable(enum.Enum):
 
     def original(self) -> Any:
         try:
-            return private(self.value.owner, self.value.attribute)
-        except Misfit as error:
-            raise Misfit(f"{error}. {self.value.consequence}") from error.__cause__
+            return getattr(pkgutil.resolve_name(self.owner), self.attribute)
+        except (ImportError, AttributeError) as error:
+            raise self._misfit(f"it has no {self} ({describe_error(error)})") from error
 
     def identity(self) -> tuple[Any, ...]:
         """Where the function that stands there now was defined."""
@@ -91,7 +82,7 @@ class Patchable(enum.Enum):
 
     def replaced_by(self, value: Any) -> contextlib.AbstractContextManager[Any]:
         self.original()
-        return mock.patch.object(private(self.value.owner), self.value.attribute, value)
+        return mock.patch.object(private(self.owner), self.attribute, value)
 
     @contextlib.contextmanager
     def hooked_by(self, hook: Hook) -> Iterator[None]:
@@ -100,19 +91,27 @@ class Patchable(enum.Enum):
 
     def replace_for_good(self, value: Any) -> None:
         """For the rest of the process's life."""
-        setattr(private(self.value.owner), self.value.attribute, value)
+        setattr(private(self.owner), self.attribute, value)
 
     def hook_for_good(self, hook: Hook) -> None:
         self.replace_for_good(self._calling(hook))
 
+    def _misfit(self, what: str) -> Misfit:
+        return misfit(f"{what}. We patch it to {self.purpose}. Without it we lose {self.loss.what}")
+
     def _calling(self, hook: Hook) -> Any:
         """Whatever torch passes is passed on, so a parameter that we do not read may change."""
-        target, original = self.value, self.original()
-        stored = inspect.getattr_static(private(target.owner), target.attribute)
+        original = self.original()
+        stored = inspect.getattr_static(private(self.owner), self.attribute)
         takes_class = isinstance(stored, classmethod)
         function = original.__func__ if takes_class else original
         signature = inspect.signature(function)
-        places = _places(target, signature, skipped=takes_class)
+        names = list(signature.parameters)
+        # Where each parameter that we read stands now. One whose name is gone keeps its position.
+        places = [
+            (name, names.index(name) if name in names else position)
+            for position, name in enumerate(self.parameters, takes_class)
+        ]
 
         @functools.wraps(function)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -121,22 +120,10 @@ class Patchable(enum.Enum):
                     given = signature.bind(*args, **kwargs)
                     read = [kwargs[name] if name in kwargs else args[at] for name, at in places]
                 except (TypeError, IndexError) as error:
-                    changed = f"{target} takes other arguments than we know"
-                    raise misfit(f"{changed}. {target.consequence}") from error
+                    raise self._misfit(f"{self} takes other arguments than we know") from error
                 return hook(Original(function, given), *read)
 
         return type(stored)(patched) if isinstance(stored, classmethod | staticmethod) else patched
-
-
-def _places(
-    target: PatchPoint, signature: inspect.Signature, skipped: int
-) -> list[tuple[str, int]]:
-    """Where each parameter that we read stands now. One whose name is gone keeps its position."""
-    names = list(signature.parameters)
-    return [
-        (name, names.index(name) if name in names else position)
-        for position, name in enumerate(target.parameters.split(), skipped)
-    ]
 
 
 def private(owner: str, attribute: str | None = None) -> Any:
@@ -145,7 +132,7 @@ def private(owner: str, attribute: str | None = None) -> Any:
         found = pkgutil.resolve_name(owner)
         return found if attribute is None else getattr(found, attribute)
     except (ImportError, AttributeError) as error:
-        name = ".".join(filter(None, [owner.replace(":", "."), attribute]))
+        name = ".".join(filter(None, [owner, attribute]))
         raise misfit(f"it has no {name} ({describe_error(error)})") from error
 
 

@@ -44,7 +44,7 @@ class Rerun:
 def try_compiled(check: StrictCheck, **changes: Any) -> Rerun:
     """Compile and compare once more, with `changes` made to the configuration."""
     if check.subject.device.is_broken():  # Every trial would now fail, whatever it tried.
-        raise CardSpoilt("a kernel's fault left the card unusable for further trials")
+        raise CardSpoilt("a kernel's fault left the GPU unusable, so the diagnosis cannot go on")
     compiler = check.compiler(reconfigured(check.subject.options, **changes))
     try:
         with blaming(Status.FAIL_TO_RUN), compiler.active():

@@ -1,6 +1,5 @@
 """Words the evidence for a wrong kernel."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,7 @@ from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Origin, Role, Step
 from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment
 from pytest_inductor_accuracy.kernels.watching.memory import holds_poison
-from pytest_inductor_accuracy.numerics.figures import describe_element, rmse_line
-from pytest_inductor_accuracy.numerics.rule import ratio
+from pytest_inductor_accuracy.numerics.figures import describe_element, float_evidence, off_by
 
 _MOST_OPERATORS = 12
 _MOST_PLACES = 4
@@ -30,34 +28,24 @@ class Replay:
 
 def describe_result(assessment: BufferAssessment, buffer: str) -> tuple[FailureKind, str, str]:
     """What is wrong with a result, words for it that follow the kernel's name, and the evidence."""
-    numbers, count = assessment.numbers, len(assessment.numbers)
-    if not numbers.is_floating_point():
+    runs = assessment.numbers, assessment.eager, assessment.reference
+    shape, elements = tuple(assessment.observed.shape), f"the {len(runs[0])} elements of {buffer}"
+    if not runs[0].is_floating_point():
         wrong = assessment.flips.unexplained
-        summary = f"gets {int(wrong.sum())} of the {count} elements of {buffer} wrong"
-        evidence = f"first: {_element(assessment, int(wrong.nonzero()[0]))}"
+        summary = f"gets {int(wrong.sum())} of {elements} wrong"
+        evidence = f"first: {describe_element('kernel', runs, shape, int(wrong.nonzero()[0]))}"
     else:
         stick, own, limit = assessment.worst_band
-        rmse = math.nan if own.misplaced else own.rmse
-        shape, dtype = tuple(assessment.observed.shape), assessment.observed.dtype
-        evidence = rmse_line(rmse, limit.noise, shape, dtype, limit.multiplier, limit.tolerance)
+        evidence = float_evidence("kernel", runs, shape, own, limit)
         if own.misplaced:
-            summary = f"disagrees on NaN or infinity in {own.misplaced} of the {count} elements"
-            summary += f" of {buffer}"
-            evidence += f"\nfirst: {_element(assessment, own.misplaced_index)}"
+            summary = f"disagrees on NaN or infinity in {own.misplaced} of {elements}"
+        elif own.rmse > limit.rmse:
+            summary = f"leaves {buffer} {off_by(own.rmse, limit, stick.rms)}"
         else:
-            evidence += f"\nworst: {_element(assessment, own.worst_index)}"
             summary = f"has an element of {buffer} at {limit.margin(own):.3g} times its limit"
-            if rmse > limit.rmse:
-                size = f"{rmse / stick.rms:.3g} of its RMS" if stick.rms else f"{rmse:.3g}"
-                summary = f"leaves {buffer} off by {size}, {ratio(rmse, limit.rmse):.3g} times"
-                summary += " its limit"
-    if unwritten := holds_poison(assessment.observed):
-        summary = f"leaves {unwritten} of the {count} elements of {buffer} unwritten"
-    return (
-        FailureKind.UNWRITTEN_BUFFER if unwritten else FailureKind.WRONG_KERNEL,
-        summary,
-        evidence,
-    )
+    if poisoned := holds_poison(assessment.observed):
+        return FailureKind.UNWRITTEN_BUFFER, f"leaves {poisoned} of {elements} unwritten", evidence
+    return FailureKind.WRONG_KERNEL, summary, evidence
 
 
 def origins_of(plan: GraphPlan, operations: Iterable[str]) -> list[Origin]:
@@ -85,8 +73,3 @@ def describe_origins(origins: Sequence[Origin]) -> list[str]:
 def _some(names: Sequence[str], most: int) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-def _element(assessment: BufferAssessment, index: int) -> str:
-    runs = (assessment.numbers, assessment.eager, assessment.reference)
-    return describe_element("kernel", runs, assessment.observed.shape, index)

@@ -45,7 +45,7 @@ def plain_settings() -> dict[str, Any]:
 def require_all_checked(report: KernelReport) -> None:
     if report.finding:
         raise misfit(
-            f"the kernel check faults a tiny model that is right: {report.finding.sentence}"
+            f"the kernel check rejects a tiny model that is right: {report.finding.sentence}"
         )
     if report.coverage != 1 or report.is_doubtful or not report.rewrites_checked:
         why = "; ".join(report.notes) or "Inductor did not call our hooks as expected"

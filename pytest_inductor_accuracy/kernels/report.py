@@ -10,7 +10,7 @@ from pytest_inductor_accuracy.core.failure import Failure
 
 @dataclass(frozen=True)
 class KernelFault:
-    """The first thing that went wrong."""
+    """The first wrong kernel or rewrite."""
 
     failure: Failure
     sentence: str
@@ -49,4 +49,4 @@ class KernelReport:
     @classmethod
     def of_nothing(cls, why: str) -> "KernelReport":
         """For a run whose kernels should have been checked, and were not."""
-        return cls(None, None, 0.0, 0.0, notes=[f"no kernel was checked, since {why}"])
+        return cls(None, None, 0.0, 0.0, notes=[f"the kernels were not checked, because {why}"])

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from pytest_inductor_accuracy.numerics.rule import Deviation, Limit, ratio
+
 
 def rmse_line(
     error: float, noise: float, shape: tuple[int, ...], dtype: object, multiplier: float, tol: float
@@ -15,6 +17,25 @@ def rmse_line(
         f"RMSE (res-fp64): {error:.5e}, (ref-fp64): {noise:.5e} and shape={torch.Size(shape)}. "
         f"res.dtype: {dtype}, multiplier: {multiplier:g}, tol: {tol:.3e}"
     )
+
+
+def float_evidence(
+    who: str,
+    runs: Sequence[torch.Tensor],
+    shape: tuple[int, ...],
+    deviation: Deviation,
+    limit: Limit,
+) -> str:
+    rmse = math.nan if deviation.misplaced else deviation.rmse
+    line = rmse_line(rmse, limit.noise, shape, runs[0].dtype, limit.multiplier, limit.tolerance)
+    if deviation.misplaced:
+        return f"{line}\nfirst: {describe_element(who, runs, shape, deviation.misplaced_index)}"
+    return f"{line}\nworst: {describe_element(who, runs, shape, deviation.worst_index)}"
+
+
+def off_by(rmse: float, limit: Limit, scale: float, scale_name: str = "RMS") -> str:
+    size = f"{rmse / scale:.3g} of its {scale_name}" if scale else f"{rmse:.3g}"
+    return f"off by {size}, {ratio(rmse, limit.rmse):.3g} times its limit"
 
 
 def describe_element(

@@ -15,14 +15,14 @@ import torch
 MULTIPLIER = 3.0
 # A large output in half precision gets less: Inductor rounds less often than eager does there, and
 # with many elements one run measures eager's noise well.
-LARGE_HALF_OUTPUT_MULTIPLIER = 2.0
+_LARGE_HALF_MULTIPLIER = 2.0
 LARGE_TENSOR = 1000
 # A single element gets this much more room than the RMSE, since a maximum varies more than a mean.
-WORST_ELEMENT_FACTOR = 8 / 3
+_WORST_ELEMENT_FACTOR = 8 / 3
 # The relative error that is allowed even where eager has none.
 FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
 # Where the true value is zero, a result is pure rounding, and varies more with the order of a sum.
-VANISHING_FACTOR = 10.0
+_VANISHING_FACTOR = 10.0
 
 # A weight may be off by this many rounding steps, however small its update is.
 _WEIGHT_ROUNDING_STEPS = 2
@@ -37,7 +37,7 @@ _CHUNK = 1 << 18
 # Masks are filled with -1e4 or beyond, and beside such values any error in the other elements looks
 # small. So elements from this magnitude up are measured apart, if the gap to the others is as wide
 # as this.
-FILL_MAGNITUDE = 8192.0
+_FILL_MAGNITUDE = 8192.0
 _FILL_GAP = 100.0
 
 # A range of magnitudes, from the first up to but not including the second.
@@ -112,10 +112,10 @@ class Yardstick:
     @classmethod
     def for_tensor(cls, reference: torch.Tensor, eager: torch.Tensor) -> list["Yardstick"]:
         whole = cls(reference, eager, EVERYTHING)
-        if whole.rms * math.sqrt(whole.count) < FILL_MAGNITUDE:
+        if whole.rms * math.sqrt(whole.count) < _FILL_MAGNITUDE:
             return [whole]
-        small = cls(reference, eager, (0.0, FILL_MAGNITUDE))
-        large = cls(reference, eager, (FILL_MAGNITUDE, math.inf))
+        small = cls(reference, eager, (0.0, _FILL_MAGNITUDE))
+        large = cls(reference, eager, (_FILL_MAGNITUDE, math.inf))
         apart = large.count and small.rms > 0 and large.rms > _FILL_GAP * small.rms
         # If eager's small values are mostly error, they are the remains of large ones that
         # cancelled. They are then measured together with those.
@@ -187,9 +187,9 @@ class Yardstick:
         crossings = min(crossings, _MOST_CROSSINGS * len(self.eager))
         if self.vanishes(peers_rms):
             tolerance = floor * peers_rms
-            return Limit(noise, multiplier * VANISHING_FACTOR, tolerance, math.inf, crossings)
+            return Limit(noise, multiplier * _VANISHING_FACTOR, tolerance, math.inf, crossings)
         worst = max(sample.worst for sample in (self.eager_deviation, *samples))
-        worst_limit = WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
+        worst_limit = _WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
         return Limit(noise, multiplier, floor * self.rms, worst_limit, crossings)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor, slice]]:
@@ -241,6 +241,27 @@ def unexplained_integers(
         return Flips(beyond, 0)
     flips = max(int((sample != reference).sum()) for sample in samples)
     return Flips(unexplained, min(multiplier * flips, len(run) / 2))
+
+
+def multiplier_for(given: float | None, compute: torch.dtype, is_large: bool) -> float:
+    return given or (
+        _LARGE_HALF_MULTIPLIER if is_large and compute != torch.float32 else MULTIPLIER
+    )
+
+
+def is_within_floor(observed: torch.Tensor, expected: torch.Tensor, floor: float) -> bool:
+    """A shortcut that can only pass a tensor, and is stricter than the rule."""
+    if observed.shape != expected.shape:
+        return False
+    if observed.equal(expected.to(observed.dtype)):
+        return True
+    if observed.dtype not in FLOORS or not (size := expected.float().abs()).max() < _FILL_MAGNITUDE:
+        return False
+    error, scale = (observed.float() - expected).abs_(), float(size.norm())
+    if not float(error.norm()) <= floor * scale:
+        return False
+    worst = error.div_(size.add_(scale / math.sqrt(size.numel()))).max()
+    return float(worst) <= _WORST_ELEMENT_FACTOR * floor
 
 
 def ratio(amount: float, limit: float) -> float:

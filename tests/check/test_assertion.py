@@ -1,6 +1,7 @@
 """`assert_compiles_accurately`. test_library.py shows that torch's settings are left alone."""
 
 import copy
+import re
 import unittest
 
 import pytest
@@ -181,7 +182,7 @@ def test_a_fully_sharded_model(mesh):
     model, x = fully_shard(Stateful(lambda self, x: self.net(x), net=mlp()), mesh=mesh), randn(4, 8)
     expected = model(x).detach()
     passed = passes_and_catches_a_fault(model, (x,), mode="training")
-    assert passed.notes[0].startswith("the reference is eager: the model cannot be copied")
+    assert re.match("the model cannot be copied.*the reference is eager$", passed.notes[0])
     assert_compiles_accurately(model, (x,), mode="training")  # FSDP frees what the kernels read.
     with pytest.raises(TypeError, match="as_given"):
         assert_compiles_accurately(model, (x,), dtype="bfloat16")

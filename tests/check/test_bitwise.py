@@ -90,7 +90,7 @@ def test_a_kind_that_could_not_be_tried_says_so():
     notes = check(torch.sum, randn(4, 8), bitwise=("warm", "batch")).notes
     assert list(map(str, notes)) == [
         "unproven: the warm run found no graph in Inductor's cache",
-        "unproven: eager gives no output by rows at two sizes of the batch",
+        "unproven: no output has a row for each sample at two batch sizes",
     ]
 
 

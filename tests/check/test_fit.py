@@ -54,20 +54,20 @@ NEW_NAME = "as_it_is_now_called"
 
 
 def stored(patch):
-    return inspect.getattr_static(private(patch.value.owner), patch.value.attribute)
+    return inspect.getattr_static(private(patch.owner), patch.attribute)
 
 
 @contextlib.contextmanager
 def renamed(patch):
     """torch works as before, and has nothing under the name that we look for."""
-    with mock.patch.dict(vars(patch.value), attribute=NEW_NAME):
+    with mock.patch.dict(vars(patch), attribute=NEW_NAME):
         yield
 
 
 @contextlib.contextmanager
 def left_behind(patch):
     """The name that we look for is still there, but torch no longer calls it."""
-    owner = private(patch.value.owner)
+    owner = private(patch.owner)
     with mock.patch.object(owner, NEW_NAME, stored(patch), create=True), renamed(patch):
         yield
 
@@ -75,7 +75,7 @@ def left_behind(patch):
 @contextlib.contextmanager
 def with_another_signature(patch):
     """torch passes one more argument ahead of the others, and no parameter keeps its name."""
-    owner, old = private(patch.value.owner), stored(patch)
+    owner, old = private(patch.owner), stored(patch)
     kind = type(old) if isinstance(old, staticmethod | classmethod) else lambda function: function
     bound = int(isinstance(owner, type) and not isinstance(old, staticmethod))
     function = getattr(old, "__func__", old) or (lambda *args: None)
@@ -90,7 +90,7 @@ def with_another_signature(patch):
 
     with (
         mock.patch.object(owner, NEW_NAME, kind(changed), create=True),
-        mock.patch.object(owner, patch.value.attribute, kind(as_torch_calls_it)),
+        mock.patch.object(owner, patch.attribute, kind(as_torch_calls_it)),
         renamed(patch),
     ):
         yield
@@ -131,7 +131,7 @@ def changes():
         yield pytest.param(patch, renamed, id=f"{patch.name}-renamed")
         if patch not in (Patch.GRAPH_NUMBERS, Patch.SEED_RULE):  # Those are no functions.
             yield pytest.param(patch, with_another_signature, id=f"{patch.name}-signature")
-        if patch.value.loss.need is Need.KERNEL_CHECK or patch is Patch.COMPILE_GRAPH:
+        if patch.loss.need is Need.KERNEL_CHECK or patch is Patch.COMPILE_GRAPH:
             yield pytest.param(patch, left_behind, id=f"{patch.name}-left_behind")
 
 
@@ -148,9 +148,9 @@ def test_a_change_to_what_we_patch_costs_no_checking_and_blames_no_compiler(
         assert not [note for note in result.notes if "not checked" in note]
     else:
         assert result.status is Status.INFRA_ERROR, result.reason
-    if change is renamed and patch.value.loss.need is not Need.ONE_FEATURE:
-        assert f"it has no {patch.value.owner.replace(':', '.')}.{NEW_NAME}" in result.reason
-        assert patch.value.purpose in result.reason and patch.value.loss.what in result.reason
+    if change is renamed and patch.loss.need is not Need.ONE_FEATURE:
+        assert f"it has no {patch.owner}.{NEW_NAME}" in result.reason
+        assert patch.purpose in result.reason and patch.loss.what in result.reason
 
 
 def test_an_optional_feature_that_does_not_fit_stops_only_its_own_cells(run_cell):

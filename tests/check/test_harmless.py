@@ -141,7 +141,7 @@ def model(x):
     return (x.view(torch.int32) & 0x7FFF0000).view(torch.float32)
 
 passed = assert_compiles_accurately(model, (torch.randn(8),), backend="aot_eager")
-assert "the fp64 run raised" in passed.notes[0]
+assert "the model cannot run wholly in fp64" in passed.notes[0]
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

@@ -204,7 +204,7 @@ def test_a_failure_with_sound_kernels_still_fails_and_says_so():
     result = check(drifting, randn(50), backend="inductor")
     assert (result.status, result.kernel) == (Status.FAIL_ACCURACY, None)
     assert result.notes == [
-        "every kernel and rewrite is within bounds, which is the mark of amplified rounding"
+        "every kernel and rewrite is within bounds, so the model may be amplifying rounding errors"
     ]
 
 

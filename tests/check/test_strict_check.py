@@ -254,7 +254,7 @@ def test_a_missing_fp64_reference_is_reported_and_the_check_still_bites():
 
     result = check(forward, randn(9))
     assert (result.status, result.reference) == (Status.FAIL_ACCURACY, "eager")
-    assert "the fp64 run raised AssertionError" in result.notes[0]
+    assert "cannot run wholly in fp64 (AssertionError" in result.notes[0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "amp_bf16"])

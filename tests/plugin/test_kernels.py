@@ -1,8 +1,12 @@
 """The kernel check as a user meets it: options, caches, twins, the results folder and scripts."""
 
+import inspect
 import shutil
 import subprocess
 import sys
+import textwrap
+
+from pytest_inductor_accuracy.numerics import rule
 
 MODELS = """
 @accuracy_model(shape="static", wrapper="default", dtype="amp_bf16")
@@ -32,6 +36,7 @@ def test_a_wrong_kernel_is_named_and_gets_its_source_and_a_script(project):
 
     script = out / record["diagnosis"]["kernel_script"]
     assert script.read_text().count(" = async_compile.") == 1
+    assert textwrap.indent(inspect.getsource(rule.Yardstick), "    ") in script.read_text()
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout[:31]) == (1, "REPRODUCED: the RMSE against fp")
     script.write_text(script.read_text().replace("(1.02)", "(1.0)"))

@@ -1,6 +1,11 @@
 """Files that a released version wrote must open whole.
 
-tests/released/<commit>/ is the unedited output of real runs of that commit. `first` ran five small
+tests/released/<commit>/ is the unedited output of real runs of that commit.
+
+For 71b5975, those are the runs of tests/failing_models.py with --update-expected, and a `later` one
+in which a model has a new graph break. tests/plugin/test_causes.py runs the same models again.
+
+For a3c8df6, `first` ran five small
 models and one of TorchBench's, with --confirm, --diagnose and --update-expected, and so wrote
 `expected`. `second` is shard 1/2 of a later run against those rows.
 """
@@ -12,6 +17,7 @@ import pytest
 
 from pytest_inductor_accuracy.cli import main
 from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
@@ -19,10 +25,16 @@ from pytest_inductor_accuracy.expectations.platforms import read_platforms
 from pytest_inductor_accuracy.expectations.update import update_expectations
 from pytest_inductor_accuracy.results.run_plan import read_plan
 from pytest_inductor_accuracy.results.saved import read_records
+from tests import failing_models
 from tests.conftest import CHECKOUT
 from tests.records import PLATFORM, record
 
 CSV = "expected/test_models/inference-float32-static-default-cpu-backend_eager.csv"
+RUNS = [
+    "a3c8df6/first",
+    "a3c8df6/second",
+    *(f"71b5975/{run}" for run in [*failing_models.RUNS, "later"]),
+]
 
 
 @pytest.fixture
@@ -34,11 +46,12 @@ def by_model(folder):
     return {each.cell.model: each for each in read_records(folder).values()}
 
 
-@pytest.mark.parametrize("run", ["first", "second"])
-def test_every_stored_field_is_read_and_would_be_written_alike(released, run):
+@pytest.mark.parametrize("run", RUNS)
+def test_every_stored_field_is_read_and_would_be_written_alike(run):
+    released = CHECKOUT / "tests/released"
     lines = (released / run / "results.jsonl").read_text().splitlines()
     records = read_records(released / run)
-    assert len(records) == len(lines) >= 3
+    assert len(records) == len(lines) >= (3 if run.startswith("a3c8df6") else 1)
     for stored in map(json.loads, lines):
         assert json.loads(records[stored["id"]].to_json()).items() >= stored.items()
     stored_plan = json.loads((released / run / "plan.json").read_text())
@@ -52,6 +65,25 @@ def test_stored_values_keep_their_meaning(released):
     assert records["wrong"].result.diagnosis.stage == "Dynamo"
     assert records["unbuilt"].result.steadiness == "steady: model_fail_to_load in 2 of 2 runs"
     assert records["moco"].checkout.endswith("benchmark")
+
+
+def test_stored_results_match_their_stored_causes_and_change_no_row(tmp_path):
+    released = shutil.copytree(CHECKOUT / "tests/released/71b5975", tmp_path / "released")
+    folder = ExpectedFolder(released / "expected")
+    records = [each for run in failing_models.RUNS for each in by_model(released / run).values()]
+    failures = [each for each in records if each.result.status != "pass"]
+    assert len(failures) == 42
+    for each in failures:
+        assert folder.find(each.cell, each.platform).causes == (failure_cause(each.result),)
+    assert update_expectations([released / "expected"], records).changes == []
+
+
+def test_what_was_stored_in_words_is_read_as_data():
+    records = by_model(CHECKOUT / "tests/released/71b5975/plain")
+    assert [each.kind for each in records["plain_only_integers"].result.cautions] == ["weak"]
+    assert [each.kind for each in records["plain_mostly_eager"].result.cautions] == ["mostly eager"]
+    later = by_model(CHECKOUT / "tests/released/71b5975/later")["plain_right"]
+    assert later.fails_by_counts and later.changed_counts == ["graph_breaks"]
 
 
 def test_the_command_reports_on_stored_results(released, capsys):

@@ -1,15 +1,13 @@
 """Turns the assessments of the strict protocol into sentences and figures."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 
 from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
 from pytest_inductor_accuracy.check.runs.observation import Key, LeafKind, Observation, leaves_of
 from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.numerics.figures import describe_element, rmse_line
-from pytest_inductor_accuracy.numerics.rule import ratio
+from pytest_inductor_accuracy.numerics.figures import describe_element, float_evidence, off_by
 
 _WEIGHTS_NAMED = 6
 _COMPILER_ERRORS = (
@@ -70,7 +68,7 @@ def structural_mismatches(eager: Observation, run: Observation, who: str) -> Ite
             kind = FailureKind.EXTRA_ALIAS if is_extra else FailureKind.LOST_ALIAS
             yield Mismatch((index, name), kind, summary, facts={"other": shared})
     if len(eager) != len(run):
-        summary = f"is yielded {len(run)} times in {who}, but {len(eager)} in eager, which shows"
+        summary = f"is yielded {len(run)} times in {who}, but {len(eager)} in eager, starting"
         key = min(len(eager), len(run)), "output"
         yield Mismatch(key, FailureKind.WRONG_YIELD_COUNT, summary)
 
@@ -145,49 +143,30 @@ def _blind_spots(assessment: FloatAssessment) -> Iterator[str]:
     if len(stick.eager) and not stick.count:
         yield f"{target.key[1]} has no finite element in eager, so its values were not compared"
     elif target.leaf.kind is LeafKind.OUTPUT and stick.eager_deviation.rmse:
-        yield f"{target.key[1]} is zero but for rounding, so only its magnitude was compared"
+        yield f"{target.key[1]} is zero apart from rounding, so only its magnitude was compared"
 
 
 def _describe(assessment: Assessment) -> Mismatch:
-    if isinstance(assessment, FloatAssessment):
-        # No rounding moves a weight that truly stays as it is.
-        target, misplaced = assessment.target, assessment.deviation.misplaced
-        inexact = not misplaced and target.update != 0
-        kind = FailureKind.NAN_OR_INFINITY if misplaced else FailureKind.WRONG_VALUES
-        return Mismatch(target.key, kind, *_describe_floats(assessment), inexact=inexact)
-    unexplained, allowed = assessment.flips
-    first = _describe_element(assessment, int(unexplained.nonzero()[0]))
-    return Mismatch(
-        assessment.target.key,
-        FailureKind.WRONG_VALUES,
-        f"differs in {int(unexplained.sum())} of {len(unexplained)} elements",
-        f"rounding explains {allowed:.0f}; the first is {first}",
-        inexact=True,
-    )
-
-
-def _describe_floats(assessment: FloatAssessment) -> tuple[str, str]:
-    """The summary and the evidence."""
-    deviation, limit, numbers = assessment.deviation, assessment.limit, assessment.numbers
-    rmse = math.nan if deviation.misplaced else deviation.rmse
-    shape = assessment.target.leaf.shape
-    line = rmse_line(rmse, limit.noise, shape, numbers.dtype, limit.multiplier, limit.tolerance)
+    target, kind = assessment.target, FailureKind.WRONG_VALUES
+    runs, shape = (assessment.numbers, target.eager, target.reference), target.leaf.shape
+    if not isinstance(assessment, FloatAssessment):
+        unexplained, allowed = assessment.flips
+        first = describe_element("compiled", runs, shape, int(unexplained.nonzero()[0]))
+        summary = f"differs in {int(unexplained.sum())} of {len(unexplained)} elements"
+        evidence = f"rounding explains {allowed:.0f}; the first is {first}"
+        return Mismatch(target.key, kind, summary, evidence, inexact=True)
+    deviation, limit = assessment.deviation, assessment.limit
+    evidence = float_evidence("compiled", runs, shape, deviation, limit)
     if deviation.misplaced:
-        return (
-            f"disagrees on NaN or infinity in {deviation.misplaced} of {len(numbers)} elements",
-            f"{line}\nfirst: {_describe_element(assessment, deviation.misplaced_index)}",
+        summary = (
+            f"disagrees on NaN or infinity in {deviation.misplaced} of {len(runs[0])} elements"
         )
-    evidence = f"{line}\nworst: {_describe_element(assessment, deviation.worst_index)}"
-    if rmse <= limit.rmse:
-        return f"has an element at {assessment.margin:.3g} times its limit", evidence
-    rms, update = assessment.yardstick.rms, assessment.target.update
-    size = f"{rmse / rms:.3g} of its RMS" if rms else f"{rmse:.3g}"
-    if update:
-        size = f"{rmse / update:.3g} of its update"
-    return f"is off by {size}, {ratio(rmse, limit.rmse):.3g} times its limit,", evidence
-
-
-def _describe_element(assessment: Assessment, index: int) -> str:
-    target = assessment.target
-    runs = (assessment.numbers, target.eager, target.reference)
-    return describe_element("compiled", runs, target.leaf.shape, index)
+        return Mismatch(target.key, FailureKind.NAN_OR_INFINITY, summary, evidence)
+    if deviation.rmse <= limit.rmse:
+        summary = f"has an element at {assessment.margin:.3g} times its limit"
+    elif target.update:
+        summary = f"is {off_by(deviation.rmse, limit, target.update, 'update')},"
+    else:
+        summary = f"is {off_by(deviation.rmse, limit, assessment.yardstick.rms)},"
+    # No rounding moves a weight that truly stays as it is.
+    return Mismatch(target.key, kind, summary, evidence, inexact=target.update != 0)

@@ -17,13 +17,7 @@ from pytest_inductor_accuracy.check.runs.observation import (
     leaves_of,
     same_leaf,
 )
-from pytest_inductor_accuracy.numerics.rule import (
-    FLOORS,
-    LARGE_HALF_OUTPUT_MULTIPLIER,
-    LARGE_TENSOR,
-    MULTIPLIER,
-    Yardstick,
-)
+from pytest_inductor_accuracy.numerics.rule import FLOORS, LARGE_TENSOR, Yardstick, multiplier_for
 
 # A tensor of up to this many elements may have no noise by pure luck.
 _FEW_ELEMENTS = 16
@@ -75,8 +69,7 @@ class Target:
     @property
     def multiplier(self) -> float:
         large = self.leaf.kind is LeafKind.OUTPUT and math.prod(self.leaf.shape) >= LARGE_TENSOR
-        tight = large and self.is_float and self.compute != torch.float32
-        return self.given_multiplier or (LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER)
+        return multiplier_for(self.given_multiplier, self.compute, large and self.is_float)
 
 
 Targets = Mapping[Key, Target]

@@ -65,7 +65,7 @@ def why_nothing_is_trained(eager: Observation, has_program: bool) -> Result | No
     hint = (
         "the program must call backward(), and then yield before it clears the gradients"
         if has_program
-        else "no output depends on a weight or an input that requires one. A global is not seen"
+        else "no output depends on a weight or input that requires one; globals do not count"
     )
     reason = f"training gave no gradient and no updated weight to compare: {hint}"
     return _useless(FailureKind.NO_GRADIENT, reason)

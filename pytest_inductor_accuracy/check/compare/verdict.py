@@ -45,7 +45,7 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
         return ["no wrong kernel or rewrite was found, but not all could be checked"]
     sound = "every kernel and rewrite is within bounds"
     if may_be_rounding(comparison):
-        return [f"{sound}, which is the mark of amplified rounding"]
+        return [f"{sound}, so the model may be amplifying rounding errors"]
     return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 
 

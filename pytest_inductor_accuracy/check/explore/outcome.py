@@ -55,7 +55,7 @@ def _search(bench: Bench) -> tuple[Exploration, Trial | None, list[str]]:
     found, after_history = search.failure
     if simplest := shrink(found, after_history, bench):
         return search.record, simplest, []
-    note = "the trigger did not fail again with a fresh compiler, and was not shrunk"
+    note = "the failure did not recur with a fresh compiler, so its trigger was not simplified"
     return search.record, dataclasses.replace(found, variation=after_history), [note]
 
 

@@ -29,8 +29,9 @@ class LeafKind(enum.Enum):
 class Leaf:
     """A copy of one value.
 
-    `form` describes its type, dtype and shape, and must be the same in every run. `numbers` holds
-    its elements, flat and on the CPU, which may differ within a limit.
+    `form` describes its type, dtype and shape, and must be the same in every run. Expected rows
+    store it in their causes, so its wording is fixed. `numbers` holds the elements, flat and on the
+    CPU, which may differ within a limit.
     """
 
     kind: LeafKind

@@ -31,7 +31,7 @@ class Reference:
     # Whether the model casts below float32. Its reference then differs between float32 and AMP.
     has_casts: bool = False
     # Whether a more precise run was given up because it drew other random numbers than eager.
-    replaces_blind_one: bool = False
+    fp64_drew_otherwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class _Attempt:
 def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], bool]) -> Reference:
     """The best reference that can be had.
 
-    One that drew other numbers than eager is blind: the difference would count as eager's noise.
+    One that drew other random numbers cannot be used, as the difference would count as noise.
     """
-    note, was_blind, random_dtypes = None, False, draws.dtypes
+    note, drew_otherwise, random_dtypes = None, False, draws.dtypes
     for attempt in _attempts(subject, bool(draws.made)):
-        if was_blind and attempt.dtype is not torch.float32:
+        if drew_otherwise and attempt.dtype is not torch.float32:
             continue
         name = attempt.name
         try:
@@ -60,29 +60,29 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
             with recorder if draws.made else contextlib.nullcontext():
                 observation = _run(subject, attempt, mode)
             if (operator := draws.first_other_than(recorder.draws)) and draws_matter():
-                if not was_blind:
+                if not drew_otherwise:
                     note = f"the {name} run drew other random numbers than eager, in {operator}"
-                was_blind = True
+                drew_otherwise = True
                 del observation
                 continue
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
-                note = "those operators have no fp64 kernel, and ran in float32"
+                note = "some operators have no fp64 kernel and ran in float32"
             has_casts = mode is not None and mode.met_a_cast
             nudges = (1, -1) if mode and has_casts and mode.keeps_casts else ()
             modes = [_mode(subject, attempt, random_dtypes, nudge) for nudge in nudges]
             nudged = [_run(subject, attempt, each) for each in modes]
-            return Reference(observation, name, note, nudged, has_casts, was_blind)
+            return Reference(observation, name, note, nudged, has_casts, drew_otherwise)
         except Exception as error:
-            # A full card leaves the host to try. A full host leaves nothing.
+            # If a GPU runs out of memory, the CPU can still be tried.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
                 raise
             log.info("no %s reference", name, exc_info=True)
             if attempt.dtype is not None:
-                raised = f"the fp64 run raised {describe_error(error)}"
+                raised = f"the model cannot run wholly in fp64 ({describe_error(error)})"
                 note = note or (str(error) if isinstance(error, BadWorkload) else raised)
         subject.device.release_memory()
-    return Reference(None, "eager", note, replaces_blind_one=was_blind)
+    return Reference(None, "eager", note, fp64_drew_otherwise=drew_otherwise)
 
 
 def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:

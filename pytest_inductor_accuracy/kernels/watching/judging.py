@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,17 +10,15 @@ import torch
 from pytest_inductor_accuracy.kernels.arithmetic import Jittered, in_float32, in_float64
 from pytest_inductor_accuracy.kernels.evaluation import Arithmetic, apply
 from pytest_inductor_accuracy.numerics.rule import (
-    FILL_MAGNITUDE,
     FLOORS,
-    LARGE_HALF_OUTPUT_MULTIPLIER,
     LARGE_TENSOR,
-    MULTIPLIER,
-    WORST_ELEMENT_FACTOR,
     Deviation,
     Flips,
     Limit,
     Yardstick,
     comparable_numbers,
+    is_within_floor,
+    multiplier_for,
     unexplained_integers,
 )
 
@@ -156,7 +153,7 @@ class Judge:
         """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
         floor = FLOORS[self.compute]
         return all(
-            _is_within(results[name], expected, floor)
+            is_within_floor(results[name], expected, floor)
             for name, expected in evaluate(results, in_float32)
         )
 
@@ -179,27 +176,12 @@ class Judge:
         self, name: str, observed: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor
     ) -> BufferAssessment:
         numbers = _flat(observed)
-        tight = len(numbers) >= _ENOUGH_ELEMENTS and self.compute != torch.float32
-        usual = LARGE_HALF_OUTPUT_MULTIPLIER if tight else MULTIPLIER
-        multiplier = self.given_multiplier or usual
+        is_large = len(numbers) >= _ENOUGH_ELEMENTS
+        multiplier = multiplier_for(self.given_multiplier, self.compute, is_large)
         eager = _flat(eager).to(numbers.dtype)
         return BufferAssessment(
             name, observed, numbers, _flat(reference), eager, self.compute, multiplier
         )
-
-
-def _is_within(observed: torch.Tensor, expected: torch.Tensor, floor: float) -> bool:
-    if observed.shape != expected.shape:
-        return False
-    if observed.equal(expected.to(observed.dtype)):
-        return True
-    if observed.dtype not in FLOORS or not (size := expected.float().abs()).max() < FILL_MAGNITUDE:
-        return False
-    error, scale = (observed.float() - expected).abs_(), float(size.norm())
-    if not float(error.norm()) <= floor * scale:
-        return False
-    worst = error.div_(size.add_(scale / math.sqrt(size.numel()))).max()
-    return float(worst) <= WORST_ELEMENT_FACTOR * floor
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
