@@ -46,7 +46,7 @@ def compare_bits(check: StrictCheck, passed: Result) -> Result:
 
 
 class _BitwiseRuns:
-    """The cell's usual run serves for none of them: its kernels were watched, or were cached."""
+    """The cell's usual run cannot be reused here, since its kernels were watched or cached."""
 
     def __init__(self, check: StrictCheck) -> None:
         self._check = check
@@ -54,7 +54,7 @@ class _BitwiseRuns:
         self.notes: list[Note] = []
 
     def comparisons(self) -> Iterator[Mismatch | None]:
-        """Each one makes its runs only when it is asked for."""
+        """Lazy, so that no further run is made after the first mismatch."""
         kinds = self._subject.config.bitwise
         if kinds != ("batch",):
             with compiler_state.empty_caches():

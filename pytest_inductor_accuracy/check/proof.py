@@ -175,7 +175,7 @@ def _run_sound(check: StrictCheck, compiler: Compiler) -> None:
 
 @contextlib.contextmanager
 def _unrecorded() -> Iterator[None]:
-    """Or the tiny model's code and trace would stand among those of the user's model."""
+    """Keeps the tiny model out of the saved code and the trace of the user's model."""
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(compiler_state.TRACE_LOGGER, "handlers", []))
         if Patch.SAVE_CODE.exists:

@@ -133,9 +133,9 @@ class Subject:
             other = build_subject(self.load, self.options)
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # It may do what can be done only once, such as join a process group.
+        except Exception:  # The builder may not be repeatable, as when it joins a process group.
             return None
-        if share_state(other.model, self.model):  # It hands out one object, such as a global.
+        if share_state(other.model, self.model):  # The builder returned the same object again.
             return None
         convert_in_place(other.model, copier.dtype, copier.device)
         return Instance(other.model, copier.copy(self.calls), other.workload.loss)

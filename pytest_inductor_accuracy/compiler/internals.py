@@ -75,7 +75,7 @@ def without_dynamos_rule_for_seed() -> Iterator[None]:
             names.pop("torch.random.seed", None)
             yield
     finally:
-        if torch.random.seed not in rules():  # They were found again meanwhile.
+        if torch.random.seed not in rules():  # Dynamo rebuilt its rules meanwhile.
             rules.cache_clear()
 
 
@@ -93,7 +93,7 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
 
 
 def harness_function(name: str) -> Any:
-    """One of those that the upstream harness runs and compares a model with."""
+    """A helper of torch's that the upstream harness uses to run or compare a model."""
     module = "utils" if name in ("same", "clone_inputs") else "testing"
     return private(f"torch._dynamo.{module}", name)
 

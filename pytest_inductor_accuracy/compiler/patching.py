@@ -33,7 +33,7 @@ class Original:
 
 
 class Need(enum.Enum):
-    """Who cannot do without a patch."""
+    """Which cells cannot run without a patch."""
 
     EVERY_CELL = enum.auto()
     KERNEL_CHECK = enum.auto()
@@ -43,7 +43,7 @@ class Need(enum.Enum):
 
 @dataclass(frozen=True)
 class Loss:
-    """What goes without a patch."""
+    """What is lost without a patch."""
 
     need: Need
     what: str

@@ -177,7 +177,7 @@ class Result(PlainData):
         return dataclasses.replace(self, status=status, failure=failure, reason=reason)
 
     def without_credentials(self, known: frozenset[str]) -> "Result":
-        """It gives itself back if it has none, which is quick."""
+        """A result without any is returned as it is, which is quick."""
         notes = [*self.notes, *(self.diagnosis.notes if self.diagnosis else [])]
         facts = [self.failure.tensor, *self.failure.facts.values()] if self.failure else []
         others = map(str, [*notes, *self.graph_break_reasons, *facts])

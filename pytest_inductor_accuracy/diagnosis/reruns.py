@@ -23,7 +23,7 @@ from pytest_inductor_accuracy.tensors.copies.copier import Copier
 
 
 class CardSpoilt(BaseException):
-    """It ends a step of the diagnosis. As no `Exception`, it passes through torch's bisector."""
+    """Ends a step of the diagnosis. It is no `Exception`, since torch's bisector catches those."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class _Reproduction:
             return self.reproduce()
 
     def set_flags(self) -> None:
-        """As the cell had them."""
+        """Sets torch's flags as the cell had them."""
         if self.device.index:
             self.module.set_device(self.device.index)
         torch.set_num_threads(self.settings["threads"])

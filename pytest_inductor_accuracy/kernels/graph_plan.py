@@ -25,7 +25,7 @@ class Role(enum.Enum):
     # It does no arithmetic, so its arguments need not be widened. Views are of this kind.
     EXACT = "exact"
     ARITHMETIC = "arithmetic"
-    # It makes a private copy for another to write to, or it is that other one.
+    # An operator that writes in place, or the one that makes a private copy for it to write to.
     IN_PLACE = "in place"
     RANDOM = "random"
     # Fresh memory, as from torch.empty. It evaluates to NaN, which stands for any value.

@@ -147,7 +147,7 @@ class KernelCheck:
         return None
 
     def cannot_check(self, what: str, error: Exception) -> None:
-        """The rewrites are checked through the plans, so they are lost with whatever is."""
+        """Checking the rewrites needs every plan, so any loss here costs that check too."""
         self._has_lost_rewrites = True
         self._losses.add(what, error)
 
@@ -157,7 +157,7 @@ class KernelCheck:
 
     def graph_loaded(self, module: ModuleType, plan: GraphPlan | None) -> None:
         self._loaded += 1
-        if plan is None and not self._losses.met_an_error:  # As for one from another process.
+        if plan is None and not self._losses.met_an_error:  # Another process may have cached it.
             self.cannot_check("the kernels of a graph", Uncheckable("it came without a plan"))
         try:
             graph = Graph(module, plan or _plan_of_nothing(source_of(module)))

@@ -19,7 +19,7 @@ class Uncheckable(Exception):
 class Losses:
     """One graph may hold what we cannot evaluate, so an error here need not end the check.
 
-    But it may also show that the check is broken, and `proof.py` then finds out which it is.
+    But it may also show that the check is broken, so the self-test is then run again.
     """
 
     def __init__(self) -> None:

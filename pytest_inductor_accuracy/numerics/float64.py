@@ -148,7 +148,7 @@ def _is_narrowing_cast(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _is_quantized_wrapper(tensor: torch.Tensor) -> bool:
-    """One that could not be widened as a whole."""
+    """Whether it is a tensor subclass that could not be converted to float64 as a whole."""
     return tensor.dtype in _NARROW and is_wrapper(tensor)
 
 

@@ -61,7 +61,7 @@ class DrawRecorder(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would not trace the body of a scan, which it does in plain eager too."""
+        """Lets Dynamo trace the body of a scan under this mode, as it does in plain eager."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -37,7 +37,7 @@ def schema(operator: Any) -> Any:
 
 
 def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """As `model.to` does it, which can exchange a tensor subclass and which FSDP takes note of."""
+    """Uses the mechanism of `model.to`, which can exchange tensor subclasses and informs FSDP."""
     model._apply(new)
 
 

@@ -395,7 +395,7 @@ def test_a_model_with_state_gets_four_calls_and_another_two():
 
     assert calls_of(counting) == (4, [])
     assert calls_of(lambda self, x: x + self.count) == (2, [])
-    assert "takes no more calls (IndexError" in calls_of(full_after_two)[1][0]
+    assert "calls to check that raised (IndexError" in calls_of(full_after_two)[1][0]
 
 
 @on_the_torch_with_these_faults

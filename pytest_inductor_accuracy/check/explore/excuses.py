@@ -153,7 +153,7 @@ def _has_few_crossings(run: torch.Tensor, reference: torch.Tensor) -> bool:
 
 
 def _is_residue(finding: KernelFault) -> bool:
-    """As the variance of equal values is. Its size says nothing, so end to end must decide."""
+    """Whether the true result is zero, like the variance of equal values. End to end decides."""
     if not finding.values or not finding.values[0].is_floating_point():
         return False
     kernel, _, reference = (value.double().abs().max() for value in finding.values)

@@ -1,4 +1,4 @@
-"""The steps that a plan is made of, and the account of what they have tried and spent."""
+"""The steps that a strategy is made of, and the account of what they have tried and spent."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ class Budget:
 
 
 class Search:
-    """A plan drives it. It ends at a failure of the gravest kind, and else keeps the worst."""
+    """Stops at a wrong value on ordinary inputs. Until then it keeps the most serious failure."""
 
     def __init__(self, bench: Bench, budget: Budget) -> None:
         self.bench = bench

@@ -55,7 +55,7 @@ def _resized(variation: Variation, old: Change, size: int) -> Variation:
 
 
 def _simpler(variation: Variation) -> Iterator[Variation]:
-    """Each lacks something. Those that lack the most come first."""
+    """The variations that have a part of this one removed. The simplest come first."""
     calls, symbolic = variation.calls, variation.symbolic
 
     def with_calls(*some: Call) -> Variation:

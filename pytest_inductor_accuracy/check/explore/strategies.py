@@ -1,6 +1,6 @@
 """Which variations are tried, and in what order.
 
-Compiling is what costs. So a plan goes in rounds. Each starts a fresh compiler on one variation,
+Compiling takes most of the time, so a search goes in rounds. Each compiles for one variation,
 and then tries others that its graph accepts as it is.
 """
 
@@ -63,7 +63,7 @@ def search_briefly(bench: Bench) -> Search:
     fixed = inner if len(inner) > 1 else []
     sizes = search.sizes.without(fixed)
     others = [axis.at(axis.accepted) for axis in fixed]
-    if is_single and not fixed:  # Its sequence shrinks in return.
+    if is_single and not fixed:  # The batch grows, so the sequence shrinks to keep the cost.
         others = [axis.at(max(3, axis.given // _MOST_GROWTH | 1)) for axis in inner]
     base = search.fitted((*sizes.above_one(), *others))
     layouts = [*candidates.layouts_of_all(tensors), *candidates.sharing(tensors)]

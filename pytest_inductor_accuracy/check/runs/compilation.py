@@ -112,7 +112,7 @@ class Compiler:
                 enter(self.kernel_check.installed(self._reuses_graphs()))
             enter(claims.counting(self._config))
             if self._config.max_autotune and self._options.is_deterministic:
-                enter(deterministic_algorithms(False))  # Or Inductor would time nothing.
+                enter(deterministic_algorithms(False))  # With them, Inductor times no kernel.
             if not self._config.is_exported:
                 enter(self.census.taken())
             if self._config.backend != "inductor":

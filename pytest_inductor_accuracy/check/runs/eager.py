@@ -110,7 +110,7 @@ def run_once(
     watch: contextlib.AbstractContextManager[object] | None = None,
     other_seed: bool = False,
 ) -> Observation:
-    """It is empty if eager refuses the calls."""
+    """One more eager run. The result is empty if eager raises."""
     instance = subject.instance(device=device)
     try:
         with uncompiled(), watch or contextlib.nullcontext():
@@ -166,7 +166,7 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[Note]]:
         and not given.workload.program
     ):
         lengthen = functools.partial(at_least, CALLS_WITH_STATE)
-        refusal = "its state changes, but it takes no more calls"
+        refusal = "the model's state changes, but further calls to check that raised"
         subject, first = _run_longer(subject, lengthen, refusal, notes)
     return subject, first, notes
 

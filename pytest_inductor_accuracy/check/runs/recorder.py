@@ -115,7 +115,7 @@ class _Recorder:
         return dict(leaf for name, part in parts for leaf in make_leaves(kind, part, name))
 
     def _gradients(self) -> dict[str, Leaf]:
-        """They are cleared afterwards, unless a program is in charge of them."""
+        """Copies the gradients and then clears them, unless a program is in charge of them."""
         program, training = self._subject.workload.program, self._subject.config.training
         if not (training or program):
             return {}

@@ -127,7 +127,7 @@ class _Hooks:
         recording = vars(graph).pop(_RECORDING, None)
         name = uuid.uuid4().hex
         plan = self._plans[name] = recording and recording.plan
-        # As bytes, it does not keep a process without this package from loading the graph.
+        # The plan is stored as bytes, so that a process without this package can load the graph.
         setattr(compiled, _PLAN, (name, pickle.dumps(plan) if self._cached else None))
         self._load(compiled)
 

@@ -33,7 +33,7 @@ Evaluate = Callable[[Collection[str], Arithmetic], Iterator[tuple[str, torch.Ten
 
 @dataclass
 class BufferAssessment:
-    """On one buffer. It starts out strict, and each sample of noise can only make it milder."""
+    """One buffer beside its limit. Each further sample of noise can only raise that limit."""
 
     value: str
     observed: torch.Tensor
@@ -189,5 +189,5 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _first_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """Enough of them to count as a large tensor."""
+    """Just enough rows for the rule to treat them as a large tensor."""
     return tensor[: LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor

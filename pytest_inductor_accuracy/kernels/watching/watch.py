@@ -139,7 +139,7 @@ class Watch:
         return outputs
 
     def _carefully(self, action: Any, step: Step, scope: Scope) -> bool:
-        """Whether it was done. What cannot be evaluated is no fault of the kernel."""
+        """Whether the action succeeded. An error in it lowers the coverage, and fails no kernel."""
         if self._tally.finding:
             return False
         try:

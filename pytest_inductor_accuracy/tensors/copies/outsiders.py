@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.tensors.eager_internals import in_transform
 
 
 class Outsiders:
-    """They cannot be copied for each run, so their tensors are saved when they are first called."""
+    """These cannot be copied for each run, so their tensors are saved at their first call."""
 
     def __init__(self) -> None:
         self._saved: list[SavedState] = []
