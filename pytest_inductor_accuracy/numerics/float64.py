@@ -65,6 +65,9 @@ class Float64(TorchDispatchMode):
             return NotImplemented  # It turns the call into plain operators, which come back here.
         if func is aten.view.dtype and args[0].dtype in self._wider.values():
             raise NotImplementedError("the model reinterprets the bits of a float")
+        if func.overloadpacket is aten.to:  # In inference mode a cast arrives whole, as a view.
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
         if _is_narrowing_cast(func, args, kwargs):

@@ -176,3 +176,21 @@ def test_a_container_that_is_returned_twice_reads_like_two_copies():
     part = {"logits": [randn(2)]}
     paths = [[path for path, _ in walk([part, other], "")] for other in (part, dict(part))]
     assert paths[0] == paths[1]
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda y, x: y.to(torch.bfloat16),
+        lambda y, x: y.to(x),
+        lambda y, x: y.type_as(x),
+        lambda y, x: y.softmax(1, torch.bfloat16),
+    ],
+    ids=["dtype", "other", "type_as", "softmax"],
+)
+def test_a_cast_in_inference_mode_is_no_wrong_rewrite(cast):
+    @torch.inference_mode()
+    def model(x):
+        return cast(x.float().sin(), x).cos()
+
+    assert assert_compiles_accurately(model, (randn(40, 64).bfloat16(),)).notes == []

@@ -85,6 +85,13 @@ def test_a_function_that_was_compiled_before_is_checked_and_nothing_else_changes
     assert torch.get_rng_state().equal(state) and compiled(x).equal(before)
 
 
+@pytest.mark.parametrize("region", [torch.inference_mode, torch.no_grad])
+def test_a_region_around_the_check_raises_no_false_alarm(region):
+    with region(), check_kernels() as check:
+        torch.compile(lambda x: x.float().sin().to(torch.bfloat16).cos())(torch.randn(40, 64))
+    assert (check.report.finding, check.report.rewrites_checked) == (None, True)
+
+
 def test_a_wrong_rewrite_is_found():
     def scale(final):
         for node in final.find_nodes(op="call_function", target=aten.mul.Tensor):
