@@ -1,7 +1,4 @@
-"""Lists the files and libraries that a cell's verdict rests on.
-
-`execution/stamps.py` then stamps each in pytest's process, so that --resume can notice a change.
-"""
+"""Lists the files and libraries that a cell used, so that --resume can notice a change."""
 
 import builtins
 import contextlib

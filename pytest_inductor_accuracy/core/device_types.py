@@ -1,8 +1,4 @@
-"""The well-known values of the device axis, and what can be known of each without torch.
-
-What needs torch is in `tensors/devices.py`. Other modules ask one of the two, and never test a
-device's name.
-"""
+"""The well-known device types, and what can be known of each without torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -23,11 +23,7 @@ class PytestSetup(PlainData):
 
 @dataclass(frozen=True)
 class Job(PlainData):
-    """A cell and the conditions of its run.
-
-    `Runner` makes it from the options. `Machine` fills in the fields from `threads` on when the
-    cell is admitted, and sends it to the child.
-    """
+    """A cell and the conditions of its run. The fields from `threads` on are set at admission."""
 
     cell: Cell
     seed: int = DEFAULT_SEED

@@ -1,8 +1,4 @@
-"""The built-in suites, and all that the rest of the package needs to know about each.
-
-A suite is an entry here, a list of models in `catalog/<name>.toml`, and a loader in
-`suites/<name>.py`. Other modules read these fields, and never test a suite's name.
-"""
+"""The built-in suites. Each also has `catalog/<name>.toml` and `suites/<name>.py`."""
 
 from dataclasses import dataclass
 

@@ -25,10 +25,8 @@ _POLL_SECONDS = 0.1
 class Ticket(PlainData):
     """One cell's place in the `Queue`.
 
-    `Machine` makes it with the cell's estimated `memory` in bytes, the number of `cards` that the
-    machine has, and the `share` of one that the cell needs. On admission, the queue picks a `card`
-    and resets `since`. Once the child starts, `Machine` sets `folder`, where any process can find
-    its phase and process id.
+    The cell needs `memory` bytes, and a `share` of one of the machine's `cards`. Admission picks
+    its `card` and resets `since`. Once it runs, `folder` has its phase and process id.
     """
 
     cell_id: str
@@ -53,9 +51,7 @@ class Ticket(PlainData):
 class Queue:
     """The waiting and running cells of all the workers on a machine, as one file per `Ticket`.
 
-    Each `Machine` makes one on the same folder, and there is no server. `admit` posts a ticket,
-    polls under a file lock until the cell's turn has come and it fits, and removes the ticket when
-    the cell ends. The tickets of dead processes are ignored.
+    There is no server: each worker polls the folder under a file lock.
     """
 
     def __init__(self, folder: Path, cores: int, memory: int) -> None:

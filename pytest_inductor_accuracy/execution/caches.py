@@ -50,8 +50,8 @@ def _stamp_of_torch() -> str:
 class Caches:
     """Inductor's cache (`compiled`), the runs that cells share, and the proofs of the check.
 
-    Each `Machine` opens one, and concurrent pytest runs may share the folder. Inductor loads any
-    cached file that it finds, even one that a killed compiler left incomplete. So:
+    Concurrent pytest runs may share the folder. Inductor loads any cached file that it finds, even
+    one that a killed compiler left incomplete. So:
 
     1. The first process to open the folder deletes compiled files that do not match the inventory.
     2. `note_kill` records the time whenever a child is killed.

@@ -25,12 +25,7 @@ def scratch_folder(run_id: str) -> Path:
 
 
 class Janitor:
-    """The handle of a process that outlives pytest, to remove the scratch folder after a kill.
-
-    Each `Machine` makes one, but only the first to use the folder calls `start`. The process waits
-    until its stdin closes, by `dismiss` or by pytest's death. It then waits for the folder's other
-    tenants to end, and removes the folder.
-    """
+    """The handle of a process that outlives pytest, to remove the scratch folder after a kill."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -66,7 +61,7 @@ def _remove_if_abandoned(folder: Path) -> None:
 
 
 def _wait_and_remove(scratch: Path) -> None:
-    sys.stdin.read()
+    sys.stdin.read()  # It is closed by `dismiss`, or by pytest's death.
     while is_occupied(scratch):
         time.sleep(_POLL_SECONDS)
     time.sleep(_SECONDS_FOR_CELLS_TO_END)

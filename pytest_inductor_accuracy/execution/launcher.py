@@ -66,12 +66,10 @@ class Traces:
 
 
 class Child:
-    """pytest's handle on one child process, made by `Launcher.start`.
+    """pytest's handle on one child process, which leaves its answer and its log in `folder`.
 
-    The caller waits for it, then reads the answer, exit code and log from the files in `folder`.
-    `lifeline` leads to the child's keeper (`child/keeper.py`): it is a socket if the keeper was
-    forked, or else the keeper's process, with a pipe for stdin. When `stop` or pytest's death
-    closes the lifeline, the keeper kills the child.
+    `lifeline` leads to the child's keeper: it is a socket if the keeper was forked, or else the
+    keeper's process, with a pipe for stdin. The keeper kills the child when that closes.
     """
 
     def __init__(self, folder: Path, lifeline: socket.socket | subprocess.Popen[bytes]) -> None:
@@ -163,13 +161,7 @@ def memory_of(folder: Path) -> int:
 
 
 class Launcher:
-    """Starts the children of one pytest process. Each `Machine` makes one.
-
-    `start` writes the request into a new folder, and has a keeper run the child on that folder.
-    Where forking is possible, the keeper comes from a fork server that has imported torch; the
-    first worker to need a server starts it. Otherwise the keeper is a fresh interpreter. Leaving
-    the `with` block kills the child and removes the folder. `close` ends the servers started here.
-    """
+    """Starts the children of one pytest process, and any fork server that is not yet running."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -185,7 +177,10 @@ class Launcher:
         needs: Needs,
         terminal: Sequence[int] = (),
     ) -> Iterator[Child]:
-        """`terminal`, if given, has descriptors for the child's stdin and a copy of its output."""
+        """Run a task in a new folder. Leaving the block kills the child and removes the folder.
+
+        `terminal`, if given, has descriptors for the child's stdin and a copy of its output.
+        """
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         request = {"task": task, "arguments": arguments, "cwd": str(Path.cwd())}
         write_json(folder / handoff.REQUEST, {**request, "sys_path": list(map(str, sys.path))})

@@ -77,16 +77,14 @@ class _Lack(enum.Enum):
 class Machine:
     """Runs cells in child processes, within this machine's cores and memory.
 
-    Each pytest process's `Runner` makes one. Those of one run share a scratch folder, which holds
-    the queue, the fork servers' sockets and the device descriptions. For each cell, `run`:
+    Each pytest process has one. Those of one run share a scratch folder, which holds the queue,
+    the fork servers' sockets and the device descriptions. For each cell, `run`:
 
     1. waits in the `Queue`;
     2. starts a child through the `Launcher`;
     3. watches the child's time and memory, and stops it if either runs out;
     4. turns its answer, or the way it died, into a `Result`;
     5. confirms a failure with the stock build, by going through these steps again.
-
-    `close` ends the fork servers and tidies the caches and the scratch folder.
     """
 
     def __init__(

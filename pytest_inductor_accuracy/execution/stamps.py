@@ -1,8 +1,4 @@
-"""Stamps the sources of a verdict, so that --resume can tell when the verdict is stale.
-
-A source is a file, a folder or an installed library, as `child/sources.py` lists them. Its stamp is
-a digest of its content, or its version.
-"""
+"""Stamps the files and libraries that a cell used, so that --resume can tell if they changed."""
 
 import functools
 import hashlib
@@ -40,7 +36,7 @@ def unchanged(stamps: Mapping[str, str], job: Job) -> bool:
 
 
 def _stamp(source: str, started: float | None = None) -> str:
-    """Return the stamp, or "" for a library whose distribution is not named like its module."""
+    """A digest of a file or folder, or the version of a library, or "" if that is not known."""
     path = Path(source)
     if not path.is_absolute():
         return _version(source)

@@ -14,10 +14,8 @@ _TENANTS = "tenants"
 class Tenancy:
     """One process's registration as a user (a tenant) of a shared folder.
 
-    `Machine` makes one for the scratch folder, and `Caches` one for the cache. The constructor
-    calls `if_first` if no other tenant is alive, and then adds an entry file. `leave` removes the
-    entry, and calls `if_last` if no other tenant is alive. Both callbacks run under a lock. A
-    killed process leaves its entry behind, which is how `is_abandoned` detects the kill.
+    `if_first` and `if_last` run under a lock, and only if no other tenant is alive. A killed
+    process leaves its entry file behind, which is how `is_abandoned` detects the kill.
     """
 
     def __init__(self, folder: Path, if_first: Callable[[], None] = lambda: None) -> None:

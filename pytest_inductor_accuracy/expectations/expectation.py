@@ -31,11 +31,7 @@ _SPELLINGS: dict[str, frozenset[Status]] = {
 
 @dataclass(frozen=True)
 class Expectation:
-    """One parsed row of an expected file.
-
-    `Sheet` makes it, `ExpectedFolder.find` fills in `advisory`, and `judge` compares a result with
-    it. `text` is the status as the row spells it, and `statuses` are the verdicts that it allows.
-    """
+    """One row of an expected file. `text` is its status as written, which allows `statuses`."""
 
     text: str
     statuses: frozenset[Status]

@@ -13,11 +13,7 @@ _TOLERATED_LOSS_OF_CALLS = 0.05
 
 @dataclass(frozen=True)
 class Judgement:
-    """A cell's outcome in pytest, which `Runner` gets from `judge` and copies into the record.
-
-    `judge` compares the status with the expected row, then the cause of a failure, then the counts.
-    The first difference decides. A cell without a row is expected to pass.
-    """
+    """A cell's outcome in pytest."""
 
     outcome: Outcome
     # How the result departs from its row. It is a warning unless the outcome is "failed".
@@ -28,6 +24,7 @@ class Judgement:
 def judge(
     result: Result, expected: Expectation | None, graph_breaks: str, updating: bool = False
 ) -> Judgement:
+    """The first difference decides: in the status, in the cause, or in the counts."""
     status = result.status
     if status is Status.SKIPPED:
         return Judgement("skipped")

@@ -31,10 +31,7 @@ def shipped_folder() -> Path:
 class ExpectedFolder:
     """One folder of expected files, in our layout, PyTorch's or that of torch-xpu-ops.
 
-    `Runner` makes one for each folder that a run uses, and `update_expectations` makes its own.
-    `locate` detects the layout and picks the file for a cell. `find` then reads that file, once,
-    and returns the cell's row. On a remote worker `path` is a copy, and `copy_of` is the original
-    folder, which messages name.
+    On a remote worker `path` is a copy, and messages name the original, `copy_of`.
     """
 
     def __init__(self, path: Path, copy_of: Path | None = None) -> None:

@@ -1,4 +1,4 @@
-"""One expected file. Every row is validated when the file is read."""
+"""One expected file. Reading it validates every row, even of models that are not being run."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -31,12 +31,7 @@ class Place:
 
 
 class Sheet:
-    """The rows of one expected file, by model name. `Table` deals with the CSV syntax.
-
-    `ExpectedFolder` makes one to look rows up, and an update makes a fresh one to edit. The
-    constructor checks the header and then every row, so that a mistake is reported even in the row
-    of a model that is not being run. `expectation` turns a row into an `Expectation`.
-    """
+    """The rows of one expected file, by model name. `Table` deals with the CSV syntax."""
 
     def __init__(self, place: Place) -> None:
         """A file that does not exist reads as an empty one."""

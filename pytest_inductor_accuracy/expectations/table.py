@@ -41,12 +41,9 @@ class Line:
 
 
 class Table:
-    """A CSV file that can be edited while its untouched lines keep their exact bytes.
+    """A CSV file that can be edited in memory while its untouched lines keep their exact bytes.
 
-    `Sheet` makes one for an expected file, and `read_upstream_csvs` for a baseline. The constructor
-    detects the encoding, finds the first line that `is_header` accepts, which also settles the
-    delimiter, and parses the rows below it. `set`, `add` and `add_column` edit in memory, and
-    `to_bytes` returns the content for the caller to write.
+    Its header is the first line that `is_header` accepts, which also settles the delimiter.
     """
 
     def __init__(self, path: Path, content: bytes, is_header: Callable[[list[str]], bool]) -> None:

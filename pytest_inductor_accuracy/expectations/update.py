@@ -29,12 +29,7 @@ _BLANK_LINES = 3
 
 @dataclass
 class Update:
-    """What an update of the expected files did, as lines to show to the user.
-
-    `update_expectations` makes it, at the end of a run with `--update-expected` or for
-    `inductor-accuracy update`. It groups the verdicts by file, and then locks, rereads, edits and
-    writes each file in turn. A problem with one file becomes a refusal, and the others go ahead.
-    """
+    """What an update did, as lines to show. A problem with one file does not stop the others."""
 
     changes: list[str] = field(default_factory=list)
     # What could not be recorded, and why.

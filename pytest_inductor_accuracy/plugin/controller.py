@@ -36,8 +36,6 @@ PAYLOAD = "inductor_accuracy"
 class Controller:
     """The plugin that gathers every cell's record. It never exists in an xdist worker.
 
-    `AccuracySession.start` makes and registers it once the cells to run are known. Then:
-
     1. The constructor checks the expected files and the machine, and opens the results folder.
     2. `pytest_runtest_logreport` appends each record to that folder as it arrives.
     3. `pytest_sessionfinish` updates the expected files if asked to, and writes the reports.

@@ -27,12 +27,7 @@ class CellFailed(Exception):
 
 
 class CellItem(pytest.Item):
-    """The pytest item of one cell, made by `Model.collect`.
-
-    `runtest` gets a record from the `Runner`, and passes, skips, xfails or fails as the record
-    says. `AccuracySession.pytest_runtest_makereport` then moves the record and its attachments
-    onto the test report, which carries them to the `Controller`.
-    """
+    """The pytest item of one cell. It passes, skips, xfails or fails as the cell's record says."""
 
     def __init__(
         self, *, cell: Cell, runner: Runner, own: OwnModel | None = None, **arguments: Any
@@ -107,11 +102,7 @@ class CellItem(pytest.Item):
 
 
 class Model(pytest.Collector):
-    """The collector of one model, which yields a `CellItem` for each of its cells.
-
-    `Suite.collect` makes it for a built-in model. `own_nodes` makes it for a user's function, and
-    gives with each cell the parameter set that it is of.
-    """
+    """The collector of one model. For a user's function, `cells` maps each to its parameter set."""
 
     def __init__(
         self, *, cells: Mapping[Cell, OwnModel | None], runner: Runner, **arguments: Any
@@ -127,11 +118,7 @@ class Model(pytest.Collector):
 
 
 class Suite(pytest.Collector):
-    """The collector of one built-in suite, which yields a `Model` for each selected model.
-
-    Built-in suites have no test files for pytest to find, so `AccuracySession` makes these with
-    `built_in_suites` and adds them to what pytest's root collector found.
-    """
+    """The collector of one built-in suite, which has no test file for pytest to find."""
 
     def __init__(self, *, cells: Sequence[Cell], runner: Runner, **arguments: Any) -> None:
         super().__init__(**arguments)

@@ -34,9 +34,7 @@ def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
 class Progress:
     """A thread that prints the state of the run every `INTERVAL_SECONDS`.
 
-    The `Controller` makes it, which starts the thread, then calls `count` for each record and
-    `stop` at the end. It must be made while pytest is not capturing output, because it duplicates
-    the stderr of that moment.
+    Make it while pytest is not capturing output, because it duplicates the stderr of that moment.
     """
 
     def __init__(

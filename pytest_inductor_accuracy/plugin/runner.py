@@ -37,9 +37,7 @@ Attachments = dict[str, bytes]
 
 
 class Runner:
-    """Runs the cells of one pytest process. Each `AccuracySession` makes one.
-
-    `CellItem.runtest` calls `run`, which:
+    """Runs the cells of one pytest process. For each cell, `run`:
 
     1. reuses the earlier verdict under --resume, or else runs the cell on the `Machine`;
     2. judges the result against its expected row;

@@ -55,8 +55,7 @@ def usage_errors() -> Iterator[None]:
 class AccuracySession:
     """The plugin that collects cells. Each pytest process has one, including each xdist worker.
 
-    `plugin/__init__.py` makes and registers it at the first sign of a cell: one of our options or
-    ids, or an `accuracy_model` function. Then:
+    It is made at the first sign of a cell: one of our options or ids, or a declared model. Then:
 
     1. The constructor reads the `Settings` and makes the `Runner`.
     2. `select_built_in_cells` picks the built-in cells, and `share_with_worker` sends them on.

@@ -52,11 +52,7 @@ _SETTINGS_IN_THE_ID = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The checked options of a run.
-
-    `AccuracySession` gets it from `read_settings`, once in each pytest process. Each value comes
-    from the command line, or else from the ini file, or else is the default.
-    """
+    """The checked options of a run. The command line takes precedence over the ini file."""
 
     # The names of the options on the command line, as opposed to in the ini file.
     typed: frozenset[str]

@@ -26,11 +26,7 @@ _GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
 
 @dataclass(frozen=True)
 class Baseline:
-    """The earlier run that `--baseline` names.
-
-    `read_baseline` makes it before any cell runs, and `Findings` passes it to `compare` at the end.
-    It holds either this plugin's `records`, by cell id, or the upstream harness's `rows`.
-    """
+    """The run that `--baseline` names: our `records` by cell id, or the upstream harness's rows."""
 
     records: Mapping[str, Record]
     rows: Sequence[UpstreamRow] = ()

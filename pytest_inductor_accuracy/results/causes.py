@@ -21,10 +21,7 @@ AND_THE_LIKE = ", and the like"
 
 @dataclass(frozen=True)
 class Cause:
-    """Cells with the same status and the same error signature, which reports list as one entry.
-
-    `Findings` makes these through `group_by_cause`.
-    """
+    """Cells with the same status and the same error signature, which reports list as one entry."""
 
     status: Status
     records: list[Record]

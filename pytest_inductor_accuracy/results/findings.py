@@ -24,12 +24,7 @@ LOST = "planned, but without a result"
 
 
 class Findings:
-    """Everything that the terminal summary, report.md and report.html show.
-
-    `Controller` makes it when a run ends, and `inductor-accuracy report` makes it from saved
-    results. The constructor compares with the baseline, counts the statuses, groups the failures by
-    cause, and picks out the passes that are close to their limit or have poor resolution.
-    """
+    """Everything that the terminal summary, report.md and report.html show."""
 
     def __init__(
         self,

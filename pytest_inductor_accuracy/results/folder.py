@@ -48,12 +48,9 @@ _HASH_LENGTH = 6
 
 
 class ResultsFolder:
-    """The folder that a run writes to. Only the controller writes there, never an xdist worker.
+    """The folder that a run writes to, which is locked until `finish`.
 
-    `AccuracySession` makes it for `Controller` before the first cell runs. The constructor locks
-    the folder, moves earlier results aside unless the run resumes them, and writes the plan.
-    `append` and `attach` then store each cell's record and files as they arrive. Last, `finish`
-    writes the CSV files in upstream's format and releases the lock.
+    Earlier results in it are moved to a subfolder, unless the run resumes them.
     """
 
     def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: RunPlan) -> None:

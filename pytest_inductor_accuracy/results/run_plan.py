@@ -21,12 +21,7 @@ MOST_SHARDS = 10_000
 
 @dataclass(frozen=True)
 class RunPlan(PlainData):
-    """The ids of the cells that a run means to check, and which shard of its job the run is.
-
-    `AccuracySession` makes it, and `ResultsFolder` writes it before any cell runs, merged with the
-    earlier plan under `--resume`. When saved results are read, `find_lost` compares the plans with
-    the records, to find the cells and shards that have no result.
-    """
+    """The ids of the cells that a run means to check, and which shard of its job the run is."""
 
     cells: list[str]
     shard: int = 1
