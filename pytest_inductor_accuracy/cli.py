@@ -12,8 +12,7 @@ from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
-from pytest_inductor_accuracy.expectations.update import check_writable, update_expectations
+from pytest_inductor_accuracy.expectations.update import check_folders, update_expectations
 from pytest_inductor_accuracy.reports.history_text import history_lines
 from pytest_inductor_accuracy.reports.terminal import status_line, summary
 from pytest_inductor_accuracy.reports.writing import write_history, write_reports
@@ -70,13 +69,8 @@ def _history(options: argparse.Namespace) -> int:
 
 
 def _update(options: argparse.Namespace) -> int:
-    *earlier, target = layers = options.expected_dir or [Path("expected")]
-    for folder in earlier:
-        if not folder.is_dir():
-            raise InputError(f"--expected-dir: there is no folder {folder}")
-    check_writable(target)
-    for folder in options.expected_dir or ():
-        ExpectedFolder(folder).require_known_layout()
+    layers = options.expected_dir or [Path("expected")]
+    check_folders(options.expected_dir or (), layers[-1])
     saved = read_saved(_results_folders(options.folders))
     update = update_expectations(layers, saved.all_records)
     refusals = [

@@ -12,7 +12,12 @@ from pathlib import Path
 
 import platformdirs
 
-from pytest_inductor_accuracy.core.plumbing.files import evict_oldest, read_json, write_json
+from pytest_inductor_accuracy.core.plumbing.files import (
+    evict_oldest,
+    files_under,
+    read_json,
+    write_json,
+)
 from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE
 from pytest_inductor_accuracy.execution.tenancy import Tenancy, is_abandoned
 
@@ -117,8 +122,7 @@ class Caches:
             leftover.unlink(missing_ok=True)
 
     def _files(self) -> dict[Path, os.stat_result]:
-        paths = (Path(root, name) for root, _, names in os.walk(self.compiled) for name in names)
-        return {path: path.lstat() for path in paths}
+        return {path: path.lstat() for path in files_under(self.compiled)}
 
     def _name(self, path: Path) -> str:
         return str(path)[len(str(self.compiled)) + 1 :]

@@ -1,11 +1,11 @@
 """Orders cells and splits them into shards, in the same way on every machine."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
 from pytest_inductor_accuracy.core.cell import Cell
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 
 # How many models have their cells interleaved. The cells of one model share eager and fp64 runs.
 # With fewer models, a cell would often wait for a run that another is still computing. With more,
@@ -52,10 +52,8 @@ def order_for_workers(cells: Sequence[Cell], workers: int) -> list[Cell]:
 
 
 def _by_model(cells: Iterable[Cell]) -> list[list[Cell]]:
-    groups: dict[tuple[str, str], list[Cell]] = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: _longest_first([cell])):
-        groups[cell.suite, cell.model].append(cell)
-    return list(groups.values())
+    ordered = sorted(cells, key=lambda cell: _longest_first([cell]))
+    return list(group_by(ordered, lambda cell: (cell.suite, cell.model)).values())
 
 
 def _cost(cells: Iterable[Cell]) -> int:

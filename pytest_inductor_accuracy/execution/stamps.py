@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, files_under
 
 _CODE_SUFFIXES = (".py", ".toml", ".h", ".so", ".dylib", ".dll", ".pyd")
 # A larger file, such as a checkpoint, is stamped by its size and modification time instead.
@@ -54,8 +54,7 @@ def _stamp(source: str, started: float | None = None) -> str:
 
 
 def _code_in(folder: Path) -> list[Path]:
-    paths = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
-    return sorted(path for path in paths if path.suffix in _CODE_SUFFIXES and path.is_file())
+    return sorted(p for p in files_under(folder) if p.suffix in _CODE_SUFFIXES and p.is_file())
 
 
 @functools.cache

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, files_under
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.layouts import own as own_layout
 from pytest_inductor_accuracy.expectations.layouts import pytorch as pytorch_layout
@@ -64,8 +63,7 @@ class ExpectedFolder:
 
     @functools.cached_property
     def _csv_files(self) -> list[Path]:
-        walked = os.walk(self.path, followlinks=True)
-        paths = (Path(root, name) for root, _, names in walked for name in names)
+        paths = files_under(self.path, follow_links=True)
         return sorted(path for path in paths if path.suffix.lower() == ".csv")
 
     def _has_place_for(self, path: Path) -> bool:

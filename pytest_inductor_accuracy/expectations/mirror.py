@@ -1,10 +1,9 @@
 """Copies the folders of expected files to an xdist worker on another machine."""
 
-import fnmatch
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.plumbing.files import files_under
 from pytest_inductor_accuracy.expectations.lookup import ADVISORY_MARKER
 from pytest_inductor_accuracy.expectations.platforms import OLDER_SUFFIX, PLATFORMS_FILE
 from pytest_inductor_accuracy.expectations.table import SIZE_LIMIT
@@ -13,16 +12,10 @@ _PATTERNS = ("*.csv", PLATFORMS_FILE, f"*{OLDER_SUFFIX}", ADVISORY_MARKER)
 
 
 def pack(folder: Path) -> dict[str, bytes]:
-    paths = (
-        Path(root, name)
-        for root, _, names in os.walk(folder, followlinks=True)
-        for name in names
-        if any(fnmatch.fnmatch(name, pattern) for pattern in _PATTERNS)
-    )
     return {
         path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in paths
-        if path.is_file() and path.stat().st_size <= SIZE_LIMIT
+        for path in files_under(folder, follow_links=True)
+        if any(map(path.match, _PATTERNS)) and path.is_file() and path.stat().st_size <= SIZE_LIMIT
     }
 
 

@@ -40,9 +40,15 @@ class Update:
         return [head, *(f"  {change}" for change in self.changes)]
 
 
-def check_writable(folder: Path) -> None:
-    if {"site-packages", "dist-packages"} & set(folder.resolve().parts):
-        raise InputError(f"--update-expected will not write into an installed package: {folder}")
+def check_folders(chosen: Sequence[Path], to_update: Path | None) -> None:
+    """Check the values of --expected-dir. The last need not exist if it is to be updated."""
+    for folder in chosen[:-1] if to_update else chosen:
+        if not folder.is_dir():
+            raise InputError(f"--expected-dir: there is no folder {folder}")
+    if to_update and {"site-packages", "dist-packages"} & set(to_update.resolve().parts):
+        raise InputError(f"--update-expected will not write into an installed package: {to_update}")
+    for folder in chosen:
+        ExpectedFolder(folder).require_known_layout()
 
 
 def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Update:

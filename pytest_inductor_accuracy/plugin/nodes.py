@@ -1,6 +1,6 @@
 """The pytest nodes: suite, model, cell."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import pytest
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell, split_parameters
 from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.core.plumbing.text import for_terminal
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.execution.machine import RunStopped
@@ -126,7 +127,7 @@ class Suite(pytest.Collector):
         self._runner = runner
 
     def collect(self) -> Iterator[Model]:
-        for model, cells in _group(self._cells, "model").items():
+        for model, cells in group_by(self._cells, lambda cell: cell.model).items():
             yield Model.from_parent(
                 self, name=model, cells=dict.fromkeys(cells), runner=self._runner
             )
@@ -142,7 +143,7 @@ def built_in_suites(session: pytest.Session, cells: Sequence[Cell], runner: Runn
             cells=own,
             runner=runner,
         )
-        for suite, own in _group(cells, "suite").items()
+        for suite, own in group_by(cells, lambda cell: cell.suite).items()
     ]
 
 
@@ -171,10 +172,3 @@ def own_nodes(
         Model.from_parent(collector, name=name, nodeid=nodeid, cells=cells, runner=runner)
         for name, cells in groups.items()
     ]
-
-
-def _group(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:
-    groups: dict[str, list[Cell]] = {}
-    for cell in cells:
-        groups.setdefault(getattr(cell, by), []).append(cell)
-    return groups

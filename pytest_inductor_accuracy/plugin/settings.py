@@ -27,7 +27,7 @@ from pytest_inductor_accuracy.core.configuration import (
 from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.suites import SUITES, suite_called
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, shipped_folder
-from pytest_inductor_accuracy.expectations.update import check_writable
+from pytest_inductor_accuracy.expectations.update import check_folders
 from pytest_inductor_accuracy.plugin.options import OPTIONS
 from pytest_inductor_accuracy.results.run_plan import MOST_SHARDS
 
@@ -157,14 +157,8 @@ def share_expected(settings: Settings) -> dict[str, Any]:
 
 def _find_expected(config: pytest.Config, given: "_Given", updating: bool) -> dict[str, Any]:
     chosen = given.paths("expected-dir")
-    for folder in chosen[:-1] if updating else chosen:
-        if not folder.is_dir():
-            raise InputError(f"--expected-dir: there is no folder {folder}")
     folders = chosen or [shipped_folder(), config.rootpath.resolve() / "expected"]
-    if updating:
-        check_writable(folders[-1])
-    for folder in chosen:
-        ExpectedFolder(folder).require_known_layout()
+    check_folders(chosen, folders[-1] if updating else None)
     theirs = any(ExpectedFolder(folder).layout != "own" for folder in chosen)
     return {
         "folders": folders,

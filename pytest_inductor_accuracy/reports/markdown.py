@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.core.plumbing.text import printable
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
@@ -111,12 +111,9 @@ class _Page:
         yield from self._section(FELL.capitalize(), ["cell", "coverage"], rows, 3)
 
     def _scenarios(self) -> Iterator[str]:
-        scenarios: dict[str, list[Record]] = defaultdict(list)
-        models: dict[tuple[str, str], list[Record]] = defaultdict(list)
-        for record in self._findings.records:
-            if record.result.status is not Status.SKIPPED:
-                scenarios[record.cell.config.name].append(record)
-                models[record.cell.suite, record.cell.model].append(record)
+        ran = [r for r in self._findings.records if r.result.status is not Status.SKIPPED]
+        scenarios = group_by(ran, lambda record: record.cell.config.name)
+        models = group_by(ran, lambda record: (record.cell.suite, record.cell.model))
         if scenarios:
             yield "## Scenarios"
         worst_first = sorted(

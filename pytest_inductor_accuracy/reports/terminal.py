@@ -1,9 +1,10 @@
 """The text of a failure, and the summary that ends a run."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
@@ -132,9 +133,7 @@ def _rows_used(records: Sequence[Record]) -> Iterator[str]:
 
 def _grouped(title: str, entries: Iterable[tuple[str, Record]]) -> Iterator[str]:
     """Texts that differ only in their model's name share a line."""
-    groups: dict[str, list[tuple[str, Record]]] = defaultdict(list)
-    for text, record in entries:
-        groups[without_model_name(text, record.cell)].append((text, record))
+    groups = group_by(entries, lambda entry: without_model_name(entry[0], entry[1].cell))
     lines = []
     for common, members in groups.items():
         texts, records = zip(*members, strict=True)

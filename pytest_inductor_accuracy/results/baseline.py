@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.errors import InputError
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.core.record import Record, start_of
 from pytest_inductor_accuracy.core.result import Result, Status, as_percent
 from pytest_inductor_accuracy.results.folder import find_folders
@@ -97,16 +98,14 @@ def compare(
     """With `only`, just those cells can count as missing, because a shard runs no others."""
     old = baseline.records.values()
     comparison = BaselineComparison(conditions=conditions(old), started=start_of(old))
-    rows: dict[str, list[UpstreamRow]] = defaultdict(list)
-    for row in baseline.rows:
-        rows[row.model.lower()].append(row)
+    rows = group_by(baseline.rows, lambda row: row.model.lower())
     # The baseline's verdicts, by cell id or by upstream row's label. None means no verdict.
     earlier = {id: _verdict(record) for id, record in baseline.records.items()}
     earlier |= {row.label: row.status for row in baseline.rows}
     unseen = set(earlier)
     for record in sorted(records, key=lambda record: record.cell.id):
         cell = record.cell
-        fitting = [row for row in rows[cell.model.lower()] if row.describes(cell)]
+        fitting = [row for row in rows.get(cell.model.lower(), ()) if row.describes(cell)]
         closest = max(reversed(fitting), key=lambda row: len(row.facts), default=None)
         unseen -= {cell.id, *(row.label for row in fitting)}
         before, now = earlier.get(closest.label if closest else cell.id), _verdict(record)

@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,11 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
         return None
+
+
+def files_under(folder: Path, follow_links: bool = False) -> Iterator[Path]:
+    for root, _, names in os.walk(folder, followlinks=follow_links):
+        yield from (Path(root, name) for name in names)
 
 
 def evict_oldest(files: Mapping[Path, os.stat_result], limit: int) -> list[Path]:

@@ -1,8 +1,9 @@
 """Groups the episodes of all cells into entries, and words each for the terminal and the page."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.results.causes import AND_THE_LIKE
 from pytest_inductor_accuracy.results.findings import plural
@@ -141,10 +142,7 @@ def find_entries(nights: Sequence[Night]) -> list[Entry]:
 
 
 def _grouped(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
-    by_subject: dict[Hashable, list[Episode]] = defaultdict(list)
-    for each in episodes:
-        by_subject[each.subject].append(each)
-    for members in by_subject.values():
+    for members in group_by(episodes, lambda episode: episode.subject).values():
         by_night: dict[int, list[Episode]] = defaultdict(list)
         for each in sorted(members, key=lambda episode: episode.first):
             # A cell that had no verdict on the night when others broke belongs with them, if

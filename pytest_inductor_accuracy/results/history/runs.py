@@ -1,11 +1,11 @@
 """Tells which results folders make up each run."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_inductor_accuracy.core.plumbing.grouping import group_by
 from pytest_inductor_accuracy.results.folder import find_folders, moved_aside, require_folders
 from pytest_inductor_accuracy.results.run_plan import read_plan
 from pytest_inductor_accuracy.results.saved import RESULTS
@@ -52,11 +52,8 @@ def _runs_within(path: Path) -> list[Run]:
 
 def _join_shards(runs: Sequence[Run]) -> list[Run]:
     """The results folders of one parent are a single run if each is another shard of one job."""
-    by_parent: dict[Path, list[Run]] = defaultdict(list)
-    for run in runs:
-        by_parent[run.path.resolve().parent].append(run)
     joined = []
-    for parent, siblings in by_parent.items():
+    for parent, siblings in group_by(runs, lambda run: run.path.resolve().parent).items():
         plans = list(filter(None, (read_plan(run.path) for run in siblings)))
         jobs = {(plan.selection, plan.shards) for plan in plans}
         if len(jobs) == 1 and len({plan.shard for plan in plans}) == len(siblings) > 1:
