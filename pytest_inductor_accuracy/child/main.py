@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from pytest_inductor_accuracy.child import sources
 from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
 from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere, FixtureTrouble
+from pytest_inductor_accuracy.core.errors import BrokenEnvironment, FixtureTrouble
 from pytest_inductor_accuracy.core.failure import Phase
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing import handoff
@@ -170,31 +170,10 @@ def _prove(
     return None
 
 
-def _describe_device(folder: Path, kind: str) -> dict[str, Any]:
-    from pytest_inductor_accuracy.child.probe import describe_device
+def _ask(folder: Path, question: str, **arguments: Any) -> Any:
+    from pytest_inductor_accuracy.child import probe
 
-    return describe_device(kind)
-
-
-def _why_nothing_compiles(folder: Path, **arguments: Any) -> str | None:
-    from pytest_inductor_accuracy.child.probe import why_nothing_compiles
-
-    return why_nothing_compiles(**arguments)
-
-
-def _find_option_problem(folder: Path, **options: Any) -> str | None:
-    from pytest_inductor_accuracy.child.probe import find_option_problem
-
-    return find_option_problem(**options)
-
-
-def _known_names(folder: Path, suite: str) -> list[str]:
-    from pytest_inductor_accuracy.suites.loaders import loader_of
-
-    try:
-        return loader_of(suite).known_names()
-    except (CannotRunHere, BrokenEnvironment):
-        return []
+    return getattr(probe, question)(**arguments)
 
 
 _TASKS: dict[str, Any] = {
@@ -202,10 +181,7 @@ _TASKS: dict[str, Any] = {
     "diagnose": _diagnose,
     "precompile": _precompile,
     "prove": _prove,
-    "describe_device": _describe_device,
-    "why_nothing_compiles": _why_nothing_compiles,
-    "find_option_problem": _find_option_problem,
-    "known_names": _known_names,
+    "ask": _ask,
 }
 
 if __name__ == "__main__":

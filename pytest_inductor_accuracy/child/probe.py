@@ -17,8 +17,15 @@ from pytest_inductor_accuracy.check.check_options import CheckOptions
 from pytest_inductor_accuracy.check.runs.compilation import Compiler, why_no_backend
 from pytest_inductor_accuracy.compiler import compiler_state, internals
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import InputError, describe_error, suggest
+from pytest_inductor_accuracy.core.errors import (
+    BrokenEnvironment,
+    CannotRunHere,
+    InputError,
+    describe_error,
+    suggest,
+)
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.suites.loaders import loader_of
 from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."
@@ -99,6 +106,13 @@ def find_option_problem(
         if problem := why_no_backend(backend):
             return f"--backend: {problem}"
     return None
+
+
+def known_names(suite: str) -> list[str]:
+    try:
+        return loader_of(suite).known_names()
+    except (CannotRunHere, BrokenEnvironment):
+        return []
 
 
 def _find_compiler() -> tuple[str, str | None]:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
 from pytest_inductor_accuracy.core.device_types import device_type
 from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.execution.launcher import memory_of
 from pytest_inductor_accuracy.execution.tenancy import is_alive
 
 _POLL_SECONDS = 0.1
@@ -42,7 +42,14 @@ class Ticket(PlainData):
     folder: str | None = None
 
     def memory_in_use(self) -> int:
-        return memory_of(Path(self.folder)) if self.folder else 0
+        """The resident bytes of the cell's child and its subprocesses, such as compilers."""
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            if self.folder and (pid := read_json(Path(self.folder, handoff.PID))):
+                root = psutil.Process(pid)
+                for process in (root, *root.children(recursive=True)):
+                    total += process.memory_info().rss
+        return total
 
     def phase(self) -> str:
         return (self.folder and read_json(Path(self.folder, handoff.PHASE))) or "starting"

@@ -5,15 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json
-from pytest_inductor_accuracy.core.plumbing.handoff import (
-    DIAGNOSIS,
-    KERNEL_DATA,
-    KERNEL_SCRIPT,
-    SCRIPT,
-    SCRIPT_DATA,
-    SUSPECT,
-)
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 
 _DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
@@ -39,15 +32,15 @@ def diagnose(
     for step, share in _STEPS.items():
         if _is_due(step, failure, work):
             endings[step] = run_step(step, max(0.0, deadline - time.monotonic()) * share)
-    found = Diagnosis.from_dict(read_json(work / DIAGNOSIS) or {})
+    found = Diagnosis.from_dict(read_json(work / handoff.DIAGNOSIS) or {})
     for step, ending in endings.items():
         if ending is None:
             continue
         if step == "find_stage" and ending.status is Status.CRASH and found.stage is None:
-            found.stage = read_json(work / SUSPECT)
+            found.stage = read_json(work / handoff.SUSPECT)
         why = "--diagnose-timeout ran out" if ending.status is Status.TIMEOUT else ending.reason
         found.notes.append(f"while {_DOING[step]}, {why}")
-    pairs = ((SCRIPT, SCRIPT_DATA), (KERNEL_SCRIPT, KERNEL_DATA))
+    pairs = ((handoff.SCRIPT, handoff.SCRIPT_DATA), (handoff.KERNEL_SCRIPT, handoff.KERNEL_DATA))
     names = [name for pair in pairs if (work / pair[0]).exists() for name in pair]
     return found, {name: (work / name).read_bytes() for name in names if (work / name).exists()}
 
@@ -64,4 +57,4 @@ def _is_due(step: str, failure: Result, work: Path) -> bool:
         return found not in (None, FailureKind.WRONG_REWRITE)
     if step == "localise":  # It looks for wrong outputs. The kernel's evidence names its modules.
         return not failure.passes_end_to_end
-    return step != "run_script" or (work / SCRIPT).exists()
+    return step != "run_script" or (work / handoff.SCRIPT).exists()

@@ -17,7 +17,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 from filelock import FileLock
 
 from pytest_inductor_accuracy.core.plumbing import handoff
@@ -76,28 +75,20 @@ class Child:
         self.folder = folder
         self._lifeline = lifeline
 
-    @property
-    def answer(self) -> dict[str, Any] | None:
-        answer: dict[str, Any] | None = read_json(self.folder / handoff.ANSWER)
-        return answer
+    def read(self, name: str) -> Any:
+        """The value in one of the `handoff` files, or None if it has not been written."""
+        return read_json(self.folder / name)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
 
     @property
-    def exit_code(self) -> int | None:
-        code: int | None = read_json(self.folder / handoff.EXIT_CODE)
-        return code
+    def answer(self) -> Any:
+        return self.read(handoff.ANSWER)
 
     @property
-    def sources(self) -> list[str]:
-        """The files and libraries that the cell used. Empty if it died before building a model."""
-        return read_json(self.folder / handoff.SOURCES) or []
-
-    @property
-    def used_fast_build(self) -> bool:
-        return (self.folder / handoff.FAST_BUILD).exists()
-
-    @property
-    def found_card_full(self) -> bool:
-        return (self.folder / handoff.CARD_WAS_FULL).exists()
+    def exit_code(self) -> Any:
+        return self.read(handoff.EXIT_CODE)
 
     def wait(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether the keeper has ended. It outlives the child."""
@@ -108,7 +99,7 @@ class Child:
         return self._lifeline.returncode is not None
 
     def dump_stack(self) -> None:
-        if sys.platform != "win32" and (pid := read_json(self.folder / handoff.PID)):
+        if sys.platform != "win32" and (pid := self.read(handoff.PID)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
                 time.sleep(_SECONDS_TO_DUMP_STACK)
@@ -119,7 +110,7 @@ class Child:
                 self._lifeline.shutdown(socket.SHUT_WR)
         elif self._lifeline.stdin:
             self._lifeline.stdin.close()
-        pid = read_json(self.folder / handoff.PID)
+        pid = self.read(handoff.PID)
         if pid and self.wait(_SECONDS_TO_DIE) and self.exit_code is None:
             kill_tree(pid)  # The keeper died without an exit code, so the child may be alive.
 
@@ -147,17 +138,6 @@ class Child:
                 break
             code[file.name] = file.read_bytes()
         return code
-
-
-def memory_of(folder: Path) -> int:
-    """Return the resident bytes of this folder's child and its subprocesses, such as compilers."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        if pid := read_json(folder / handoff.PID):
-            root = psutil.Process(pid)
-            for process in (root, *root.children(recursive=True)):
-                total += process.memory_info().rss
-    return total
 
 
 class Launcher:
@@ -227,10 +207,8 @@ class Launcher:
         Each set of environment variables has its own server, because torch reads them on import.
         """
         settings = sorted(item for item in environment.items() if item[0] not in _SET_BY_XDIST)
-        address = (
-            self._scratch
-            / hashlib.sha256(repr(settings).encode()).hexdigest()[:_SOCKET_NAME_LENGTH]
-        )
+        digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+        address = self._scratch / digest[:_SOCKET_NAME_LENGTH]
         connection = socket.socket(socket.AF_UNIX)
         try:
             with FileLock(f"{address}.lock"):

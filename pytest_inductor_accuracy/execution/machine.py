@@ -25,16 +25,17 @@ from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
 from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
 from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.execution import cards, diagnosing, janitor, resources, stamps
+from pytest_inductor_accuracy.execution import (
+    cards,
+    diagnosing,
+    endings,
+    janitor,
+    resources,
+    stamps,
+)
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
 from pytest_inductor_accuracy.execution.confirmation import Attempt, run_and_confirm
-from pytest_inductor_accuracy.execution.endings import (
-    blame_variation,
-    death,
-    explain_stack,
-    read_result,
-)
 from pytest_inductor_accuracy.execution.environment import child_environment
 from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs, Traces
 from pytest_inductor_accuracy.execution.tenancy import Tenancy
@@ -108,9 +109,9 @@ class Machine:
         budget = self._once("memory", lambda: resources.available_memory() - _MEMORY_HEADROOM)
         self.queue = Queue(self._scratch / "queue", self._cores, budget)
 
-    def ask(self, task: str, on: str = HOST.name, **arguments: Any) -> Any:
-        """Put a question to torch or a model library, without importing them here."""
-        with self._start(task, arguments, on, Needs()) as child:
+    def ask(self, question: str, on: str = HOST.name, **arguments: Any) -> Any:
+        """Call a function of `child/probe.py` in a child, so that torch is not imported here."""
+        with self._start("ask", {"question": question, **arguments}, on, Needs()) as child:
             child.wait(_QUESTION_SECONDS)
             answer = child.answer or {"error": f"it ended without an answer\n{self._tail(child)}"}
         if "error" in answer:
@@ -131,9 +132,8 @@ class Machine:
             "proofs": str(self._caches.proofs),
             "platform": self.describe(claim.device)["platform"],
         }
-        with self._start(
-            "prove", arguments, claim.device, Needs((), False, claim.uses_inductor)
-        ) as child:
+        needs = Needs(uses_inductor=claim.uses_inductor)
+        with self._start("prove", arguments, claim.device, needs) as child:
             child.wait(_QUESTION_SECONDS)
             # If the compiler kills this process, the cells must show that.
             answer = child.answer or {}
@@ -159,8 +159,7 @@ class Machine:
         return None
 
     def run(self, job: Job, timeout: float) -> Attempt:
-        cell = job.cell
-        if reason := self.reason_to_skip(cell):
+        if reason := self.reason_to_skip(job.cell):
             return Result(Status.SKIPPED, reason), Traces()
         return run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
 
@@ -183,12 +182,8 @@ class Machine:
     ) -> tuple[Diagnosis, dict[str, bytes]]:
         """Return the diagnosis of a failure, and the files of its standalone script."""
         device = job.cell.config.device
-        ticket = Ticket(
-            job.cell.id,
-            _DIAGNOSIS_MEMORY_FACTOR * estimate_memory(job.cell),
-            device,
-            self.describe(device)["cards"],
-        )
+        memory = _DIAGNOSIS_MEMORY_FACTOR * estimate_memory(job.cell)
+        ticket = Ticket(job.cell.id, memory, device, self.describe(device)["cards"])
         work = self.new_folder()
 
         def run_step(step: str, allowed: float) -> Result | None:
@@ -197,12 +192,9 @@ class Machine:
                 if stopped := self._watch(child, ticket, allowed)[0]:
                     return stopped
                 if child.answer is None:
-                    return death(child.exit_code, ticket.phase())
-                return (
-                    Result(Status.INFRA_ERROR, child.answer["error"])
-                    if "error" in child.answer
-                    else None
-                )
+                    return endings.death(child.exit_code, ticket.phase())
+                error = child.answer.get("error")
+                return Result(Status.INFRA_ERROR, error) if error else None
 
         try:
             with self.queue.admit(ticket, self._check_still_wanted):
@@ -273,23 +265,23 @@ class Machine:
             starved = result is not None and result.status is Status.INFRA_ERROR
             crowded_out = starved and sum(t.admitted for t in self.queue.tickets()) > 1
             child.stop()
-            result = result or read_result(child, ticket.phase())
+            result = result or endings.read_result(child, ticket.phase())
             if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
                 result.detail = result.detail or self._tail(child)
             if result.status is Status.CRASH:
-                result.detail = explain_stack(result.detail)
+                result.detail = endings.explain_stack(result.detail)
             died = result.status in (Status.CRASH, Status.TIMEOUT)
-            if died and (variation := read_json(child.folder / handoff.VARIATION)):
-                result = blame_variation(result, Variation.from_dict(variation))
+            if died and (variation := child.read(handoff.VARIATION)):
+                result = endings.blame_variation(result, Variation.from_dict(variation))
             result.seconds, result.peak_memory = round(time.monotonic() - started, 2), peak
-            result.fast_build = child.used_fast_build
-            result.sources = stamps.stamp_all(child.sources, self._started)
+            result.fast_build = child.has(handoff.FAST_BUILD)
+            result.sources = stamps.stamp_all(child.read(handoff.SOURCES) or [], self._started)
             lacked = None
             if result.status is Status.FAIL_ACCURACY:
                 pass  # Lack of memory explains no wrong value, so a second try must not hide it.
             elif crowded_out or child.exit_code is None:
                 lacked = _Lack.MACHINE
-            elif child.found_card_full or cards.may_come_of_sharing(result):
+            elif child.has(handoff.CARD_WAS_FULL) or cards.may_come_of_sharing(result):
                 lacked = _Lack.CARD if self.queue.has_had_company(ticket) else None
             code = {} if result.status is Status.PASS else child.generated_code()
             return result, Traces(child.log(), code), lacked
@@ -344,8 +336,7 @@ class Machine:
         environment = child_environment(device, self._caches.for_this_torch, compile_threads)
         forked = not device_type(device).is_accelerator
         terminal = self._terminal if task == "check" else ()
-        started = self._launcher.start(task, arguments, environment, forked, needs, terminal)
-        with started as child:
+        with self._launcher.start(task, arguments, environment, forked, needs, terminal) as child:
             try:
                 yield child
             finally:

@@ -18,7 +18,7 @@ class Tenancy:
     process leaves its entry file behind, which is how `is_abandoned` detects the kill.
     """
 
-    def __init__(self, folder: Path, if_first: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Path, if_first: Callable[[], None]) -> None:
         self._folder = folder
         (folder / _TENANTS).mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(folder / "tenants.lock")

@@ -53,10 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     rerun = [] if selects else _last_failures(config)
     if typed or pasted or rerun:
-        from pytest_inductor_accuracy.plugin.session import usage_errors
-
-        with usage_errors():
-            _session(config).select_built_in_cells(rerun)
+        _session(config).select_built_in_cells(rerun)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -93,19 +90,15 @@ def pytest_configure_node(node: Any) -> None:
 def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
     """Under xdist, this is how the controlling process first learns of users' own models."""
     if any(Cell.from_id(node_id) for node_id in ids):
-        from pytest_inductor_accuracy.plugin.session import usage_errors
-
-        with usage_errors():
-            _session(node.config).start(ids)
+        _session(node.config).start(ids)
 
 
 def _session(config: pytest.Config) -> "AccuracySession":
     if _SESSION not in config.stash:
-        from pytest_inductor_accuracy.plugin.session import AccuracySession, usage_errors
+        from pytest_inductor_accuracy.plugin.session import AccuracySession
 
-        with usage_errors():
-            taken = config.stash.get(_TAKEN_ALIASES, [])
-            config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken)
+        taken = config.stash.get(_TAKEN_ALIASES, [])
+        config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken)
         config.pluginmanager.register(config.stash[_SESSION], "inductor-accuracy-session")
     return config.stash[_SESSION]
 

@@ -212,13 +212,10 @@ class Controller:
         terminalreporter.section("accuracy of torch.compile")
         for line in summary(self._findings):
             write(line)
-        earlier = self._runner.earlier
-        if stale := sum(
-            _has_verdict(earlier.get(r.cell.id)) and not r.resumed for r in self._records
-        ):
-            write(
-                f"{plural(stale, 'earlier verdict')} not reused: files or conditions have changed"
-            )
+        rerun = [record.cell.id for record in self._records if not record.resumed]
+        if stale := sum(_has_verdict(self._runner.earlier.get(cell_id)) for cell_id in rerun):
+            verdicts = plural(stale, "earlier verdict")
+            write(f"{verdicts} not reused: files or conditions have changed")
         if ignored := ignored_variables():
             write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
         for folder in () if self._settings.default_expected_dirs else self._settings.expected_dirs:
@@ -230,10 +227,8 @@ class Controller:
         if missing := len(self._cells) - len(self._records):
             write(f"{missing} cells did not run; add --resume to the command to go on", yellow=True)
         if left_out := len(set(self._lost) - self._cells.keys()):
-            write(
-                f"still without a result: {plural(left_out, 'cell')} of the earlier run",
-                yellow=True,
-            )
+            cells = plural(left_out, "cell")
+            write(f"still without a result: {cells} of the earlier run", yellow=True)
         for problem in self._problems:
             write(problem, red=True)
 

@@ -17,16 +17,6 @@ from pytest_inductor_accuracy.core.parameter_sets import as_tests
 from pytest_inductor_accuracy.plugin.project_options import installed_packages, own_options
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where a user's model is defined. `Runner` passes it on to the child."""
-
-    file: Path
-    module: str
-    line: int
-    pytest_setup: PytestSetup | None
-
-
 @dataclass(frozen=True, eq=False)
 class OwnModel:
     """One parameter set of a declared function."""
@@ -35,7 +25,10 @@ class OwnModel:
     name: str
     node_name: str
     marks: list[pytest.Mark]
-    source: Source
+    file: Path
+    module: str
+    line: int
+    pytest_setup: PytestSetup | None
 
     def is_called(self, name: str) -> bool:
         """Whether `--model` may name it so: with or without its class and its parameters."""
@@ -66,8 +59,8 @@ def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) ->
             own_setup = setup()
         elif hasattr(test, "callspec"):
             own_setup = dataclasses.replace(setup(), parameters=_literal(test.callspec.params))
-        source = Source(module.path, module.obj.__name__, test.reportinfo()[1] or 0, own_setup)
-        yield OwnModel("::".join([*classes, test.name]), test.name, test.own_markers, source)
+        source = (module.path, module.obj.__name__, test.reportinfo()[1] or 0, own_setup)
+        yield OwnModel("::".join([*classes, test.name]), test.name, test.own_markers, *source)
 
 
 def pasted_ids(collector: pytest.Collector) -> Iterator[str]:

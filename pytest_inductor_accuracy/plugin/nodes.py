@@ -31,7 +31,7 @@ class CellItem(pytest.Item):
     """The pytest item of one cell. It passes, skips, xfails or fails as the cell's record says."""
 
     def __init__(
-        self, *, cell: Cell, runner: Runner, own: OwnModel | None = None, **arguments: Any
+        self, *, cell: Cell, runner: Runner, own: OwnModel | None, **arguments: Any
     ) -> None:
         # pytest finds the parameters only in an id that it is given whole, and --lf needs them.
         super().__init__(nodeid=cell.id, **arguments)
@@ -39,7 +39,7 @@ class CellItem(pytest.Item):
         self.record: Record | None = None
         self.attachments: Attachments = {}
         self._runner = runner
-        self._source = own.source if own else None
+        self._own = own
         # `dataclasses.asdict` copies each value, which is slow over thousands of cells.
         facts = {"suite": cell.suite, "model": cell.model, **vars(cell.config)}
         self.add_marker(getattr(pytest.mark, MARKER)(**facts))
@@ -58,7 +58,7 @@ class CellItem(pytest.Item):
     def runtest(self) -> None:
         self.record, self.attachments = None, {}
         try:
-            self.record, self.attachments = self._runner.run(self.cell, self._source)
+            self.record, self.attachments = self._runner.run(self.cell, self._own)
         except RunStopped:
             pytest.skip("the run was stopped before this cell's turn")
         record = self.record
@@ -82,7 +82,7 @@ class CellItem(pytest.Item):
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        line = self._source.line if self._source else 0
+        line = self._own.line if self._own else 0
         # This name must not be the end of the node id, or `pytest -v` prints its dots as "::".
         return self.path, line, f"{self.cell.model} [{self.cell.config.name}]"
 

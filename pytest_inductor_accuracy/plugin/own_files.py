@@ -21,23 +21,18 @@ def left_out_notice(config: pytest.Config) -> str | None:
     """Return the warning, or None if the project has no models of its own."""
     here = config.invocation_params.dir
     patterns = config.getini("testpaths") if here == config.rootpath else []
-    roots = [path for pattern in patterns for path in _expand(here, pattern)] or [here]
+    matches = (glob.glob(each, root_dir=here, recursive=True) for each in patterns)  # noqa: PTH207
+    roots = [here / name for names in matches for name in sorted(names)] or [here]
     files = list(_files_with_models(roots, config))
     if not files:
         return None
-    paths = [
-        os.path.relpath(p, here) for p in (files if len(files) <= _MOST_FILES_NAMED else roots)
-    ]
+    named = files if len(files) <= _MOST_FILES_NAMED else roots
+    paths = [os.path.relpath(path, here) for path in named]
     return (
         "NOTE: with no path given, this runs the built-in suites and leaves out this project's own "
         "models. For those, run:\n"
         f"    {shell_command(['pytest', *paths, *config.invocation_params.args])}"
     )
-
-
-def _expand(folder: Path, pattern: str) -> list[Path]:
-    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-    return [folder / match for match in sorted(matches)]
 
 
 def _files_with_models(roots: Iterable[Path], config: pytest.Config) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.claim import Claim
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, HOST, device_type
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError
+from pytest_inductor_accuracy.core.errors import InputError
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.plugin.runner import Runner
 
@@ -27,21 +27,18 @@ def check_machine(runner: Runner, cells: Sequence[Cell]) -> None:
     compiled = {cell.config for cell in cells if cell.config.uses_inductor}
     if wrappers := sorted({config.wrapper for config in compiled if config.device == HOST.name}):
         runner.machine.start_precompiling(wrappers)
-    try:
-        devices = {kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}}
-        runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]
-        _check_options(runner, sorted({cell.config.backend for cell in runnable} - {"inductor"}))
-        for cell in runnable:
-            runner.expectation(cell, devices[cell.config.device]["platform"])
-        compiled = {config for config in compiled if "absent" not in devices[config.device]}
-        for config in compiled:
-            builds_cpp = config.device == HOST.name or config.wrapper != "default"
-            if builds_cpp and (problem := devices[config.device]["compiler_problem"]):
-                raise InputError(problem)
-        _check_toolchains(runner, [c for c in compiled if device_type(c.device).is_accelerator])
-        _prove_the_check(runner, runnable)
-    except BrokenEnvironment as error:
-        raise InputError(str(error)) from None
+    devices = {kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}}
+    runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]
+    _check_options(runner, sorted({cell.config.backend for cell in runnable} - {"inductor"}))
+    for cell in runnable:
+        runner.expectation(cell, devices[cell.config.device]["platform"])
+    compiled = {config for config in compiled if "absent" not in devices[config.device]}
+    for config in compiled:
+        builds_cpp = config.device == HOST.name or config.wrapper != "default"
+        if builds_cpp and (problem := devices[config.device]["compiler_problem"]):
+            raise InputError(problem)
+    _check_toolchains(runner, [c for c in compiled if device_type(c.device).is_accelerator])
+    _prove_the_check(runner, runnable)
 
 
 def _prove_the_check(runner: Runner, cells: Sequence[Cell]) -> None:

@@ -21,10 +21,8 @@ def installed_packages(config: pytest.Config) -> set[str]:
 
 def own_options(config: pytest.Config, file: Path) -> list[str]:
     """The words as they were given, for the options that apply to this test file."""
-    parser, installed = (
-        _Declarations(add_help=False, allow_abbrev=False),
-        installed_packages(config),
-    )
+    parser = _Declarations(add_help=False, allow_abbrev=False)
+    installed = installed_packages(config)
     for hook in config.pluginmanager.hook.pytest_addoption.get_hookimpls():
         is_conftest = hook.plugin_name.endswith("conftest.py")
         if is_conftest and Path(hook.plugin_name).parent not in file.parents:

@@ -14,17 +14,17 @@ from pytest_inductor_accuracy.core.plumbing.credentials import (
 from pytest_inductor_accuracy.core.plumbing.shells import shell_command
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.plugin.declared_models import Source
+from pytest_inductor_accuracy.plugin.declared_models import OwnModel
 from pytest_inductor_accuracy.plugin.settings import Settings
 
 
-def rerun_command(cell: Cell, source: Source | None, settings: Settings, working_dir: Path) -> str:
-    """Return the command that reruns `cell`. `source` is where a user's model is defined.
+def rerun_command(cell: Cell, own: OwnModel | None, settings: Settings, working_dir: Path) -> str:
+    """Return the command that reruns `cell`. `own` is None for a built-in model.
 
     Options are written as `--name=value`, because pytest takes a separate value that is a path for
     a test path when it picks the rootdir: https://github.com/pytest-dev/pytest/issues/8846
     """
-    suite = _shortest(source.file, working_dir) if source else cell.suite
+    suite = _shortest(own.file, working_dir) if own else cell.suite
     words = ["pytest", suite + cell.id.removeprefix(cell.suite)]
     if not cell.config.backend.isidentifier():
         words.append(f"--inductor-backend={cell.config.backend}")
@@ -51,8 +51,8 @@ def rerun_command(cell: Cell, source: Source | None, settings: Settings, working
     if checkout := settings.checkouts.get(cell.suite):
         option = SUITES[cell.suite].checkout_option
         words.append(f"--inductor-{option}={_shortest(checkout, working_dir)}")
-    if source and source.pytest_setup:
-        words += hide_in_options(source.pytest_setup.own_options)
+    if own and own.pytest_setup:
+        words += hide_in_options(own.pytest_setup.own_options)
     return shell_command(words, without_credentials(inherited_variables()).items())
 
 

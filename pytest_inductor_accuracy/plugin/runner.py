@@ -10,13 +10,8 @@ from typing import Any
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment
 from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_bytes, known_credentials
-from pytest_inductor_accuracy.core.plumbing.handoff import (
-    KERNEL_DATA,
-    KERNEL_SCRIPT,
-    SCRIPT,
-    SCRIPT_DATA,
-)
 from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Result, Status
@@ -27,7 +22,7 @@ from pytest_inductor_accuracy.expectations import mirror
 from pytest_inductor_accuracy.expectations.expectation import Expectation
 from pytest_inductor_accuracy.expectations.judge import judge
 from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
-from pytest_inductor_accuracy.plugin.declared_models import Source
+from pytest_inductor_accuracy.plugin.declared_models import OwnModel
 from pytest_inductor_accuracy.plugin.rerun import rerun_command
 from pytest_inductor_accuracy.plugin.settings import Settings
 from pytest_inductor_accuracy.results.folder import code_path, diagnosis_path, kernel_path, log_path
@@ -60,7 +55,8 @@ class Runner:
         self.earlier = earlier
         self._make_machine = make_machine
         self._working_dir = working_dir
-        self._library_names: dict[str, list[str]] = {}
+        # Gives every name that a suite's library can build.
+        self.library_names = functools.cache(lambda s: self.machine.ask("known_names", suite=s))
         paths = settings.expected_dirs
         self._folders = [ExpectedFolder(path) for path in paths]
         if mirrored is not None:
@@ -75,12 +71,6 @@ class Runner:
         if "machine" in vars(self):
             self.machine.close()
 
-    def library_names(self, suite: str) -> list[str]:
-        """Every name that a suite's library can build."""
-        if suite not in self._library_names:
-            self._library_names[suite] = self.machine.ask("known_names", suite=suite)
-        return self._library_names[suite]
-
     def expectation(self, cell: Cell, platform: Mapping[str, str]) -> Expectation | None:
         folders = self._folders
         if not cell.built_in and self.settings.default_expected_dirs:
@@ -89,11 +79,11 @@ class Runner:
             folders = folders[-1:]
         return find_expectation(folders, cell, platform)
 
-    def run(self, cell: Cell, source: Source | None) -> tuple[Record, Attachments]:
-        """`source` is None for a built-in model."""
+    def run(self, cell: Cell, own: OwnModel | None) -> tuple[Record, Attachments]:
+        """`own` is None for a built-in model."""
         settings, platform = self.settings, {}
         attachments: Attachments = {}
-        job, resumed = self._job(cell, source), False
+        job, resumed = self._job(cell, own), False
         job.learn_credentials()
         try:
             platform = self.machine.describe(cell.config.device).get("platform", {})
@@ -124,11 +114,12 @@ class Runner:
             judgement.surprise,
             expected_reason=expected.reason if expected else "",
             changed_counts=list(judgement.changed_counts),
-            repro=rerun_command(cell, source, settings, self._working_dir),
+            repro=rerun_command(cell, own, settings, self._working_dir),
             resumed=resumed,
             **_conditions(job, platform),
         )
-        texts = (name for name in attachments if not name.endswith((SCRIPT_DATA, KERNEL_DATA)))
+        binary = (handoff.SCRIPT_DATA, handoff.KERNEL_DATA)
+        texts = (name for name in attachments if not name.endswith(binary))
         return record, attachments | {name: hide_in_bytes(attachments[name]) for name in texts}
 
     def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
@@ -148,8 +139,8 @@ class Runner:
                 )
                 paths = {name: diagnosis_path(job.cell, name) for name in files}
                 attachments.update({paths[name]: files[name] for name in files})
-                result.diagnosis.script = paths.get(SCRIPT)
-                result.diagnosis.kernel_script = paths.get(KERNEL_SCRIPT)
+                result.diagnosis.script = paths.get(handoff.SCRIPT)
+                result.diagnosis.kernel_script = paths.get(handoff.KERNEL_SCRIPT)
         return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:
@@ -165,7 +156,7 @@ class Runner:
         more_time = timeout and self.settings.cell_timeout > earlier.result.seconds
         return None if more_time else earlier.result
 
-    def _job(self, cell: Cell, source: Source | None) -> Job:
+    def _job(self, cell: Cell, own: OwnModel | None) -> Job:
         settings = self.settings
         checkout = str(settings.checkouts[cell.suite]) if cell.suite in settings.checkouts else None
         return Job(
@@ -173,9 +164,9 @@ class Runner:
             settings.seed,
             settings.inductor_config,
             checkout,
-            file=str(source.file) if source else None,
-            module=source.module if source else None,
-            pytest_setup=source.pytest_setup if source else None,
+            file=str(own.file) if own else None,
+            module=own.module if own else None,
+            pytest_setup=own.pytest_setup if own else None,
             reuse=True,
             torch_config=settings.torch_config,
             stock_build=settings.stock_build,

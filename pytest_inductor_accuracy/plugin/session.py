@@ -17,15 +17,10 @@ from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.execution import schedule
 from pytest_inductor_accuracy.execution.machine import Machine
 from pytest_inductor_accuracy.expectations import mirror
+from pytest_inductor_accuracy.plugin import nodes
 from pytest_inductor_accuracy.plugin.controller import PAYLOAD, Controller
 from pytest_inductor_accuracy.plugin.declared_models import expand, pasted_ids
-from pytest_inductor_accuracy.plugin.nodes import (
-    MARKER,
-    CellItem,
-    built_in_suites,
-    own_nodes,
-    own_suite,
-)
+from pytest_inductor_accuracy.plugin.nodes import MARKER, CellItem
 from pytest_inductor_accuracy.plugin.own_files import left_out_notice
 from pytest_inductor_accuracy.plugin.preflight import check_device_names
 from pytest_inductor_accuracy.plugin.runner import Runner
@@ -45,7 +40,7 @@ _SELECTION_HASH_LENGTH = 12
 
 
 @contextlib.contextmanager
-def usage_errors() -> Iterator[None]:
+def _usage_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, BrokenEnvironment, OSError) as error:
@@ -64,6 +59,7 @@ class AccuracySession:
     5. After each cell, `pytest_runtest_makereport` puts its record on the test report.
     """
 
+    @_usage_errors()
     def __init__(self, config: pytest.Config, run_id: str, taken_aliases: Sequence[str]) -> None:
         self._config = config
         self._taken_aliases = taken_aliases
@@ -104,7 +100,8 @@ class AccuracySession:
         config.add_cleanup(self._runner.close)
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
 
-    def select_built_in_cells(self, rerun: Sequence[str] = ()) -> None:
+    @_usage_errors()
+    def select_built_in_cells(self, rerun: Sequence[str]) -> None:
         """Pick the built-in cells, and remove their ids from the paths that pytest will collect.
 
         `rerun` holds the ids that failed last time, which --lf uses if there are no arguments.
@@ -145,7 +142,7 @@ class AccuracySession:
         function: Any,
         axes: Mapping[str, tuple[str, ...]],
     ) -> list[Any]:
-        settings, suite = self._settings, own_suite(collector)
+        settings, suite = self._settings, nodes.own_suite(collector)
         wanted = settings.models if "model" in settings.typed else ()
         failed = [old.partition("::")[2] for old in self._rerun if old.startswith(f"{suite}::")]
         ids = [*pasted_ids(collector), *failed]
@@ -166,8 +163,9 @@ class AccuracySession:
                 self._left_out.append(f"{own.name}: {error}")
                 selected = []
             models[own] = [*selected, *pasted]
-        return own_nodes(collector, name, models, ids, self._runner)
+        return nodes.own_nodes(collector, name, models, ids, self._runner)
 
+    @_usage_errors()
     def start(self, node_ids: Sequence[str]) -> None:
         """Called in the controlling process, with everything that pytest is about to run."""
         if self._controller or self._worker:
@@ -203,7 +201,7 @@ class AccuracySession:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if isinstance(collector, pytest.Session) and report.passed:
-            report.result += built_in_suites(collector, self._cells, self._runner)
+            report.result += nodes.built_in_suites(collector, self._cells, self._runner)
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -264,8 +262,7 @@ class AccuracySession:
         if not session.testsfailed or self._config.getoption("continue_on_collection_errors"):
             # With pytest 7, xdist's controlling process has no `session.items`.
             items = getattr(session, "items", ())
-            with usage_errors():
-                self.start([item.nodeid for item in items if isinstance(item, CellItem)])
+            self.start([item.nodeid for item in items if isinstance(item, CellItem)])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -288,14 +285,11 @@ class AccuracySession:
                 report.longrepr = (item.cell.suite, 0, report.longrepr[2])
         return report
 
-    def pytest_report_header(self) -> list[str]:
-        return self._alias_warnings()
-
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        for warning in self._alias_warnings():
+        for warning in self.pytest_report_header():
             terminalreporter.write_line(warning, red=True, bold=True)
 
-    def _alias_warnings(self) -> list[str]:
+    def pytest_report_header(self) -> list[str]:
         return [
             f"WARNING: {flag} belongs to another plugin or a conftest here, and does NOT apply to "
             f"accuracy cells. For those, use --inductor-{flag[2:]}."
