@@ -60,10 +60,8 @@ def model_fingerprint(job: Job, subject: Subject) -> str:
 def _sources(job: Job, subject: Subject) -> list[Path]:
     """The imported files of the model's libraries, the file that declares it, and all of ours."""
     classes = {cls for module in subject.model.modules() for cls in type(module).__mro__}
-    packages = {cls.__module__.partition(".")[0] for cls in classes} - {
-        "torch",
-        PACKAGE_FOLDER.name,
-    }
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
+    packages -= {"torch", PACKAGE_FOLDER.name}
     files = {
         vars(module).get("__file__")
         for name, module in list(sys.modules.items())

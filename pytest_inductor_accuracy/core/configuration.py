@@ -233,11 +233,8 @@ def _parse_variant(token: str, backend: str) -> dict[str, Any]:
     if counted := re.fullmatch(r"(threads|batch)([1-9][0-9]*)", token):
         return {"threads" if counted[1] == "threads" else "batch_size": int(counted[2])}
     if re.fullmatch(r"backend_\w+", token):
-        return {
-            "backend": backend
-            if token == _backend_token(backend)
-            else token.removeprefix("backend_")
-        }
+        is_given = token == _backend_token(backend)
+        return {"backend": backend if is_given else token.removeprefix("backend_")}
     if token in OPTIMIZERS:
         return {"optimizer": token}
     if token == "small":

@@ -56,7 +56,9 @@ class Runner:
         self._make_machine = make_machine
         self._working_dir = working_dir
         # Gives every name that a suite's library can build.
-        self.library_names = functools.cache(lambda s: self.machine.ask("known_names", suite=s))
+        self.library_names: Callable[[str], list[str]] = functools.cache(
+            lambda suite: self.machine.ask("known_names", suite=suite)
+        )
         paths = settings.expected_dirs
         self._folders = [ExpectedFolder(path) for path in paths]
         if mirrored is not None:

@@ -139,21 +139,14 @@ class _Page:
 
     def _environments(self) -> Iterator[str]:
         rows = self._findings.environments()
+        header, table = ["", "target"], _coded(row[:2] for row in rows)
         if any(before for _, _, before in rows):
-            yield from self._section(
-                "Versions and hardware",
-                ["", "target", "baseline", ""],
-                (
-                    [*map(code, (n, now, old or "")), "" if now == old else "**differs**"]
-                    for n, now, old in rows
-                ),
-                limit=_ENVIRONMENT_ROWS,
+            header += ["baseline", ""]
+            table = (
+                [*map(code, (name, now, old or "")), "" if now == old else "**differs**"]
+                for name, now, old in rows
             )
-        else:
-            own = _coded(row[:2] for row in rows)
-            yield from self._section(
-                "Versions and hardware", ["", "target"], own, limit=_ENVIRONMENT_ROWS
-            )
+        yield from self._section("Versions and hardware", header, table, limit=_ENVIRONMENT_ROWS)
 
     def _section(
         self,

@@ -128,10 +128,7 @@ def _parse_unless_cut_off(line: str) -> dict[str, Any] | None:
         return msgspec.convert(json.loads(line), dict[str, Any])
     except json.JSONDecodeError as error:
         ends_early = error.msg.startswith("Unterminated") or _CUT_TOKEN.fullmatch(line[error.pos :])
-        if (
-            ends_early
-            and error.msg != "Extra data"
-            and _LINE_START.startswith(line[: len(_LINE_START)])
-        ):
+        is_ours = _LINE_START.startswith(line[: len(_LINE_START)])
+        if is_ours and ends_early and error.msg != "Extra data":
             return None
         raise

@@ -44,12 +44,8 @@ _DEPTH_FIELDS = (
 
 
 def load(job: Job) -> Loaded:
-    config = job.cell.config
-    workload = build(catalog.recipe("huggingface", job.cell.model), config)
-    in_eval = config.protocol == "upstream" and catalog.upstream_rules(job.cell).eval_mode
-    return Loaded(
-        workload, "transformers", read_only_weights=True, trains_in_train_mode=not in_eval
-    )
+    workload = build(catalog.recipe("huggingface", job.cell.model), job.cell.config)
+    return Loaded(workload, "transformers", read_only_weights=True)
 
 
 def known_names() -> list[str]:

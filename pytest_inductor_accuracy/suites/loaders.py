@@ -1,10 +1,11 @@
 """Builds a job's workload with the loader of its suite."""
 
+import dataclasses
 import importlib
 import importlib.util
 from typing import Protocol, cast, runtime_checkable
 
-from pytest_inductor_accuracy.catalog import why_too_old
+from pytest_inductor_accuracy.catalog import upstream_rules, why_too_old
 from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.workload import Loaded
@@ -34,7 +35,11 @@ def loader_of(suite: str) -> Loader:
 
 
 def load(job: Job) -> Loaded:
-    return loader_of(job.cell.suite).load(job) if job.cell.built_in else own_models.load(job)
+    if not job.cell.built_in:
+        return own_models.load(job)
+    in_eval = job.cell.config.protocol == "upstream" and upstream_rules(job.cell).eval_mode
+    loaded = loader_of(job.cell.suite).load(job)
+    return dataclasses.replace(loaded, trains_in_train_mode=not in_eval)
 
 
 def require(library: str) -> None:

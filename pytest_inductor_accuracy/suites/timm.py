@@ -40,7 +40,8 @@ def build(recipe: catalog.Recipe, config: Configuration, test_size: bool = True)
         raise CannotRunHere(f"timm {timm.__version__} has no {name}")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mapping deprecated model name")
-        if config.pretrained and ":" not in name and not timm.is_model_pretrained(_renamed(name)):
+        renamed = timm.models.get_deprecated_models().get(name) or name
+        if config.pretrained and ":" not in name and not timm.is_model_pretrained(renamed):
             raise CannotRunHere(f"timm has no pretrained weights for {name}")
         model = invoke_with(timm.create_model, (name,), {"pretrained": config.pretrained})
     data = timm.data.resolve_data_config(
@@ -50,12 +51,6 @@ def build(recipe: catalog.Recipe, config: Configuration, test_size: bool = True)
     if config.scale == "small":
         size = _small_size(size, model.pretrained_cfg)
     return image_workload(model, size, recipe, config, _standardised_bytes)
-
-
-def _renamed(name: str) -> str:
-    import timm
-
-    return str(timm.models.get_deprecated_models().get(name) or name)
 
 
 def _small_size(size: tuple[int, ...], card: dict[str, Any]) -> tuple[int, ...]:

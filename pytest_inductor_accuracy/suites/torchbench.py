@@ -20,12 +20,9 @@ def load(job: Job) -> Loaded:
     recipe = catalog.recipe("torchbench", cell.model)
     # TorchBench's own models make single calls, and so cannot decode.
     if not cell.config.kv_cache and torchbench_checkout.is_here(job.checkout):
-        loaded = torchbench_checkout.load(job, recipe)
-    else:
-        workload = _from_recipe(cell.model, recipe, cell.config)
-        loaded = Loaded(workload, f"recipe ({recipe.library})", read_only_weights=True)
-    in_eval = cell.config.protocol == "upstream" and catalog.upstream_rules(cell).eval_mode
-    return dataclasses.replace(loaded, trains_in_train_mode=not in_eval)
+        return torchbench_checkout.load(job, recipe)
+    workload = _from_recipe(cell.model, recipe, cell.config)
+    return Loaded(workload, f"recipe ({recipe.library})", read_only_weights=True)
 
 
 def known_names() -> list[str]:

@@ -11,23 +11,14 @@ from pytest_inductor_accuracy.results.history import commits
 from pytest_inductor_accuracy.results.history.nights import Night, Sighting
 from pytest_inductor_accuracy.results.history.timeline import Episode, EpisodeKind, Timeline
 
-SECTIONS = (
-    *(
-        "broke, and still failing",
-        "flaky",
-        "error grew",
-        "kernel coverage fell",
-        "without a verdict",
-    ),
-    *("past failures", "failing since first checked"),
-)
-_BROKE, _FLAKY, _GREW, _FELL, _NO_VERDICT, _ENDED, _ALWAYS = SECTIONS
+_BROKE, _ENDED, _ALWAYS = "broke, and still failing", "past failures", "failing since first checked"
 _SECTION_OF = {
-    EpisodeKind.FLAKY: _FLAKY,
-    EpisodeKind.GROWTH: _GREW,
-    EpisodeKind.LOST_COVERAGE: _FELL,
-    EpisodeKind.NO_VERDICT: _NO_VERDICT,
+    EpisodeKind.FLAKY: "flaky",
+    EpisodeKind.GROWTH: "error grew",
+    EpisodeKind.LOST_COVERAGE: "kernel coverage fell",
+    EpisodeKind.NO_VERDICT: "without a verdict",
 }
+SECTIONS = (_BROKE, *_SECTION_OF.values(), _ENDED, _ALWAYS)
 _MOST_CHANGES = 20
 _MOST_ENDINGS = 5
 

@@ -52,15 +52,6 @@ class Episode:
         return self.kind, self.trouble.cause, self.trouble.stage, self.before is None
 
 
-@dataclass(frozen=True)
-class _Streak:
-    """Verdicts in a row that all pass, or all fail."""
-
-    nights: list[int]
-    # The same nights by their causes. It is empty for passes.
-    causes: dict[str, list[int]]
-
-
 class Timeline:
     """A night without a verdict is passed over: it neither begins nor ends a failure."""
 
@@ -72,10 +63,8 @@ class Timeline:
             for night, seen in enumerate(self.sightings)
             if seen and seen.status.recordable
         }
-        self._streaks = [
-            self._streak_of(list(members))
-            for _, members in itertools.groupby(self.verdicts, self._fails_on)
-        ]
+        # The runs of consecutive verdicts that all pass, or all fail.
+        self._streaks = [list(each) for _, each in itertools.groupby(self.verdicts, self._fails_on)]
 
     @property
     def flips(self) -> int:
@@ -107,19 +96,13 @@ class Timeline:
     def _fails_on(self, night: int) -> bool:
         return self.verdicts[night].trouble is not None
 
-    def _streak_of(self, nights: list[int]) -> _Streak:
-        causes: dict[str, list[int]] = defaultdict(list)
-        for night in nights:
-            if trouble := self.verdicts[night].trouble:
-                causes[trouble.cause].append(night)
-        return _Streak(nights, dict(causes))
-
     def _failures(self) -> Iterator[Episode]:
         """Only a pass ends a failure for good. It may come back after a timeout, for example."""
         by_cause: dict[str, dict[int, list[int]]] = defaultdict(dict)
         for index, streak in enumerate(self._streaks):
-            for cause, nights in streak.causes.items():
-                by_cause[cause][index] = nights
+            for night in streak:
+                if trouble := self.verdicts[night].trouble:
+                    by_cause[trouble.cause].setdefault(index, []).append(night)
         for spells in by_cause.values():
             brief = {i: nights for i, nights in spells.items() if not self._lasts(i, spells)}
             flaky = brief if self._is_flaky(brief) else {}
@@ -141,14 +124,11 @@ class Timeline:
         streaks = self._streaks
         between_passes = [index for index in spells if 0 < index < len(streaks) - 1]
         between_failures = [index + 1 for index in spells if index + 2 in spells]
-        flickers = [
-            index
-            for index in (*between_passes, *between_failures)
-            if len(streaks[index].nights) <= _LONGEST_FLICKER
-        ]
+        candidates = (*between_passes, *between_failures)
+        flickers = [index for index in candidates if len(streaks[index]) <= _LONGEST_FLICKER]
         # A single flicker may be a commit that was reverted, unless nothing changed.
         return len(flickers) > 1 or any(
-            _alike(self.verdicts[earlier.nights[-1]], self.verdicts[later.nights[0]])
+            _alike(self.verdicts[earlier[-1]], self.verdicts[later[0]])
             for index in flickers
             for earlier, later in itertools.pairwise(streaks[index - 1 : index + 2])
         )
@@ -180,7 +160,7 @@ class Timeline:
             for night, seen in self.verdicts.items()
             if seen.status is Status.PASS and seen.error is not None
         }
-        if not errors or self._streaks[-1].causes:
+        if not errors or self._fails_on(max(self.verdicts)):
             return
         # One lucky night makes no level, unless it is the first.
         levels = (max(pair, key=errors.__getitem__) for pair in itertools.pairwise(errors))
@@ -200,7 +180,7 @@ class Timeline:
         shares = {
             n: seen.coverage for n, seen in self.verdicts.items() if seen.coverage is not None
         }
-        if not shares or self._streaks[-1].causes:
+        if not shares or self._fails_on(max(self.verdicts)):
             return
         highest = max(shares.values())
         last_high = max(night for night, share in shares.items() if not has_fallen(highest, share))
