@@ -20,7 +20,7 @@ _MIB = 1 << 20
 _TORCH_AND_COMPILERS = 1200
 _UNKNOWN_MODEL = 800
 _UNKNOWN_MODEL_TRAINING_FACTOR = 2
-# On a card, the allocator's fragments and the libraries' workspaces come on top of the tensors.
+# On a GPU, the allocator's fragments and the libraries' workspaces come on top of the tensors.
 _CARD_OVERHEAD_FACTOR = 2
 
 # Memory for weights, in copies of the float32 weights.
@@ -74,7 +74,7 @@ def estimate_memory(cell: Cell) -> int:
 
 
 def estimate_card_memory(cell: Cell) -> int:
-    """A guess from the CPU's figure, in which torch's own memory stands for a card's context."""
+    """A guess from the CPU's figure, where torch's own memory stands in for the GPU context."""
     on_host = dataclasses.replace(cell, config=dataclasses.replace(cell.config, device=HOST.name))
     return _CARD_OVERHEAD_FACTOR * estimate_memory(on_host)
 

@@ -62,7 +62,7 @@ def open_for_diagnosis(
     job: Job, loader: Loader = load, trigger: Variation | None = None
 ) -> Iterator[StrictCheck]:
     """A diagnosis uses the strict check under either protocol, as only that sees every value."""
-    # Its shared runs are those of the other protocol, or of the given calls.
+    # The cached runs do not apply: they are of the other protocol, or of the unvaried inputs.
     if job.cell.config.protocol != "strict" or trigger:
         job = dataclasses.replace(job, shared_runs=None)
     try:

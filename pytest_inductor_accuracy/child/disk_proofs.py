@@ -1,4 +1,4 @@
-"""Keeps on disk the proofs that the check works, so that each install of torch needs only one."""
+"""Remembers on disk which self-tests passed, so that each install of torch runs them only once."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
 
 
 class DiskProofs(Proofs):
-    """A proof is an empty file, which is named by a digest of all that it depends on."""
+    """A passed self-test is an empty file, named by a digest of everything that affects it."""
 
     def __init__(self, folder: Path, platform: Mapping[str, str]) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ class DiskRuns(SharedRuns):
     """The runs in one folder, each in a file that is named by a digest of all that decides it.
 
     A cell locks the file, and then either reads it or makes the run and writes it. So a cell that
-    needs the same run meanwhile waits for it. Whatever goes wrong here, the run is simply made.
+    needs the same run meanwhile waits for it. After any error, the run is made without a cache.
     """
 
     def __init__(self, job: Job, folder: Path) -> None:
@@ -143,7 +143,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _read(path: Path, device: Device) -> list[Any]:
-    """A list with the run, or an empty one. The run may have been made on another card."""
+    """A list with the run, or [] if it is unreadable. Its tensors move to this cell's GPU."""
     cards = {f"{device.kind}:{card}": str(device.target) for card in range(device.count())}
     try:
         run = torch.load(path, cards, weights_only=False, mmap=True)

@@ -19,7 +19,7 @@ from pytest_inductor_accuracy.core.parameter_sets import as_tests
 from pytest_inductor_accuracy.core.workload import declaration_of
 
 # Gets a function that returns the builder, with its arguments bound. If the fixtures could not be
-# set up, that function raises their error, which so counts as one of building the model.
+# set up, that function raises their error, so it counts as a failure to build the model.
 Work = Callable[[Callable[[], "functools.partial[Any]"]], Any]
 
 
@@ -107,7 +107,7 @@ def _reported(
 
 
 class _AsTests:
-    """Collects declared functions as ordinary tests, and keeps the one that the cell is of."""
+    """Collects declared functions as ordinary tests, and keeps the cell's own."""
 
     def __init__(self, model: str) -> None:
         self._model = model

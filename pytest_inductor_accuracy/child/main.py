@@ -62,7 +62,7 @@ def main(folder: Path) -> NoReturn:
 
 
 def _log_to_stderr() -> None:
-    """The cell's log gets the tracebacks behind its notes, which the one call does not print."""
+    """Put the tracebacks behind a result's notes into the cell's log."""
     log = logging.getLogger(PACKAGE_FOLDER.name)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

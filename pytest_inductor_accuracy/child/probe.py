@@ -39,7 +39,7 @@ def describe_device(kind: str) -> dict[str, Any]:
 
     "unknown" then says whether torch does not even know the name. Otherwise return "platform"
     (versions and hardware), "cards" (the number of devices), "free_memory" (that of the fullest
-    card, or None) and "compiler_problem" (why the C++ compiler is unusable, or None).
+    GPU, or None) and "compiler_problem" (why the C++ compiler is unusable, or None).
     """
     if reason := why_unknown(kind):
         return {"absent": reason, "unknown": True}
@@ -67,7 +67,7 @@ def describe_device(kind: str) -> dict[str, Any]:
 
 
 def why_nothing_compiles(kind: str, wrapper: str, inductor_config: dict[str, Any]) -> str | None:
-    """Build and run one small kernel. Only that tries a card's whole toolchain and its driver."""
+    """Build and run one small kernel. Nothing less tests a GPU's toolchain and driver."""
     device = open_device(kind)
     options = CheckOptions(
         Configuration(device=kind, wrapper=wrapper), inductor_config=inductor_config
@@ -83,7 +83,7 @@ def why_nothing_compiles(kind: str, wrapper: str, inductor_config: dict[str, Any
         other = "--backend aot_eager" if wrapper == "default" else "--wrapper default"
         return (
             f"Inductor cannot run any kernel on {kind} with the {wrapper} wrapper: {why}. "
-            f"Mend that, or run with {other}"
+            f"Fix that, or run with {other}"
         )
     return None
 
@@ -135,7 +135,7 @@ def _find_compiler() -> tuple[str, str | None]:
             [compiler, include, "-c", source], cwd=folder, capture_output=True, errors="replace"
         )
     if "patchlevel.h" in tried.stderr:
-        return version, "Inductor needs Python's C headers. Install python3-dev or its like."
+        return version, "Inductor needs Python's C headers. Install python3-dev or its equivalent."
     if tried.returncode:
         return version, f"The C++ compiler {compiler} does not work: {tried.stderr[:_STDERR_LIMIT]}"
     return version, None

@@ -73,7 +73,7 @@ def list_sources(job: Job, read: Iterable[str], scratch: Path) -> list[str]:
 
 
 def _is_data(path: str, unwatched: tuple[str, ...]) -> bool:
-    """pytest, if it sets up fixtures, reads bytecode that it has written itself."""
+    """Bytecode is left out, because pytest reads back its own when it sets up fixtures."""
     return not path.startswith(unwatched) and not path.endswith(".pyc")
 
 

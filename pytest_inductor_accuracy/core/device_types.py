@@ -9,7 +9,7 @@ class DeviceType:
     """A type of device, under the name that torch gives it."""
 
     name: str
-    # An accelerator has cards with their own memory. Its cells run on one, and are not forked.
+    # An accelerator has cards (GPUs) with their own memory. A cell runs on one, and is not forked.
     is_accelerator: bool = True
     # Whether `--device all` includes it.
     is_in_all: bool = False

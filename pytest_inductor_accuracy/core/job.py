@@ -48,13 +48,13 @@ class Job(PlainData):
     platform: Mapping[str, str] = field(default_factory=dict)
     # The folder in which cells keep eager and fp64 runs for each other.
     shared_runs: str | None = None
-    # The folder with the proofs that the check works on this torch.
+    # The folder that records which self-tests have passed on this torch.
     proofs: str = ""
     # The same for all cells of one pytest run.
     run_id: str = ""
 
     def learn_credentials(self) -> None:
-        """Make this process hide those that the job's settings hold."""
+        """Make this process hide any credentials in the job's settings from its output."""
         options = self.pytest_setup.own_options if self.pytest_setup else []
         credentials.learn(
             self.inductor_config, self.torch_config, credentials.options_as_settings(options)

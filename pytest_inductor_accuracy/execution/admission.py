@@ -1,4 +1,4 @@
-"""Lets a cell start only when a core, enough memory and enough of a card, if any, are free."""
+"""Lets a cell start only when a core, enough memory and enough of a GPU, if needed, are free."""
 
 import contextlib
 import dataclasses
@@ -78,11 +78,11 @@ class Queue:
         finally:
             with self._lock():
                 self._path(ticket).unlink(missing_ok=True)
-                self._company_mark(ticket).unlink(missing_ok=True)
+                self._sharing_mark(ticket).unlink(missing_ok=True)
 
-    def has_had_company(self, ticket: Ticket) -> bool:
-        """Whether another cell has been on its card at any time since it was admitted."""
-        return self._company_mark(ticket).exists()
+    def has_shared_card(self, ticket: Ticket) -> bool:
+        """Whether another cell has used the same GPU at any time since this one was admitted."""
+        return self._sharing_mark(ticket).exists()
 
     def post(self, ticket: Ticket) -> None:
         with self._lock():
@@ -100,14 +100,14 @@ class Queue:
             first = next(t for t in tickets if not t.admitted and t.device == ticket.device)
             if first != ticket or len(running) >= self._cores:
                 return False
-            card, company = _emptiest_card(ticket, running)
-            if company and _load([*company, ticket]) > 1:
+            card, others = _emptiest_card(ticket, running)
+            if others and _load([*others, ticket]) > 1:
                 return False
             held = sum(max(other.memory, other.memory_in_use()) for other in running)
             if running and held + ticket.memory > self._memory:
                 return False
-            for each in (*company, ticket) if company else ():
-                self._company_mark(each).touch()
+            for each in (*others, ticket) if others else ():
+                self._sharing_mark(each).touch()
             ticket.card = card
             ticket.admitted, ticket.since = True, time.time()
             self._write(ticket)
@@ -124,16 +124,16 @@ class Queue:
     def _path(self, ticket: Ticket) -> Path:
         return self._folder / f"{ticket.serial}.ticket"
 
-    def _company_mark(self, ticket: Ticket) -> Path:
-        """A file of its own, since only a ticket's owner writes the ticket."""
-        return self._folder / f"{ticket.serial}.company"
+    def _sharing_mark(self, ticket: Ticket) -> Path:
+        """A separate file, because other processes set it, and only its owner writes a ticket."""
+        return self._folder / f"{ticket.serial}.shared"
 
     def _lock(self) -> FileLock:
         return FileLock(self._folder / "lock")
 
 
 def _emptiest_card(ticket: Ticket, running: list[Ticket]) -> tuple[int, list[Ticket]]:
-    """Its number, and the cells that are on it."""
+    """The index of the least loaded GPU, and the cells that run on it."""
     if not device_type(ticket.device).is_accelerator:
         return 0, []
     on_card = [

@@ -53,7 +53,7 @@ def _stamp_of_torch() -> str:
 
 
 class Caches:
-    """Inductor's cache (`compiled`), the runs that cells share, and the proofs of the check.
+    """Inductor's cache (`compiled`), the runs that cells share, and the passed self-tests.
 
     Concurrent pytest runs may share the folder. Inductor loads any cached file that it finds, even
     one that a killed compiler left incomplete. So:
@@ -99,7 +99,7 @@ class Caches:
         self._drop_incomplete([*changed, *listed.keys() - found.keys()])
 
     def _drop_incomplete(self, lost: Iterable[str]) -> None:
-        """An entry of Triton's is a folder. Triton raises if it finds only a part of one."""
+        """Remove Triton's cache folders that lost a file, since Triton raises on a partial one."""
         for name in map(Path, lost):
             if "triton" in name.parts[:-2] and not name.is_absolute() and ".." not in name.parts:
                 shutil.rmtree(self.compiled / name.parent, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Decides how cells share an accelerator's card. Most of a cell's time is spent compiling."""
+"""Decides how cells share a GPU. They can, because most of a cell's time is spent compiling."""
 
 import re
 
@@ -8,7 +8,7 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.execution.admission import Ticket
 
-RAN_ALONE = "it failed or ran out of memory beside other cells, and then had the card to itself"
+RAN_ALONE = "it failed or ran out of memory while it shared the GPU, so it was rerun alone"
 
 # The settings with which Inductor chooses kernels by timing them.
 _TUNING = re.compile(r"max_autotune|coordinate_descent|benchmark_(fusion|combo)")
@@ -17,10 +17,10 @@ _CANNOT_START = re.compile(r"_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)")
 
 
 def share_for(job: Job, free_memory: int | None) -> float:
-    """The part of a card that the cell needs. With 1, it has the card to itself."""
+    """The fraction of a GPU that the cell needs. With 1, it has the GPU to itself."""
     config = job.cell.config
     settings = {**job.inductor_config, **job.torch_config}
-    # A neighbour's kernels would spoil the timings.
+    # Another cell's kernels would distort the autotuner's timings.
     tunes = config.max_autotune or any(on and _TUNING.search(key) for key, on in settings.items())
     if tunes or not free_memory or not device_type(config.device).shares_cards:
         return 1.0
@@ -28,12 +28,12 @@ def share_for(job: Job, free_memory: int | None) -> float:
 
 
 def most_at_once(ticket: Ticket) -> int | None:
-    """How many such cells the cards can hold. None for a cell that needs no card."""
+    """How many such cells fit on the GPUs at once. None for a cell that runs on the CPU."""
     is_on_card = device_type(ticket.device).is_accelerator
     return ticket.cards * int(1 / ticket.share) if is_on_card else None
 
 
-def may_come_of_sharing(result: Result) -> bool:
-    """A card that takes only one process at a time gives the others an `infra_error`."""
+def may_be_due_to_sharing(result: Result) -> bool:
+    """An `infra_error` counts, as a GPU in exclusive mode refuses all processes but one."""
     suspect = result.status in (Status.OOM, Status.INFRA_ERROR)
     return suspect or _CANNOT_START.search(result.error_text) is not None

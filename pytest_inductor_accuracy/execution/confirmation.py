@@ -1,4 +1,4 @@
-"""Confirms a failure with Inductor's stock build, so that the fast build causes no red cell."""
+"""Confirms a failure with Inductor's stock build, so that the fast build never fails a cell."""
 
 import dataclasses
 from collections.abc import Callable

@@ -46,7 +46,7 @@ def diagnose(
 
 
 def can_be_diagnosed(result: Result) -> bool:
-    """Reruns compare within limits, and so cannot see a failure of `--bitwise`."""
+    """A diagnosis compares within tolerances, and so cannot see a failure of `--bitwise`."""
     kind = result.failure and result.failure.kind
     return result.status in _DIAGNOSED and kind is not FailureKind.DIFFERENT_BITS
 

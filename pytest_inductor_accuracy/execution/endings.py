@@ -35,10 +35,10 @@ def read_result(child: Child, phase: str) -> Result:
 
 
 def blame_variation(result: Result, variation: Variation) -> Result:
-    """For a child that was exploring. Time may run out in any variation, through no fault of it."""
+    """Under --explore, a crash is blamed on the current variation, but a timeout is not."""
     if result.status is Status.CRASH:
         return result.triggered_by(variation)
-    result.notes.append(f"the given calls had passed, and it was exploring: {variation}")
+    result.notes.append(f"the given inputs passed; time ran out while --explore tried: {variation}")
     return result
 
 

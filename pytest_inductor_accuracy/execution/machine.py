@@ -54,7 +54,7 @@ _WATCH_SECONDS = 0.2
 _LOG_TAIL_LINES = 40
 _LOG_LINE_CHARACTERS = 400
 # After a crash Python lists its extensions, and from 3.14 on its C stack. The whole log keeps them.
-_BESIDE_THE_POINT = ("Extension modules:", "Current thread's C stack", "  Binary file ", "  <trunc")
+_NOISE_IN_LOGS = ("Extension modules:", "Current thread's C stack", "  Binary file ", "  <trunc")
 # What the fork server imports for each library, so that its children need not. For transformers,
 # importing one model brings in the code that all its models share.
 _PRELOADS = {
@@ -126,7 +126,7 @@ class Machine:
         return described
 
     def why_check_does_not_work(self, claim: Claim) -> str | None:
-        """Prove the check on this torch, unless the cache has that proof."""
+        """Run the self-test on this torch, unless the cache says that it has passed."""
         arguments = {
             "claim": claim.to_dict(),
             "proofs": str(self._caches.proofs),
@@ -135,7 +135,7 @@ class Machine:
         needs = Needs(uses_inductor=claim.uses_inductor)
         with self._start("prove", arguments, claim.device, needs) as child:
             child.wait(_QUESTION_SECONDS)
-            # If the compiler kills this process, the cells must show that.
+            # A crash here may be the compiler's fault, so let the cells run and report it.
             answer = child.answer or {}
         if "error" in answer:
             return f"{NO_FIT}: {answer['error']}"
@@ -154,8 +154,8 @@ class Machine:
             return str(absent)
         memory, total = estimate_memory(cell), self._total_memory
         if memory > total:
-            reason = f"needs about {memory / _GIB:.0f} GiB of memory, and has {total / _GIB:.0f}"
-            return f"{reason}; --scale small fits"
+            reason = f"needs about {memory / _GIB:.0f} GiB of memory"
+            return f"{reason}, but this machine has {total / _GIB:.0f} GiB; try --scale small"
         return None
 
     def run(self, job: Job, timeout: float) -> Attempt:
@@ -253,7 +253,7 @@ class Machine:
     ) -> tuple[Result, Traces, _Lack | None]:
         """Run the cell once. Return its result, its traces, and what it needs in a second try.
 
-        It gets one if memory ran out while other cells were running, or if its keeper was lost, as
+        There is one if memory ran out while other cells were running, or if its keeper was lost, as
         happens when another worker is closing the fork server.
         """
         with (
@@ -278,11 +278,11 @@ class Machine:
             result.sources = stamps.stamp_all(child.read(handoff.SOURCES) or [], self._started)
             lacked = None
             if result.status is Status.FAIL_ACCURACY:
-                pass  # Lack of memory explains no wrong value, so a second try must not hide it.
+                pass  # Lack of memory cannot cause wrong values, and a retry could hide them.
             elif crowded_out or child.exit_code is None:
                 lacked = _Lack.MACHINE
-            elif child.has(handoff.CARD_WAS_FULL) or cards.may_come_of_sharing(result):
-                lacked = _Lack.CARD if self.queue.has_had_company(ticket) else None
+            elif child.has(handoff.CARD_WAS_FULL) or cards.may_be_due_to_sharing(result):
+                lacked = _Lack.CARD if self.queue.has_shared_card(ticket) else None
             code = {} if result.status is Status.PASS else child.generated_code()
             return result, Traces(child.log(), code), lacked
 
@@ -330,7 +330,7 @@ class Machine:
         needs: Needs,
         at_once: int | None = None,
     ) -> Iterator[Child]:
-        """`at_once` is how many such children the cards can hold, which then divide the cores."""
+        """`at_once` is how many such children fit on the GPUs. They share the cores equally."""
         sharers = max(2, min(self._workers, at_once or self._workers))
         compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // sharers))
         environment = child_environment(device, self._caches.for_this_torch, compile_threads)
@@ -354,7 +354,7 @@ class Machine:
 
     def _tail(self, child: Child) -> str:
         log = child.log() if child.exit_code is not None else self._launcher.server_log()
-        lines = [line for line in log.splitlines() if not line.startswith(_BESIDE_THE_POINT)]
+        lines = [line for line in log.splitlines() if not line.startswith(_NOISE_IN_LOGS)]
         return "\n".join(line[:_LOG_LINE_CHARACTERS] for line in lines[-_LOG_TAIL_LINES:])
 
 

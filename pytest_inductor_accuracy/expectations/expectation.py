@@ -1,4 +1,4 @@
-"""What a row claims about a cell."""
+"""What a row expects of a cell."""
 
 import re
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class Expectation:
     reason: str = ""
     # For an advisory row, how its recorded platform differs from this one. Empty if it is enforced.
     advisory: str = ""
-    # The failures that the row excuses, in the form that `signatures.failure_cause` returns.
+    # The failures that the row accepts, in the form that `signatures.failure_cause` returns.
     causes: tuple[str, ...] = ()
 
     @property
@@ -49,7 +49,7 @@ class Expectation:
         return self.statuses == _RECORDABLE
 
     def causes_of(self, status: Status) -> list[str]:
-        """The row's causes for that status. If there are none, it excuses any such failure."""
+        """The row's causes for that status. If there are none, it accepts any such failure."""
         return [cause for cause in self.causes if cause.startswith(f"{status}:")]
 
 
@@ -85,7 +85,7 @@ def parse_causes(text: str) -> tuple[str, ...]:
                 f"{CAUSE_COLUMN} must start with a status and a colon, not {cause[:60]!r}. "
                 "If that belongs to the reason, put the reason in quotes"
             )
-        # A result has no credential, so a cause that was stored with one must match without it.
+        # Credentials are hidden in results, so hide them in a stored cause too, or it cannot match.
         causes.append(f"{status}: {current_signature(hide(error.strip(), frozenset()))}")
     return tuple(causes)
 

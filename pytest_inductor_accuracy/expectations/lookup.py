@@ -46,7 +46,7 @@ class ExpectedFolder:
         return "pytorch" if pytorch_layout.holds(self.path) else "own"
 
     def unread_files(self) -> list[Path]:
-        """The CSV files that no layout has a place for, and so whose rows no cell would get."""
+        """The CSV files that are never read, because their paths fit no layout."""
         return [path for path in self._csv_files if not self._has_place_for(path)]
 
     def require_known_layout(self) -> None:
@@ -69,7 +69,7 @@ class ExpectedFolder:
     def _has_place_for(self, path: Path) -> bool:
         if path.parent != self.path and own_layout.names(path):
             return True
-        # Their subfolders are for other platforms.
+        # In other projects' layouts, subfolders hold the files of other platforms.
         theirs = {"pytorch": pytorch_layout, "torch-xpu-ops": xpu_layout}.get(self.layout)
         return theirs is not None and bool(theirs.names(path))
 

@@ -67,7 +67,9 @@ class Sheet:
             # place.
             given = [count for name, count in counts.items() if name in table.columns]
             if text == "0" and not (given and all(given)):
-                raise InputError("the row lacks a status: 0 stands in its place")
+                raise InputError(
+                    "the row lacks a status: its column has 0, which looks like a count"
+                )
             return Expectation(
                 text,
                 parse_statuses(text),
@@ -90,7 +92,7 @@ class Sheet:
                 raise table.error(header, f"unknown column {column!r}.{hint}")
         for title in table.titles:
             if not title.text.lstrip().startswith("#") and _holds_status(title.text):
-                raise table.error(title.number, "this row stands above the header line")
+                raise table.error(title.number, "this row is above the header line")
 
     def _index(self, row: Line) -> None:
         table = self.table

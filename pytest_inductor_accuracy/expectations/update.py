@@ -63,7 +63,9 @@ def update_expectations(paths: Sequence[Path], records: Sequence[Record]) -> Upd
             values = by_file.setdefault(place.path, defaultdict(list))
             values[record.cell.model, place.column].append((record, place))
         else:
-            update.refusals.append(f"{record.cell.id}: {target.path} has no file for such a cell")
+            update.refusals.append(
+                f"{record.cell.id}: the layout of {target.path} has no file name for it"
+            )
     for path, values in sorted(by_file.items()):
         try:
             # Put the lock beside the real file, because several folders may have symlinks to it.
@@ -96,7 +98,7 @@ def _update_file(
         wanted = [_new_values(*member, sheet, current, own is None) for member in group]
         if any(values != wanted[0] for values in wanted):
             found = "; ".join(f"{r.cell.config.name} gave {_observed(r)}" for r, _ in group)
-            update.refusals.append(f"{place.path}: {cell.model} is left as it is, since {found}")
+            update.refusals.append(f"{place.path}: {cell.model} was not updated, since {found}")
         elif "|" in wanted[0].get(place.column, "") and not place.own_layout:
             flaky = f"{cell.model} is {record.result.steadiness}"
             update.refusals.append(

@@ -84,7 +84,7 @@ class Controller:
             self._warn_if_long(to_run, min(local_workers, usable_cores()))
         self._results = open_results()
         tickets = runner.machine.queue.tickets if local_workers else list
-        # Its lines would disturb a debugger's prompt.
+        # Progress lines would disturb a debugger's prompt.
         quiet = self._settings.streams_output and local_workers == 1 and os.isatty(0)
         self._progress = Progress(tickets, cells, to_run, quiet)
 
@@ -130,8 +130,8 @@ class Controller:
                 Record(cell, Result(Status.SKIPPED, reason.removeprefix("Skipped: ")), "skipped")
             )
         elif report.failed and report.when != "teardown":
-            lost = Result(Status.INFRA_ERROR, "pytest lost the cell", report.longreprtext).clipped()
-            self._add(Record(cell, lost, "failed"))
+            lost = Result(Status.INFRA_ERROR, "pytest got no result for it", report.longreprtext)
+            self._add(Record(cell, lost.clipped(), "failed"))
 
     def _add(self, record: Record, attachments: Attachments | None = None) -> None:
         earlier = self._runner.earlier.get(record.cell.id)
@@ -217,10 +217,11 @@ class Controller:
             verdicts = plural(stale, "earlier verdict")
             write(f"{verdicts} not reused: files or conditions have changed")
         if ignored := ignored_variables():
-            write(f"ignored, as a cell's id decides: {', '.join(ignored)}", yellow=True)
+            names = ", ".join(ignored)
+            write(f"variables ignored because they would override options: {names}", yellow=True)
         for folder in () if self._settings.default_expected_dirs else self._settings.expected_dirs:
             for path in ExpectedFolder(folder).unread_files():
-                write(f"not read, as it is in no known layout: {path}", yellow=True)
+                write(f"not read, as no cell looks for its row there: {path}", yellow=True)
         for line in self._update.lines() if self._update else ():
             write(line)
         write(f"results: {self._results.path}")

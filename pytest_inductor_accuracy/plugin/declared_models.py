@@ -35,7 +35,7 @@ class OwnModel:
         return any(name in (own, split_parameters(own)[0]) for own in (self.name, self.node_name))
 
     def configurations_in(self, ids: Iterable[str]) -> Iterator[str]:
-        """The names of those that these ids, given without their file, ask of this model.
+        """The names of the configurations that these ids, without their file, select for it.
 
         An id without parameters stands for all of them.
         """
@@ -47,11 +47,11 @@ class OwnModel:
 
 
 def expand(collector: pytest.Module | pytest.Class, name: str, function: Any) -> Iterator[OwnModel]:
-    """pytest makes its tests, which apply `parametrize` and find the fixtures, but never run."""
+    """Has pytest build tests, which never run, to apply `parametrize` and find the fixtures."""
     module = collector.getparent(pytest.Module)
     assert module is not None
     classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
-    # It parses the command line again, which a plain function is spared.
+    # This is lazy because it parses the command line again, which a plain function never needs.
     setup = functools.cache(lambda: _pytest_setup(collector.config, module.path))
     for test in as_tests(collector, name, function):
         own_setup = None
@@ -103,7 +103,7 @@ def _has_fixtures(test: pytest.Function) -> bool:
 
 
 def _pytest_setup(config: pytest.Config, file: Path) -> PytestSetup:
-    """Of pytest's options, only those on how to collect. Others could overwrite a report."""
+    """Pass on only pytest's collection options. Others could make a child overwrite a report."""
     option = config.option
     arguments = [str(file), f"--rootdir={config.rootpath}", f"--import-mode={option.importmode}"]
     arguments += [f"--config-file={config.inipath}"] * bool(config.inipath)

@@ -68,7 +68,7 @@ OPTIONS = (
     Option("kv-cache", None, "let built-in language models decode from a static cache"),
     Option("optimizer", "NAME", "sgd or adamw: built-in models take three compiled steps"),
     Option("explore", None, "also try other sizes, layouts, values and orders of calls"),
-    Option("bitwise", "LIST", "also demand equal bits: rerun, warm, batch, eager or all"),
+    Option("bitwise", "LIST", "also compare bit for bit: rerun, warm, batch, eager or all"),
     Option(
         "inductor-config",
         "KEY=VALUE",

@@ -27,7 +27,7 @@ def long_run_warning(cells: Sequence[Cell], at_once: int) -> str | None:
         return None
     return (
         f"With empty caches, these {len(full)} full-size cells take roughly {_duration(seconds)}, "
-        f"{at_once} at a time. --scale small keeps each kind of block, at a fraction of that."
+        f"{at_once} at a time. --scale small is much faster, and keeps each kind of block."
     )
 
 

@@ -29,7 +29,7 @@ def own_options(config: pytest.Config, file: Path) -> list[str]:
             continue
         if hook.function.__module__.partition(".")[0] not in installed:
             given = {"parser": parser, "pluginmanager": config.pluginmanager}
-            with contextlib.suppress(Exception):  # It may also do what can be done only once.
+            with contextlib.suppress(Exception):  # The hook may fail when it is called again.
                 hook.function(*(given[name] for name in hook.argnames))
     words = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
     words += map(str, config.invocation_params.args)

@@ -64,7 +64,7 @@ def built_in_cells(
         else:
             configs = [pasted_configuration(selector.config, settings)]
         if not (configs := [config for config in configs if config.dtype != AS_GIVEN]):
-            raise InputError(f"the dtype {AS_GIVEN} is for your own models: name their path")
+            raise InputError(f"the dtype {AS_GIVEN} is for your own models: pass their file's path")
         cells += [Cell(selector.suite, m, c) for m in models[selector.suite] for c in configs]
     possible = [cell for cell in cells if not cell.config.kv_cache or catalog.may_decode(cell)]
     if cells and not possible:
@@ -76,7 +76,7 @@ def built_in_cells(
 
 
 def _built_in_axes(settings: Settings) -> Mapping[str, tuple[str, ...]]:
-    """A built-in program brings its mode along, unless the command line names one."""
+    """--optimizer implies training and --kv-cache inference, unless --mode is given."""
     variants = settings.variants
     if "mode" in settings.typed or not (variants.optimizer or variants.kv_cache):
         return settings.axes

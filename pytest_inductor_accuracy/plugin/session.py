@@ -67,7 +67,7 @@ class AccuracySession:
         self._cells: list[Cell] = []
         # Every model of each collected file, whether or not it is selected.
         self._own_models: dict[str, list[str]] = {}
-        # The names given to --model that one of those goes by.
+        # The names given to --model that match one of those.
         self._matched_models: set[str] = set()
         self._notice: str | None = None
         self._left_out: list[str] = []

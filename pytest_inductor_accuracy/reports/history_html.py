@@ -39,7 +39,7 @@ def render_history(nights: Sequence[Night], entries: Sequence[Entry]) -> str:
 
 
 def _key(entry: Entry, night: Night) -> str:
-    """A link must hold on later nights, though a folder is renamed or the cell turns flaky."""
+    """An id for links, which stays valid if a folder is renamed or the cell turns flaky."""
     began = night.started.isoformat() if night.started else night.name
     return hashlib.sha256(ascii((began, entry.cause)).encode()).hexdigest()[:_KEY_LENGTH]
 

@@ -65,7 +65,7 @@ class _Page:
         if findings.kernel_check:
             yield f"{findings.kernel_check.capitalize()}."
         for title, lines in findings.caveats().items():
-            yield from self._section(title.capitalize(), ["cell"], _coded(zip(lines)))
+            yield from self._section(title[0].upper() + title[1:], ["cell"], _coded(zip(lines)))
         yield from self._causes("Causes", findings.causes)
         yield from self._baseline()
         yield from self._scenarios()
@@ -190,7 +190,7 @@ def code(text: str) -> str:
 
 
 def without_home(text: str) -> str:
-    """The results may come from another machine, so the usual homes of each system count too."""
+    """Write home folders as ~, including the usual ones of other machines and systems."""
     own = os.path.expanduser("~")  # noqa: PTH111 - Path.home() raises if there is none.
     forms = {own, os.path.realpath(own)} if os.path.isabs(own) and Path(own).name else ()  # noqa: PTH117
     homes = [*sorted(map(re.escape, forms), key=len, reverse=True), *_USUAL_HOMES]

@@ -79,7 +79,7 @@ def _with_result(record: Record) -> dict[str, Any]:
 
 
 def _margin_tells(result: Result) -> bool:
-    """A wrong shape, integer or kernel fails a cell whose floats may be far within their limits."""
+    """Not for a failure within tolerance, such as a wrong shape, integer or kernel."""
     return result.margin is not None and (result.status is Status.PASS or result.margin > 1)
 
 
@@ -132,7 +132,7 @@ def _facts(record: Record) -> list[tuple[str, Any]]:
 
 
 def _links(record: Record, results: Path | None, folder: Path) -> Iterator[tuple[str, str]]:
-    """Pairs of words and a relative address. A web server may not list a folder, so we do."""
+    """Pairs of a label and a relative URL. Each file is linked, as a server may list no folder."""
     for words, path in files_of(record, results) if results else ():
         for file in sorted(path.iterdir())[-_MOST_LINKED_GRAPHS:] if path.is_dir() else [path]:
             with contextlib.suppress(ValueError):  # Windows has no relative path to another drive.

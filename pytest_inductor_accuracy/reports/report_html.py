@@ -45,7 +45,7 @@ def render_html(findings: Findings, folder: Path) -> str:
 
 
 def _column_order(config: str) -> list[tuple[int, str]]:
-    """The values of each axis stand as in the options, with the default first."""
+    """Sort the values of each axis as in the options, with the default first."""
     usual = [value for values in AXES.values() for value in values]
     return [(usual.index(t) if t in usual else len(usual), t) for t in config.split("-")]
 
@@ -61,7 +61,7 @@ def _describe_run(started: datetime | None, conditions: Mapping[str, str]) -> st
 
 
 def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """What the page can show. A key stands in the address, so keep it from release to release."""
+    """The page's filters. Their keys appear in URLs, so they must not change."""
 
     def where(field: str, value: object) -> list[str]:
         return [cell_id for cell_id, cell in cells.items() if cell.get(field) == value]

@@ -50,7 +50,7 @@ def failure_text(record: Record) -> str:
 
 
 def list_files(record: Record, folder: Path) -> list[str]:
-    """The other files of a cell are named along with its kernel and its diagnosis."""
+    """The generated code and the log. The kernel and the diagnosis name their own files."""
     return [f"{words}: {path}" for words, path in files_of(record, folder) if words in (CODE, LOG)]
 
 
@@ -69,7 +69,7 @@ def summary(findings: Findings) -> Iterator[str]:
     if findings.resumed:
         yield f"{plural(findings.resumed, 'verdict')} reused from an earlier run, by --resume"
     yield from _section(
-        "rerun to confirm",
+        "reruns by --confirm",
         [f"{r.cell.id}: {r.result.steadiness}" for r in records if r.result.reruns],
     )
     yield from _against_baseline(findings)

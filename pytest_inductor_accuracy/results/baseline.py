@@ -18,9 +18,9 @@ from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upst
 # An error is reported when it grows by more than this factor. Another seed or another choice of
 # kernels changes it by less.
 SHARP_GROWTH = 4.0
-GREW = "errors that grew sharply, but pass"
+GREW = "passed, but the error grew sharply"
 FELL = "kernel coverage that fell"
-# A smaller fall comes of a kernel more or less beside one that was never checked.
+# If some kernels are never checked, a change in the number of others moves the coverage a little.
 _LEAST_FALL = 0.01
 _GROUPS = ("newly failing", "fixed", "still failing", "new", "missing")
 
@@ -42,7 +42,7 @@ class StatusChange:
 
 @dataclass(frozen=True)
 class Growth:
-    """The two errors of a cell that passes in both runs."""
+    """The error, before and now, of a cell that passes in both runs."""
 
     cell_id: str
     before: float
@@ -59,7 +59,7 @@ class Growth:
 
 @dataclass(frozen=True)
 class Fall:
-    """The two kernel coverages of a cell in which nothing wrong was found in either run."""
+    """The kernel coverage, before and now, of a cell that found no fault in either run."""
 
     cell_id: str
     before: float
@@ -74,7 +74,7 @@ class BaselineComparison:
     groups: dict[str, list[StatusChange]] = field(default_factory=lambda: {g: [] for g in _GROUPS})
     # The errors that grew sharply, the worst first.
     grown: list[Growth] = field(default_factory=list)
-    # The kernel coverages that fell, the farthest first.
+    # The kernel coverages that fell, the largest drop first.
     fallen: list[Fall] = field(default_factory=list)
     # The baseline's versions, hardware and settings, from `conditions`.
     conditions: dict[str, str] = field(default_factory=dict)

@@ -21,6 +21,12 @@ from pytest_inductor_accuracy.results.baseline import Baseline, compare, conditi
 from pytest_inductor_accuracy.results.causes import group_by_cause
 
 LOST = "planned, but without a result"
+_CAUTION_TITLES = {
+    CautionKind.UNPROVEN: "passed, but a requested option had no effect",
+    CautionKind.WEAK: "passed, but the check could have missed an error",
+    CautionKind.MOSTLY_EAGER: "passed, but ran mostly in eager",
+    CautionKind.RECOMPILED: "passed, but recompiled more often than Dynamo allows",
+}
 
 
 class Findings:
@@ -79,7 +85,7 @@ class Findings:
 
     @property
     def kernel_check(self) -> str:
-        """One line on how far the passes rest on checked kernels. Empty if none does."""
+        """One line on how well the kernels of passing cells were checked. Empty if none was."""
         results = [r.result for r in self.passes if r.result.kernel_coverage is not None]
         if not results:
             return ""
@@ -111,15 +117,10 @@ class Findings:
         ]
         return {
             LOST: list(self.lost),
-            "conflicting results, of which the worst counts": list(self.conflicts),
-            "failures excused by a row that makes no claim": excused,
-            "rows that match no model": list(self.unmatched_rows),
-            "passes that did not do what their id says": self._cautioned(CautionKind.UNPROVEN),
-            "weak passes": self._cautioned(CautionKind.WEAK),
-            "passes that ran mostly in eager": self._cautioned(CautionKind.MOSTLY_EAGER),
-            "passes that recompiled more often than Dynamo allows": self._cautioned(
-                CautionKind.RECOMPILED
-            ),
+            "conflicting results (the worst one is used)": list(self.conflicts),
+            "failures ignored because their expected row accepts any status": excused,
+            "expected rows that match no model": list(self.unmatched_rows),
+            **{title: self._cautioned(kind) for kind, title in _CAUTION_TITLES.items()},
         }
 
     def _cautioned(self, kind: CautionKind) -> list[str]:

@@ -89,7 +89,7 @@ class ResultsFolder:
 
     def attach(self, record: Record, attachments: Mapping[str, bytes]) -> None:
         """Write a cell's log, code and scripts. Each key is a path within the results folder."""
-        if not record.resumed:  # What an earlier try left would be taken for this one's.
+        if not record.resumed:  # An earlier attempt's files would be mistaken for this one's.
             shutil.rmtree(self.path / code_path(record.cell), ignore_errors=True)
             (self.path / log_path(record.cell)).unlink(missing_ok=True)
         for name, content in attachments.items():
@@ -135,7 +135,7 @@ def diagnosis_path(cell: Cell, name: str) -> str:
 
 
 def files_of(record: Record, folder: Path) -> list[tuple[str, Path]]:
-    """What a results folder keeps of a cell, each with the words for it."""
+    """The cell's files in a results folder, each with a label."""
     result = record.result
     diagnosis = result.diagnosis or Diagnosis()
     named = [
@@ -196,7 +196,7 @@ def _timestamp() -> str:
 
 def _cell_path(cell: Cell) -> str:
     model = cell.model
-    # Two parameter sets may differ only in signs that a file name cannot hold.
+    # Two parameter sets may differ only in characters that a file name cannot hold.
     if "[" in model:
         model += hashlib.sha256(os.fsencode(model)).hexdigest()[:_HASH_LENGTH]
     return "/".join(map(_file_name, (cell.suite, model, cell.config.name)))

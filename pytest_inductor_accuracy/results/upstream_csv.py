@@ -57,7 +57,7 @@ def write_upstream_csvs(results: Path, records: Sequence[Record]) -> None:
 
 
 def _xpu_ops_path(cell: Cell) -> Path:
-    """torch-xpu-ops' scripts read a file's name. What that cannot say is in its folder's name."""
+    """torch-xpu-ops' scripts parse the file's name, so the other settings go in the folder's."""
     config, suite = cell.config, SUITES[cell.suite].upstream_name or cell.suite
     _, _, shape, wrapper, _, *variants = config.name.split("-")
     name = f"inductor_{suite}_{config.dtype}_{config.mode}_{config.device}_accuracy.csv"

@@ -24,7 +24,7 @@ def test_max_autotune_that_tuned_nothing_says_so_in_the_result_and_the_summary()
     (note,) = unproven(result)
     assert note.startswith("max-autotune tuned nothing") and "--freezing" in note
     lines = "\n".join(summary(Findings([record("mlp", notes=result.notes)])))
-    assert "did not do what their id says" in lines and note in lines
+    assert "a requested option had no effect" in lines and note in lines
 
 
 @pytest.mark.parametrize("wrapper", ["default", pytest.param("aoti", marks=pytest.mark.slow)])

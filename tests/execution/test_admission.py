@@ -71,15 +71,15 @@ def test_a_cell_that_needs_a_whole_card_gets_a_free_one(admitted):
 def test_cells_share_a_card_while_their_memory_fits(admitted):
     first = admitted(1, "cuda", share=0.6)
     assert not admitted(1, "cuda", share=0.5) and not admitted(1, "cuda", share=1.0)
-    assert not admitted.queue.has_had_company(first)
+    assert not admitted.queue.has_shared_card(first)
     second = admitted(1, "cuda", share=0.4)
-    assert (second.card, *map(admitted.queue.has_had_company, (first, second))) == (0, True, True)
+    assert (second.card, *map(admitted.queue.has_shared_card, (first, second))) == (0, True, True)
 
 
 def test_an_empty_card_is_used_before_one_is_shared(admitted):
     tickets = [admitted(1, "cuda", cards=2, share=0.1) for _ in range(2)]
     assert [ticket.card for ticket in tickets] == [0, 1]
-    assert not any(map(admitted.queue.has_had_company, tickets))
+    assert not any(map(admitted.queue.has_shared_card, tickets))
 
 
 def test_estimates_follow_the_model_and_the_mode():

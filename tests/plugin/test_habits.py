@@ -171,7 +171,7 @@ def test_the_summary_says_how_much_was_compiled_and_why(project):
     failure, summary = run.output.split("accuracy of torch.compile")
     place = f"{project.folder / file}:{record['graph_break_reasons'][0]['line']}"
     assert "graph_breaks went from 7" in failure and f"{place}: Data-dependent" in failure
-    assert "weak passes:" in summary and "passes that ran mostly in eager:" in summary
+    assert "could have missed an error:" in summary and "but ran mostly in eager:" in summary
     assert record["repro"].endswith(f"--inductor-torch-config={setting}")
     run = project.run(file, *QUICK, "--torch-config=_dynamo.config.verbos=1")
     assert run.code == 4 and "Did you mean verbose" in run.output

@@ -60,7 +60,7 @@ def test_results_junit_and_upstreams_csv(project):
     assert (fine["format_version"], fine["suite"], fine["status"]) == (1, file, "pass")
     assert fine["platform"]["torch"] == torch.__version__
     assert fine["repro"].startswith("TORCHINDUCTOR_SIZE_ASSERTS=0 pytest ")
-    assert "ignored, as a cell's id decides: TORCHDYNAMO_DISABLE" in run.output
+    assert "ignored because they would override options: TORCHDYNAMO_DISABLE" in run.output
     assert "multiplier 5: it sums a lot" in run.output
 
     assert (project.folder / "out/mine.txt").read_text() == "kept"

@@ -106,7 +106,7 @@ def test_a_diagnosis_on_the_device_draws_from_its_generator(project):
 def test_cells_share_a_card_and_one_that_runs_out_is_tried_alone(project):
     run = project.run(project.models(MEETING), *ACME, "-n2", ACME_MEMORY=str(80 << 30))
     assert run.code == 0
-    assert "then had the card to itself" in run.by_model["greedy"]["notes"][0]
+    assert "so it was rerun alone" in run.by_model["greedy"]["notes"][0]
     assert not run.by_model["modest"]["notes"]
 
 

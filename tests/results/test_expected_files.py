@@ -100,7 +100,7 @@ def test_a_file_reads_the_same_and_keeps_its_form_however_it_was_saved(tmp_path,
         (f"{HEADER}\na,pass,0,1\n", ":2: 4 values under 3 column names"),
         (f'{HEADER}\na,"pass,0\nb,pass,0\n', ":2: badly quoted"),
         (f"{HEADER}\n<<<<<<< HEAD\n", ":2: "),
-        (f"a,crash,0\n{HEADER}\n", ":1: this row stands above the header"),
+        (f"a,crash,0\n{HEADER}\n", ":1: this row is above the header"),
         ("name,accuracy,graph_break\n", ":1: unknown column 'graph_break'"),
         ("a,pass,0\n", ":1: no header line"),
         ("", ":1: no header line"),
@@ -261,7 +261,7 @@ def test_cells_that_share_a_value_must_agree_to_change_it(tmp_path):
     ]
     update = update_expectations([tmp_path], records)
     assert path.read_text() == f"{HEADER}\na,pass,0\nb,crash,0\n"
-    assert "a is left as it is" in update.refusals[0]
+    assert "a was not updated" in update.refusals[0]
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -1,7 +1,7 @@
 """Keeps passwords and tokens out of all that is written or printed.
 
-A credential is known by its place in a URL or a header, or by the name of the variable, setting or
-option that holds it. One that is known by its name is then also hidden wherever else it stands.
+A credential is recognised by its position in a URL or a header, or by the name of the variable,
+setting or option that holds it. One that is recognised by name is then hidden in all other text.
 """
 
 import functools
@@ -16,10 +16,10 @@ from urllib.parse import quote, unquote
 # A plain word, so that it needs no quotes in a shell, a URL or Python.
 HIDDEN = "REDACTED"
 
-# A shorter value could be any word or number, so it is hidden only in its place.
+# A shorter value could be any word or number, so other text is not searched for it.
 _SHORTEST_SOUGHT = 6
-# A shorter one of letters alone could be a part of a path or an id, and a shorter user's name in a
-# URL is no token.
+# A shorter value of only letters is hidden only as a whole word, as it could be part of a path or
+# an id. A shorter user name in a URL is not taken for a token.
 _SHORTEST_TOKEN = 16
 _SECRET_WORDS = (
     "passwords?|passwd|passphrase|secrets?|token|credentials?|authorization"
@@ -30,7 +30,7 @@ _SECRET_WORDS = (
 _SECRET_ENDING = re.compile(
     r"_(?:PASS|PWD?|PAT|AUTH|(?<!CACHE_)KEY)$|^-.*-(?:pass|pwd?|pat|auth|(?<!cache-)key)$"
 )
-# HF_TOKEN_PATH says where a credential is, and pad_token is a part of a text.
+# HF_TOKEN_PATH says where a credential is, and pad_token belongs to a tokenizer.
 _HARMLESS_NAME = re.compile(
     r"_(?:path|file|dir|name|id|url|type)$|(?:pad|[be]os|unk|sep|cls|mask|stop)_token"
 )
@@ -41,7 +41,7 @@ _IN_ITS_PLACE = (
     # A URL that was taken for a path has lost one of its slashes.
     re.compile(r"(\w://?[^\s:/]*:)(?!\d*(?:[/?#\"',]|\s|$))((?:(?!://)\S){1,4096})(?=@)"),
     re.compile(r"(://[^\s:/@]*:)(\d+['\",][^\s/@]*)(?=@)"),
-    # Only the paths of pages, repositories and files have an @, so elsewhere this is no port.
+    # Only the paths of pages, repositories and files have an @, so elsewhere this is a password.
     re.compile(r"(\b(?!http|git|ssh|file)[a-z]+://[^\s:/]*:)(\d*[/?#][^\s\"',@]*)(?=@)"),
     _USER_OR_TOKEN,
     re.compile(
@@ -60,12 +60,12 @@ _given: set[str] = set()
 
 
 def learn(*settings: Mapping[str, Any]) -> None:
-    """From now on `hide` knows the credentials in these too, as it does those in the variables."""
+    """Make `hide` hide the credentials in these settings, besides those in the environment."""
     _given.update(found for each in settings for found in credentials_in(each))
 
 
 def known_credentials() -> frozenset[str]:
-    """Those of this process. Give them to `hide` to spare it the search for each of many texts."""
+    """The credentials that this process knows. Pass them to `hide` to speed up many calls."""
     return _in_variables(tuple(os.environ.items())) | _given
 
 
@@ -106,7 +106,7 @@ def hide_in_options(words: Sequence[str]) -> list[str]:
 
 
 def hide_in_command(command: str, known: Iterable[str]) -> str:
-    """In a shell command, even a short credential can be told by the = or the option before it."""
+    """In a shell command, even a short credential is recognised by the = or option before it."""
     for credential in known:
         for spelling in _spellings_of(credential):
             place = rf"((?:=|--[\w-]+ )['\"]*){re.escape(spelling)}(?![^\s'\",}}\]])"
@@ -115,7 +115,7 @@ def hide_in_command(command: str, known: Iterable[str]) -> str:
 
 
 def without_credentials(variables: Mapping[str, str]) -> dict[str, str]:
-    """For a command or a script. It takes the others from the shell in which it is run."""
+    """The variables that hold no credential. A rerun inherits the rest from its shell."""
     return {name: text for name, text in variables.items() if hide_in_settings(text, name) == text}
 
 
@@ -150,7 +150,7 @@ def _secret_parts(setting: str) -> list[str]:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    """A switch is none, whatever its name. Nor is token_count's number, or --token-mixer's word."""
+    """Booleans are never secret. Nor are the values of names like token_count or --token-mixer."""
     text, words = str(value).lower(), re.sub(r"[\W_]+", "_", name.lower())
     if text in ("", "0", "1", "true", "false", "none") or _HARMLESS_NAME.search(words):
         return False
@@ -181,7 +181,7 @@ def _spellings(credentials: frozenset[str]) -> list[str]:
 
 
 def _spellings_of(credential: str) -> set[str]:
-    """As it is, and as a URL, Python and the shells write it."""
+    """The credential itself, and its escaped forms in a URL, in Python and in shells."""
     quoted = shlex.quote(f" {credential}")[2:-1], credential.replace("'", "''")
     in_url = unquote(credential), quote(os.fsencode(credential), safe="")
     return {credential, repr(credential)[1:-1], *quoted, *in_url}

@@ -15,7 +15,7 @@ ANSWER = "answer"
 VARIATION = "variation"
 # An empty file, which the child makes once it departs from Inductor's stock build.
 FAST_BUILD = "fast_build"
-# An empty file, which says that the card refused an allocation, even if the cell then went on.
+# An empty file, which says that the GPU refused an allocation, even if the cell then went on.
 CARD_WAS_FULL = "card_was_full"
 # A folder with the code that Inductor generated. The names of its files sort by age.
 CODE = "code"

@@ -38,7 +38,7 @@ def _windows_shell() -> str:
 
 
 def _for_powershell(text: str) -> str:
-    """It takes curly single quotes for straight ones."""
+    """PowerShell treats curly single quotes as straight ones, so they are escaped too."""
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
 
 

@@ -26,7 +26,7 @@ def names(path: Path) -> bool:
 
 
 def _file_names(suite: str, mode: str) -> list[str]:
-    """Older checkouts call timm's files as we call the suite."""
+    """Older checkouts have "timm" in the name, where newer ones have "timm_models"."""
     spellings = dict.fromkeys([SUITES[suite].upstream_name or suite, suite])
     return [f"inductor_{spelling}_{mode}.csv" for spelling in spellings]
 

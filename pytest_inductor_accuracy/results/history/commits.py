@@ -54,7 +54,7 @@ def bisect_commands(cell_id: str, good: Sighting, bad: Sighting, is_flaky: bool)
     program = ["inductor-accuracy", "bisect", *["--any-failure"] * (not bad.status.blames_compiler)]
     words = [*["env"] * bool(variables), *variables, *program, *arguments]
     check = shlex.join(words)
-    if is_flaky:  # One pass would say little.
+    if is_flaky:  # A single pass could be luck.
         check = f"for run in 1 2 3 4 5; do {check} || exit; done"
     script = shlex.quote(f"{_BUILD} {check}")
     return f"git bisect start {revisions[1]} {revisions[0]}\ngit bisect run sh -c {script}"

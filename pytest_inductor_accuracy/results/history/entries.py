@@ -24,7 +24,7 @@ _MOST_ENDINGS = 5
 
 
 class Entry:
-    """The cells to which one thing happened, beginning on one night."""
+    """The cells that began to have the same problem on the same night."""
 
     def __init__(self, episodes: Sequence[Episode], nights: Sequence[Night]) -> None:
         self._nights = nights
@@ -70,14 +70,14 @@ class Entry:
             facts += self._endings()
         if example.kind is EpisodeKind.FLAKY:
             facts.append(("last failed", str(nights[max(e.last for e in self.episodes)])))
-        return facts + [("expected", "yes, by its row")] * self.is_expected
+        return facts + [("expected", "yes, by its expected row")] * self.is_expected
 
     def commands(self) -> list[tuple[str, str]]:
         example, timeline = self._example, self._example.timeline
         latest = timeline.sightings[example.last] or timeline.sightings[example.before or 0]
         commands = [("show it again", latest.repro if latest else None)]
         breakage = self._breakage()
-        # Checking that was lost makes no commit bad.
+        # An `unchecked` cell shows no fault in torch, so there is nothing to bisect.
         if breakage and timeline.verdicts[breakage[1]].status is Status.UNCHECKED:
             breakage = None
         if (sides := _sides(example)) and breakage != (example.before, example.first):

@@ -67,7 +67,7 @@ class Night:
     started: datetime | None
     cells: dict[str, Sighting]
     outcomes: Counter[str]
-    # What a reader should know before trusting it.
+    # Warnings that the run's results are incomplete or inconsistent.
     doubts: list[str]
 
     def __str__(self) -> str:
@@ -81,13 +81,13 @@ def read_nights(given: Sequence[Path]) -> list[Night]:
     with _without_garbage_collection():
         nights = [reader.read(r, r.path.name if uses[r.path.name] == 1 else "") for r in runs]
     if len(runs) == 1 and any(map(moved_aside, runs[0].folders)):
-        nights[0].doubts.append("its shards hold earlier runs; give each shard's folder by itself")
+        nights[0].doubts.append("its shards hold earlier runs; pass one shard's folder to see them")
     return sorted(nights, key=lambda n: (bool(n.started), n.started or 0, by_name(n.path)))
 
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Results hold no cycles, and searching millions of them for some takes a sixth of the time."""
+    """Results hold no reference cycles, and looking for cycles takes a sixth of the time."""
     gc.disable()
     try:
         yield
@@ -116,7 +116,7 @@ class _Reader:
             doubts.append("it has no result at all")
         if saved.conflicts:
             count = plural(len(saved.conflicts), "cell")
-            doubts.append(f"its folders disagree on {count}, and the worst result counts")
+            doubts.append(f"its folders disagree on {count}, so the worst result is used")
         outcomes = Counter[str](record.outcome for record in saved.records)
         return Night(run.path, name or str(run.path), saved.started, cells, outcomes, doubts)
 
@@ -134,8 +134,8 @@ class _Reader:
         )
 
     def _conditions(self, record: Record) -> Pairs:
-        """Neighbouring cells mostly share them, and comparing is faster than wording."""
-        if not record.platform:  # The cell never started, and so ran under none.
+        """Reuse the previous cell's conditions if they are equal, since formatting is slow."""
+        if not record.platform:  # The cell never started.
             return ()
         fields = _CONDITION_FIELDS(record)
         if fields != self._last_conditions[0]:
@@ -158,7 +158,7 @@ class _Reader:
 
 def _trouble_of(record: Record) -> Trouble | None:
     result = record.result
-    # Of the passes that differ from their rows, one with other counts is no good news.
+    # A pass counts as a failure if a count, such as its graph breaks, changed.
     if result.status is Status.PASS and not record.fails_by_counts:
         return None
     words = failure_title(record)

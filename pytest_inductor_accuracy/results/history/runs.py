@@ -20,14 +20,14 @@ class Run:
 
 
 def find_runs(given: Sequence[Path]) -> list[Run]:
-    """Several paths are a run each, and a single one holds the runs."""
+    """Each of several paths is one run. A single path is a folder of runs."""
     paths = list({path.resolve(): path for path in given}.values())
     within = _runs_within(paths[0]) if len(paths) == 1 else []
     return _join_shards(within or [Run(path, require_folders(path)) for path in paths])
 
 
 def by_name(path: Path) -> list[list[str | int]]:
-    """A key for sorting. Folders of one name go by their whole paths."""
+    """A key for sorting. Folders with the same name sort by their full paths."""
     whole = path.resolve()
     return [_natural(path.name or whole.name), _natural(str(whole))]
 

@@ -53,7 +53,7 @@ class Episode:
 
 
 class Timeline:
-    """A night without a verdict is passed over: it neither begins nor ends a failure."""
+    """A night without a verdict is ignored: it neither begins nor ends a failure."""
 
     def __init__(self, cell_id: str, nights: Sequence[Night]) -> None:
         self.cell_id = cell_id
@@ -77,7 +77,7 @@ class Timeline:
         if not errors:
             return "no error measured"
         is_current = self.verdicts[max(self.verdicts)].error is not None
-        return f"error {_describe_trend(errors)}{'' if is_current else ', while it had one'}"
+        return f"error {_describe_trend(errors)}{'' if is_current else ', when last measured'}"
 
     def last_breakage(self, night: int) -> tuple[int, int] | None:
         """The last pass before a night on which it fails, and the failure that followed it."""
@@ -154,7 +154,7 @@ class Timeline:
         )
 
     def _growth(self) -> Iterator[Episode]:
-        """Errors are held against the lowest level so far, which also shows a slow drift."""
+        """Errors are compared with the lowest level so far, which also shows a slow drift."""
         errors = {
             night: seen.error
             for night, seen in self.verdicts.items()
@@ -162,7 +162,7 @@ class Timeline:
         }
         if not errors or self._fails_on(max(self.verdicts)):
             return
-        # One lucky night makes no level, unless it is the first.
+        # A low error sets the level only if it lasts two nights, or is from the first night.
         levels = (max(pair, key=errors.__getitem__) for pair in itertools.pairwise(errors))
         best = min([min(errors), *levels], key=errors.__getitem__)
         lowest, noise = errors[best], self.verdicts[best].noise
@@ -176,7 +176,7 @@ class Timeline:
             )
 
     def _lost_coverage(self) -> Iterator[Episode]:
-        """It is held against the highest so far. A cell that became `unchecked` is a failure."""
+        """Compare with the highest coverage so far. An `unchecked` cell is a failure instead."""
         shares = {
             n: seen.coverage for n, seen in self.verdicts.items() if seen.coverage is not None
         }
