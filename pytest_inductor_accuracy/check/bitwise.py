@@ -82,7 +82,7 @@ class _BitwiseRuns:
     def _warm_run(self, key: str) -> Observation:
         compiler_state.forget_loaded_code()
         run = self._run(self._subject, key)
-        if not compiler_state.graphs_from_cache():
+        if not compiler_state.inductors_count("fxgraph_cache_hit"):
             self._note_no_effect("the warm run found no graph in Inductor's cache")
         return run
 

@@ -69,9 +69,8 @@ class Proofs:
         if result.status not in (Status.PASS, Status.UNCHECKED) or kernels.coverage is None:
             return result
         # A backend of the user's own may build on Inductor.
-        claim = dataclasses.replace(
-            Claim.of(options.config, options.kernel_check), uses_inductor=True
-        )
+        claim = Claim.of(options.config, options.kernel_check)
+        claim = dataclasses.replace(claim, uses_inductor=True)
         try:
             if obstacle := self.require(claim, options.card):
                 reason = f"the kernel check could not be tried on a tiny kernel: {obstacle}"
@@ -112,16 +111,11 @@ def _prove(claim: Claim, card: int) -> str | None:
     )
 
     def load() -> Loaded:
-        return Loaded(
-            Workload(planted_faults.tiny_model, planted_faults.tiny_inputs(claim.training))
-        )
+        inputs = planted_faults.tiny_inputs(claim.training)
+        return Loaded(Workload(planted_faults.tiny_model, inputs))
 
     try:
-        with (
-            blaming(Status.INFRA_ERROR),
-            _unrecorded(),
-            open_subject(load, options) as subject,
-        ):
+        with blaming(Status.INFRA_ERROR), _unrecorded(), open_subject(load, options) as subject:
             failure = _try(prepare_strict(subject, SharedRuns()))
     except CheckEnded as ended:
         raise BrokenEnvironment(ended.result.reason) from ended.error

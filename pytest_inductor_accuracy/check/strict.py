@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.compare.assessment import assess, measure
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, with_finding
+from pytest_inductor_accuracy.check.compare.assessment import assess
+from pytest_inductor_accuracy.check.compare.comparison import Comparison
 from pytest_inductor_accuracy.check.compare.evidence import word_comparison
 from pytest_inductor_accuracy.check.compare.noise import Noise, Sample
 from pytest_inductor_accuracy.check.compare.pairing import (
@@ -25,6 +25,7 @@ from pytest_inductor_accuracy.check.compare.preconditions import (
     why_nothing_is_trained,
     why_nothing_to_compare,
 )
+from pytest_inductor_accuracy.check.compare.verdict import with_finding
 from pytest_inductor_accuracy.check.phases import (
     Announce,
     CheckEnded,
@@ -105,7 +106,8 @@ class StrictCheck:
             if kernel_check:
                 kernel_check.start_step(started, subject.step_name)
 
-        own = _as_it_is if subject.arrives_compiled else subject.workload.compile
+        # A model that has compiled parts already is run as it is.
+        own = (lambda model: None) if subject.arrives_compiled else subject.workload.compile
         compiled = compiler.compile(instance.model, instance.calls, own)
         if kernel_check:
             kernel_check.start_run()
@@ -155,8 +157,8 @@ class StrictCheck:
 
     def compare(self, compiled: CompiledRun) -> Comparison:
         eager, run = self.beside_eager(compiled.observation)
-        measurements = measure(pair_with_targets(self.targets, run))
-        assessments = [assess(each, self._growing_samples(each.target)) for each in measurements]
+        pairs = pair_with_targets(self.targets, run)
+        assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]
         comparison = word_comparison(eager, run, assessments, self.subject.step_name)
         values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
         return dataclasses.replace(
@@ -234,7 +236,3 @@ def prepare_strict(
     return StrictCheck(
         subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
     )
-
-
-def _as_it_is(model: object) -> None:
-    """The `compile` of a model that has compiled parts already."""

@@ -47,8 +47,8 @@ class Instance:
 class Subject:
     """The model and inputs under test, in the dtype, layout and mode of the configuration.
 
-    `build_subject` makes it. Each run calls `instance` for a copy, so that no run sees the state
-    that another left. Only if no copy can be had do the runs take turns with this model itself.
+    Each run calls `instance` for a copy, so that no run sees the state that another left. Only if
+    no copy can be had do the runs take turns with this model itself.
     """
 
     options: CheckOptions

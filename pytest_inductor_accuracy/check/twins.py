@@ -30,10 +30,7 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
     compiler = twin.compiler()
     twin.subject.device.release_memory()
     try:
-        with (
-            phase(check.announce, Phase.TWIN, Status.FAIL_TO_RUN),
-            compiler.active(),
-        ):
+        with phase(check.announce, Phase.TWIN, Status.FAIL_TO_RUN), compiler.active():
             theirs = twin.run_compiled(compiler)
     except CheckEnded as ended:
         if ended.result.status is Status.INFRA_ERROR:

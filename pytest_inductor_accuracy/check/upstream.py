@@ -66,15 +66,13 @@ class UpstreamCheck:
 
     def compare(self, run: Any) -> Comparison:
         config, rules = self.subject.config, self.rules
-        folded = (
-            config.freezing and config.dtype == "bfloat16" and compiler_state.folded_convolutions()
-        )
+        folded = config.freezing and compiler_state.inductors_count("binary_folding_conv")
         options: dict[str, Any] = {
             "tol": rules.tolerance,
             "equal_nan": _nans_are_equal(config),
             "cos_similarity": self.fp64 is None,
             "use_larger_multiplier_for_smaller_tensor": rules.larger_multiplier,
-            "force_max_multiplier": bool(folded),
+            "force_max_multiplier": bool(folded) and config.dtype == "bfloat16",
         }
         if rules.iou_threshold is not None:
             options.update(use_iou_for_bool=True, iou_threshold=rules.iou_threshold)

@@ -124,8 +124,8 @@ def forget_loaded_code() -> None:
     torch._inductor.utils.clear_caches()
 
 
-def graphs_from_cache() -> int:
-    return int(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+def inductors_count(name: str) -> int:
+    return int(torch._dynamo.utils.counters["inductor"][name])
 
 
 def counters() -> dict[str, int]:
@@ -161,10 +161,6 @@ def is_compiler_on() -> bool:
 def generated_kernels() -> int:
     """How many Inductor has generated, or taken from its cache, in this process."""
     return int(private("torch._inductor.metrics", "generated_kernel_count"))
-
-
-def folded_convolutions() -> int:
-    return int(torch._dynamo.utils.counters["inductor"]["binary_folding_conv"])
 
 
 def compiled_a_symbolic_size() -> bool:

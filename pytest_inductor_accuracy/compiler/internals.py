@@ -166,10 +166,6 @@ def patched_settings(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def registered_backends() -> list[str]:
-    return list(torch.compiler.list_backends(exclude_tags=()))
-
-
 def max_autotune_options() -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
 

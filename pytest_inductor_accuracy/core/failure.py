@@ -8,43 +8,59 @@ from dataclasses import dataclass, field
 
 from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
 
+_KERNEL = "kernel {kernel} gives wrong values"
+
 
 class FailureKind(str, enum.Enum):
-    """`signatures.py` shows which facts each kind has."""
+    """Each has a value and a signature, in which braces name the failure's fields and facts.
 
-    ERROR = "error"
-    BAD_WORKLOAD = "bad_workload"
-    RECOMPILE_LIMIT = "recompile_limit"
-    GRAPH_BREAK = "graph_break"
-    NO_GRAPH = "no_graph"
-    SIGNAL = "signal"
-    EXIT = "exit"
-    TIMEOUT = "timeout"
+    Users' expected rows store the signatures. They are a file format and no messages: a change to
+    one needs an entry in `stored_text.py`.
+    """
+
+    signature: str
+
+    def __new__(cls, value: str, signature: str = "") -> "FailureKind":
+        kind = str.__new__(cls, value)
+        kind._value_, kind.signature = value, signature
+        return kind
+
+    ERROR = "error", "{error}"
+    BAD_WORKLOAD = "bad_workload", "the workload's {part} cannot be used"
+    RECOMPILE_LIMIT = (
+        "recompile_limit",
+        "a function needs more graphs than torch._dynamo.config.{setting}",
+    )
+    GRAPH_BREAK = "graph_break", "fullgraph allows no graph break: {error}"
+    NO_GRAPH = "no_graph", "torch.compile captured no graph, so the compiler was not tested"
+    SIGNAL = "signal", "the process died of {signal} in its '{phase}' phase"
+    EXIT = "exit", "the process exited with code N in its '{phase}' phase"
+    TIMEOUT = "timeout", "still in its '{phase}' phase"
     # Eager gives nothing to compare with.
-    NO_YIELD = "no_yield"
-    NO_NUMBERS = "no_numbers"
-    ALL_NAN = "all_nan"
-    NO_GRADIENT = "no_gradient"
-    UNSTEADY_EAGER = "unsteady_eager"
+    NO_YIELD = "no_yield", "the program yields nothing, so there is nothing to compare"
+    NO_NUMBERS = "no_numbers", "the outputs hold no element or number that can be compared"
+    ALL_NAN = "all_nan", "every output is NaN in eager, so there is nothing to compare"
+    NO_GRADIENT = "no_gradient", "training gave no gradient and no updated weight to compare"
+    UNSTEADY_EAGER = "unsteady_eager", "{tensor} differs between two eager runs"
     # Two runs differ end to end.
-    WRONG_VALUES = "wrong_values"
-    NAN_OR_INFINITY = "nan_or_infinity"
-    WRONG_FORM = "wrong_form"
-    WRONG_ERROR = "wrong_error"
-    WRONG_YIELD_COUNT = "wrong_yield_count"
-    EXTRA_ALIAS = "extra_alias"
-    LOST_ALIAS = "lost_alias"
-    DIFFERENT_BITS = "different_bits"
+    WRONG_VALUES = "wrong_values", "{tensor} has wrong values"
+    NAN_OR_INFINITY = "nan_or_infinity", "{tensor} disagrees on NaN or infinity in N of N elements"
+    WRONG_FORM = "wrong_form", "{tensor} is {found} in {run}, but {eager} in eager"
+    WRONG_ERROR = "wrong_error", "{tensor} is an error of the compiler in {run}"
+    WRONG_YIELD_COUNT = "wrong_yield_count", "{tensor} is yielded N times in {run}, but N in eager"
+    EXTRA_ALIAS = "extra_alias", "{tensor} shares memory with {other} in {run}, but not in eager"
+    LOST_ALIAS = "lost_alias", "{tensor} shares memory with {other} in eager, but not in {run}"
+    DIFFERENT_BITS = "different_bits", "{tensor} fails --bitwise {check} in its {difference}"
     # The kernel check finds these.
-    WRONG_KERNEL = "wrong_kernel"
-    STRAY_WRITE = "stray_write"
-    UNWRITTEN_BUFFER = "unwritten_buffer"
-    OVERWRITTEN_BUFFER = "overwritten_buffer"
-    WRONG_REWRITE = "wrong_rewrite"
+    WRONG_KERNEL = "wrong_kernel", _KERNEL
+    STRAY_WRITE = "stray_write", _KERNEL
+    UNWRITTEN_BUFFER = "unwritten_buffer", _KERNEL
+    OVERWRITTEN_BUFFER = "overwritten_buffer", _KERNEL
+    WRONG_REWRITE = "wrong_rewrite", "a rewrite gives wrong values"
     # Too little was checked.
-    ZEROS_WOULD_PASS = "zeros_would_pass"
-    LOW_COVERAGE = "low_coverage"
-    NO_PROOF = "no_proof"
+    ZEROS_WOULD_PASS = "zeros_would_pass", "an output of zeros would have passed"
+    LOW_COVERAGE = "low_coverage", "too few kernels were checked"
+    NO_PROOF = "no_proof", "the kernel check could not be tried on a tiny kernel"
     # Read from a stored result that has only a reason.
     UNTYPED = "untyped"
 

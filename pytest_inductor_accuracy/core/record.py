@@ -32,8 +32,7 @@ Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 class Record(PlainData):
     """A cell's result, its outcome in pytest, and the conditions that it ran under.
 
-    `Runner` makes it, and `Controller` appends it to results.jsonl. A stored line is flat: the
-    fields of the cell and of the result stand beside the record's own.
+    A stored line is flat: the fields of the cell and of the result stand beside the record's own.
     """
 
     cell: Cell

@@ -92,11 +92,7 @@ class GraphBreak(PlainData):
 
 @dataclass
 class Result(PlainData):
-    """What one run of a cell found. docs/reference/results.md describes each field.
-
-    The check makes it in the child. `Machine` adds the time, the memory and the sources, or makes
-    the whole result if the child died. `Runner` adds the reruns and the diagnosis.
-    """
+    """What one run of a cell found. docs/reference/results.md describes each field."""
 
     status: Status
     reason: str = ""

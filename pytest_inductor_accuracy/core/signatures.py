@@ -11,40 +11,6 @@ from pytest_inductor_accuracy.core.plumbing.text import one_line
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.stored_text import signature_of_reason
 
-_KERNEL = "kernel {kernel} gives wrong values"
-# Users' expected rows store these texts. They are a file format and no messages: a change to one
-# needs an entry in `stored_text.py`. The names in braces are a failure's fields and facts.
-_SIGNATURES = {
-    FailureKind.ERROR: "{error}",
-    FailureKind.BAD_WORKLOAD: "the workload's {part} cannot be used",
-    FailureKind.RECOMPILE_LIMIT: "a function needs more graphs than torch._dynamo.config.{setting}",
-    FailureKind.GRAPH_BREAK: "fullgraph allows no graph break: {error}",
-    FailureKind.NO_GRAPH: "torch.compile captured no graph, so the compiler was not tested",
-    FailureKind.SIGNAL: "the process died of {signal} in its '{phase}' phase",
-    FailureKind.EXIT: "the process exited with code N in its '{phase}' phase",
-    FailureKind.TIMEOUT: "still in its '{phase}' phase",
-    FailureKind.NO_YIELD: "the program yields nothing, so there is nothing to compare",
-    FailureKind.NO_NUMBERS: "the outputs hold no element or number that can be compared",
-    FailureKind.ALL_NAN: "every output is NaN in eager, so there is nothing to compare",
-    FailureKind.NO_GRADIENT: "training gave no gradient and no updated weight to compare",
-    FailureKind.UNSTEADY_EAGER: "{tensor} differs between two eager runs",
-    FailureKind.WRONG_VALUES: "{tensor} has wrong values",
-    FailureKind.NAN_OR_INFINITY: "{tensor} disagrees on NaN or infinity in N of N elements",
-    FailureKind.WRONG_FORM: "{tensor} is {found} in {run}, but {eager} in eager",
-    FailureKind.WRONG_ERROR: "{tensor} is an error of the compiler in {run}",
-    FailureKind.WRONG_YIELD_COUNT: "{tensor} is yielded N times in {run}, but N in eager",
-    FailureKind.EXTRA_ALIAS: "{tensor} shares memory with {other} in {run}, but not in eager",
-    FailureKind.LOST_ALIAS: "{tensor} shares memory with {other} in eager, but not in {run}",
-    FailureKind.DIFFERENT_BITS: "{tensor} fails --bitwise {check} in its {difference}",
-    FailureKind.WRONG_KERNEL: _KERNEL,
-    FailureKind.STRAY_WRITE: _KERNEL,
-    FailureKind.UNWRITTEN_BUFFER: _KERNEL,
-    FailureKind.OVERWRITTEN_BUFFER: _KERNEL,
-    FailureKind.WRONG_REWRITE: "a rewrite gives wrong values",
-    FailureKind.ZEROS_WOULD_PASS: "an output of zeros would have passed",
-    FailureKind.LOW_COVERAGE: "too few kernels were checked",
-    FailureKind.NO_PROOF: "the kernel check could not be tried on a tiny kernel",
-}
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
 # An error without a message says too little, so the place where it was raised is added.
 _BARE_ERROR = re.compile(r"(\w+: )*(\w+|(KeyError|AssertionError): \S*)")
@@ -86,4 +52,4 @@ def _signature(result: Result) -> str:
     tensor = with_kind_of_tensor(failure.tensor or "")
     run = "the second run" if result.status is Status.EAGER_TWO_RUNS_DIFFER else "the compiled run"
     fields = {"tensor": tensor, "kernel": failure.kernel, "run": run, **failure.facts}
-    return without_particulars(_SIGNATURES[failure.kind].format_map(fields))
+    return without_particulars(failure.kind.signature.format_map(fields))

@@ -26,11 +26,7 @@ def modules_that_run(subject: Subject) -> list[str]:
     finished: list[str] = []
     for path, module in instance.model.named_modules():
         module.register_forward_hook(lambda *_, path=path: finished.append(path))
-    with (
-        torch.no_grad(),
-        uncompiled(),
-        subject.device.autocast(subject.precision.autocast),
-    ):
+    with torch.no_grad(), uncompiled(), subject.device.autocast(subject.precision.autocast):
         invoke(instance.model, instance.calls[0])
     return [path for path in reversed(dict.fromkeys(reversed(finished))) if path]
 

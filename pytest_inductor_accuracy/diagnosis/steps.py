@@ -29,8 +29,7 @@ _RUN_ALONE = (
 class Steps:
     """The steps of one diagnosis: `isolate_kernel`, `localise`, `run_script` and `find_stage`.
 
-    `execution/diagnosing.py` starts a new child for each, since a step may crash or run out of
-    time. The child makes this, and calls one step. What earlier steps found is read from `work`.
+    Each has its own process, since it may crash or hang. Earlier findings are read from `work`.
     """
 
     def __init__(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.core.plumbing.text import list_some
 from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Origin, Role, Step
 from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment
 from pytest_inductor_accuracy.kernels.watching.memory import holds_poison
@@ -64,12 +65,7 @@ def describe_place(step: Step, origins: Sequence[Origin]) -> str:
 def describe_origins(origins: Sequence[Origin]) -> list[str]:
     operators = [name for name in dict.fromkeys(each.operator for each in origins) if name]
     places = [p for p in dict.fromkeys((o.module, o.line) for o in reversed(origins)) if any(p)]
-    lines = [f"operators: {_some(operators, _MOST_OPERATORS)}"] if operators else []
+    lines = [f"operators: {list_some(operators, _MOST_OPERATORS)}"] if operators else []
     for module, line in reversed(places[:_MOST_PLACES]):
         lines.append("from " + ", at ".join(filter(None, (module and f"module {module}", line))))
     return lines
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

@@ -250,17 +250,11 @@ def _plan_of_nothing(source: str) -> GraphPlan:
 def _kept(args: Sequence[Any]) -> list[Any]:
     """The model may change its inputs and buffers later. Any values of its weights will do."""
     copier = Copier()
-    return [
-        copier.copy(arg) if isinstance(arg, torch.Tensor) and not _is_weight(arg) else arg
-        for arg in args
-    ]
+    kept = (not torch.is_tensor(arg) or isinstance(arg, torch.nn.Parameter) for arg in args)
+    return [arg if is_kept else copier.copy(arg) for arg, is_kept in zip(args, kept, strict=True)]
 
 
 def _size_of(arg: Any) -> Any:
     if isinstance(arg, torch.Tensor):
         return None if arg.is_nested else arg.shape
     return arg if isinstance(arg, int | float) else None
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)

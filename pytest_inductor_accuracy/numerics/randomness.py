@@ -9,7 +9,7 @@ import torch
 
 from pytest_inductor_accuracy.tensors.calls import invoke_with
 from pytest_inductor_accuracy.tensors.devices import Device
-from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode
+from pytest_inductor_accuracy.tensors.eager_internals import Onlooker
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 
 aten = torch.ops.aten
@@ -49,20 +49,13 @@ class Draws:
         return next(((ours or theirs).operator for ours, theirs in pairs if ours != theirs), None)
 
 
-class DrawRecorder(TorchDispatchMode):
+class DrawRecorder(Onlooker):
     """Entered before `Float64`, it sees each operator as that mode really runs it."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
         self.draws = Draws()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Lets Dynamo trace the body of a scan under this mode, as it does in plain eager."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = self._device.random_state() if _may_draw(func) else None

@@ -123,10 +123,8 @@ class Device:
         """Settings with which the device's libraries treat a row alike in any batch."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def autocast(self, dtype: torch.dtype | None) -> Iterator[None]:
-        with contextlib.nullcontext() if dtype is None else torch.autocast(self.kind, dtype=dtype):
-            yield
+    def autocast(self, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self.kind, dtype=dtype)
 
     def synchronize(self) -> None:
         """Wait for queued kernels, so that their errors belong to the run that launched them."""
@@ -142,7 +140,9 @@ class Device:
     def release_memory(self) -> None:
         """Give back the memory that the allocators have kept from earlier runs."""
         self._call("empty_cache", common="empty_cache")
-        _release_host_memory()
+        if sys.platform == "linux":
+            with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
+                ctypes.CDLL(None).malloc_trim(0)
 
     def random_state(self) -> bytes:
         """It changes whenever a model on this device draws a random number through torch."""
@@ -188,9 +188,6 @@ class _Cpu(Device):
     def free_memory(self) -> None:
         """The queue measures the host's memory itself."""
 
-    def ran_out_of_memory(self) -> bool:
-        return False
-
     @property
     def target(self) -> torch.device:
         return torch.device("cpu")
@@ -203,16 +200,6 @@ class _Cpu(Device):
 
     def activated(self) -> Any:
         return repeatable_libraries()
-
-    def synchronize(self) -> None:
-        pass
-
-    def release_memory(self) -> None:
-        _release_host_memory()
-
-    def random_state(self) -> bytes:
-        with plain_eager():
-            return torch.get_rng_state().numpy().tobytes()
 
 
 class _Cuda(Device):
@@ -326,12 +313,6 @@ def _nvidia_driver() -> str:
 
 def _amd_driver() -> str:
     return Path("/sys/module/amdgpu/version").read_text().strip()
-
-
-def _release_host_memory() -> None:
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _processor_name() -> str:

@@ -13,6 +13,16 @@ __all__ = ["TorchDispatchMode", "tree_map_only"]
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 
+class Onlooker(TorchDispatchMode):
+    """A mode that only looks on. Under it Dynamo still traces a scan's body, as in plain eager."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """For our own work in the midst of the model's: no autocast, gradients or dispatch modes."""

@@ -1,7 +1,7 @@
 """Measures the paired values of a run, and holds each to its limit."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,17 +17,6 @@ from pytest_inductor_accuracy.numerics.rule import (
     Yardstick,
     unexplained_integers,
 )
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A run's numbers for one target. A float has one of these for each of its bands."""
-
-    target: Target
-    numbers: torch.Tensor
-    band: int = 0
-    # None for integers and booleans.
-    deviation: Deviation | None = None
 
 
 @dataclass(frozen=True)
@@ -75,19 +64,29 @@ class IntegerAssessment:
 Assessment = FloatAssessment | IntegerAssessment
 
 
-def measure(pairs: Iterable[tuple[Target, torch.Tensor]]) -> Iterator[Measurement]:
-    for target, numbers in pairs:
-        if target.is_float:
-            for band, stick in enumerate(target.yardsticks):
-                yield Measurement(target, numbers, band, stick.measure(numbers))
-        elif not numbers.equal(target.eager):
-            yield Measurement(target, numbers)
+def assess(
+    target: Target,
+    numbers: torch.Tensor,
+    growing_samples: Callable[[Target], Iterable[Sequence[Sample]]],
+) -> Iterator[Assessment]:
+    """One for each band of a float. Each takes only as many samples of noise as settle it."""
+    for band, stick in enumerate(target.yardsticks if target.is_float else ()):
+        deviation = stick.measure(numbers)
+        limits = (limit_of(target, band, samples) for samples in growing_samples(target))
+        yield _settled(
+            FloatAssessment(target, numbers, band, limit.excusing(deviation), limit)
+            for limit in limits
+        )
+    if not target.is_float and not numbers.equal(target.eager):
+        runs = ([target.eager, *integers_of(target, each)] for each in growing_samples(target))
+        flips = (
+            unexplained_integers(numbers, target.reference, r, target.multiplier) for r in runs
+        )
+        yield _settled(IntegerAssessment(target, numbers, each) for each in flips)
 
 
-def assess(measurement: Measurement, growing_samples: Iterable[Sequence[Sample]]) -> Assessment:
-    """Tries ever more samples of noise, and takes no more than it needs to settle the matter."""
-    for samples in growing_samples:
-        assessment = _assess_against(measurement, samples)
+def _settled(assessments: Iterable[Assessment]) -> Assessment:
+    for assessment in assessments:
         if assessment.is_settled:
             break
     return assessment
@@ -101,13 +100,3 @@ def summarise(figures: Iterable[tuple[Target, float]]) -> float | None:
     gradients = by_kind[LeafKind.GRADIENT]
     typical_gradient = [statistics.median(gradients)] if gradients else []
     return max([*by_kind[LeafKind.OUTPUT], *typical_gradient], default=None)
-
-
-def _assess_against(measurement: Measurement, samples: Sequence[Sample]) -> Assessment:
-    target, numbers, band = measurement.target, measurement.numbers, measurement.band
-    if measurement.deviation is not None:
-        limit = limit_of(target, band, samples)
-        return FloatAssessment(target, numbers, band, limit.excusing(measurement.deviation), limit)
-    seen = [target.eager, *integers_of(target, samples)]
-    flips = unexplained_integers(numbers, target.reference, seen, target.multiplier)
-    return IntegerAssessment(target, numbers, flips)

@@ -1,14 +1,11 @@
 """What the comparison of a compiled run found, under either protocol."""
 
-import dataclasses
-import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_inductor_accuracy.check.runs.observation import Key
 from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.kernels.report import KernelFault, KernelReport
+from pytest_inductor_accuracy.kernels.report import KernelReport
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The run passes if it has no mismatch, and its kernels no finding.
-
-    The other fields are those of `Result`."""
+    """The run passes if it has no mismatch, and its kernels no finding."""
 
     mismatches: list[Mismatch]
     notes: list[str] = field(default_factory=list)
@@ -60,21 +55,3 @@ class Comparison:
     def first_wrong_values(self) -> tuple[Any, ...]:
         finding = self.kernels.finding
         return self.values or (finding.values if finding else ())
-
-
-def with_finding(result: Result, finding: KernelFault) -> Result:
-    """A pass becomes a failure. One that failed anyway keeps its kind, which rows may store."""
-    found = finding.failure
-    if result.status is Status.PASS:
-        result = result.failing(Status.FAIL_ACCURACY, found, finding.sentence)
-    evidence = textwrap.indent(finding.evidence, "    ")
-    return dataclasses.replace(
-        result,
-        failure=result.failure
-        and dataclasses.replace(
-            result.failure, kernel=found.kernel, operator=found.operator, kernel_fault=found.kind
-        ),
-        detail="\n".join([finding.sentence, evidence, result.detail]).strip(),
-        kernel=finding.kernel,
-        kernel_source=finding.source,
-    )

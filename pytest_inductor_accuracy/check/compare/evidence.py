@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
 from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
-from pytest_inductor_accuracy.check.runs.observation import Key, LeafKind, Observation, leaves_of
+from pytest_inductor_accuracy.check.runs.observation import LeafKind, Observation, leaves_of
 from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.core.plumbing.text import list_some
 from pytest_inductor_accuracy.numerics.figures import describe_element, float_evidence, off_by
 
 _WEIGHTS_NAMED = 6
@@ -30,13 +31,14 @@ def word_comparison(
     notes = [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
     notes += [note for each in main_bands if each.target.vanishes for note in _blind_spots(each)]
     worst = max(floats, key=lambda each: each.margin, default=None)
+    key = worst.target.key if worst else None
     error, noise = _error_and_noise(worst, with_signal)
     return Comparison(
         sorted(mismatches, key=lambda mismatch: mismatch.key[0]),
         list(dict.fromkeys(notes)),
         resolution=summarise((a.target, a.limit.rmse / a.yardstick.rms) for a in with_signal),
         margin=worst.margin if worst else None,
-        worst_tensor=_name_with_step(worst.target.key, step_name) if worst else None,
+        worst_tensor=f"{key[1]} on {step_name} {key[0] + 1}" if key else None,
         error=error,
         noise=noise,
     )
@@ -71,10 +73,6 @@ def structural_mismatches(eager: Observation, run: Observation, who: str) -> Ite
         summary = f"is yielded {len(run)} times in {who}, but {len(eager)} in eager, starting"
         key = min(len(eager), len(run)), "output"
         yield Mismatch(key, FailureKind.WRONG_YIELD_COUNT, summary)
-
-
-def _name_with_step(key: Key, step_name: str) -> str:
-    return f"{key[1]} on {step_name} {key[0] + 1}"
 
 
 def _error_and_noise(
@@ -130,9 +128,8 @@ def _notes_on_missing_gradients(eager: Observation, run: Observation) -> Iterato
     ):
         keys = [key for key in lacks if lacks[key].missing and key in has and not has[key].missing]
         if names := list(dict.fromkeys(name.removesuffix(".grad") for _, name in keys)):
-            more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
             yield (
-                f"the gradient of {', '.join(names[:_WEIGHTS_NAMED])}{more} {words}, "
+                f"the gradient of {list_some(names, _WEIGHTS_NAMED)} {words}, "
                 "so an optimizer with weight decay or momentum would treat it differently"
             )
 

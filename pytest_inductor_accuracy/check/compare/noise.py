@@ -38,11 +38,7 @@ class Sample:
 
 
 class Noise:
-    """Eager's second run, and the jittered runs that have been made so far.
-
-    `prepare_strict` makes it. When `assess` wants more samples for a target, `StrictCheck` asks
-    `next_jitter` which run to make, and gives that run to `add_jittered`.
-    """
+    """Eager's second run, and the jittered runs that have been made so far."""
 
     def __init__(
         self, targets: Targets, second_run: Observation, nudged: Sequence[Observation] = ()

@@ -27,10 +27,7 @@ _ROUNDING_FLOORS = 10
 
 @dataclass
 class Target:
-    """One of eager's leaves that has numbers, with the reference's numbers for it.
-
-    `pair_with_reference` makes them. Every later run is measured against them.
-    """
+    """One of eager's leaves that has numbers, with the reference's numbers for it."""
 
     key: Key
     leaf: Leaf

@@ -1,10 +1,12 @@
 """Puts what a comparison found into a result."""
 
 import dataclasses
+import textwrap
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch, with_finding
+from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.kernels.report import KernelFault
 
 _MISMATCHES_SHOWN = 8
 # Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
@@ -57,3 +59,21 @@ def with_mismatches(result: Result, mismatches: Sequence[Mismatch]) -> Result:
         lines.append(f"and {len(mismatches) - _MISMATCHES_SHOWN} more")
     failed = result.failing(Status.FAIL_ACCURACY, mismatches[0].failure, mismatches[0].sentence)
     return dataclasses.replace(failed, detail="\n".join(lines))
+
+
+def with_finding(result: Result, finding: KernelFault) -> Result:
+    """A pass becomes a failure. One that failed anyway keeps its kind, which rows may store."""
+    found = finding.failure
+    if result.status is Status.PASS:
+        result = result.failing(Status.FAIL_ACCURACY, found, finding.sentence)
+    evidence = textwrap.indent(finding.evidence, "    ")
+    return dataclasses.replace(
+        result,
+        failure=result.failure
+        and dataclasses.replace(
+            result.failure, kernel=found.kernel, operator=found.operator, kernel_fault=found.kind
+        ),
+        detail="\n".join([finding.sentence, evidence, result.detail]).strip(),
+        kernel=finding.kernel,
+        kernel_source=finding.source,
+    )

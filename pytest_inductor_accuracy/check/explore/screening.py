@@ -6,28 +6,22 @@ import torch
 
 from pytest_inductor_accuracy.core.boundary import hands_over
 from pytest_inductor_accuracy.tensors.aliasing import find_aliases
-from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode, schema
+from pytest_inductor_accuracy.tensors.eager_internals import Onlooker, schema
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
 from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
 
 
-class Screen(TorchDispatchMode):
+class Screen(Onlooker):
     """Counts operators. Given a limit, it raises beyond that, and on an undefined write.
 
     A loop that runs until it converges may never end on other values.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, limit: int | None = None) -> None:
         super().__init__()
         self.count = 0
         self.has_refused = False
         self._limit = limit
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     @hands_over
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -35,7 +35,7 @@ def why_no_backend(name: str) -> str | None:
             return None if callable(resolve_backend(name)) else f"{name} is not a function"
         except Exception as error:
             return f"cannot import {name}: {describe_error(error)}"
-    if name in (registered := internals.registered_backends()):
+    if name in (registered := torch.compiler.list_backends(exclude_tags=())):
         return None
     hint = suggest(name, registered)
     return f"no backend is registered as {name!r}.{hint} Give your own as module:function."
@@ -44,9 +44,7 @@ def why_no_backend(name: str) -> str | None:
 class Compiler:
     """torch.compile, or torch.export with or without AOTInductor, set up for one compiled run.
 
-    A protocol's `compiler()` makes it. Inside `active()`, call `compile` and then what it returns:
-    kernels are built on the first call, not before. Afterwards, read `counters`, `symbolic`
-    and `census`.
+    Inside `active()`, call `compile` and then what it returns, since the first call builds kernels.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Makes text from a model or a user safe to print: short, with no secrets or control codes."""
 
 import re
+from collections.abc import Sequence
 
 from pytest_inductor_accuracy.core.plumbing.credentials import hide
 
@@ -31,3 +32,8 @@ def one_line(text: str) -> str:
 def for_terminal(text: str) -> str:
     text = _CI_COMMAND_AT_LINE_START.sub(r"\1\\", printable(hide(text)))
     return _CI_COMMAND_ANYWHERE.sub(r"#\\#", text)
+
+
+def list_some(names: Sequence[str], most: int) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
