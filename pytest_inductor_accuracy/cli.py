@@ -7,22 +7,22 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.expectations.update import check_folders, update_expectations
-from pytest_inductor_accuracy.reports.history_text import history_lines
-from pytest_inductor_accuracy.reports.terminal import status_line, summary
-from pytest_inductor_accuracy.reports.writing import write_history, write_reports
-from pytest_inductor_accuracy.results.baseline import read_baseline
-from pytest_inductor_accuracy.results.findings import LOST, Findings, absent_devices
-from pytest_inductor_accuracy.results.folder import HTML_REPORT, require_folders
-from pytest_inductor_accuracy.results.history.entries import find_entries
-from pytest_inductor_accuracy.results.history.nights import read_nights
-from pytest_inductor_accuracy.results.saved import read_records, read_saved
-from pytest_inductor_accuracy.results.upstream_csv import write_upstream_csvs
+from .core.configuration import Configuration
+from .core.errors import InputError
+from .core.plumbing.text import for_terminal
+from .core.record import Record
+from .core.result import Status
+from .expectations.update import check_folders, update_expectations
+from .reports.history_text import history_lines
+from .reports.terminal import status_line, summary
+from .reports.writing import write_history, write_reports
+from .results.baseline import read_baseline
+from .results.findings import LOST, Findings, absent_devices
+from .results.folder import HTML_REPORT, require_folders
+from .results.history.entries import find_entries
+from .results.history.nights import read_nights
+from .results.saved import read_records, read_saved
+from .results.upstream_csv import write_upstream_csvs
 
 _USAGE_ERROR = 2
 # The exit codes that `git bisect run` understands. It would take 2 for "bad", so the bisect command

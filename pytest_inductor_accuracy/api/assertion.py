@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.errors import NO_FIT, BadWorkload, describe_error
-from pytest_inductor_accuracy.core.plumbing.credentials import known_credentials
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.workload import Inputs, Workload, check_multiplier
+from ..core.configuration import AS_GIVEN
+from ..core.errors import NO_FIT, BadWorkload, describe_error
+from ..core.plumbing.credentials import known_credentials
+from ..core.plumbing.text import for_terminal
+from ..core.result import Result, Status
+from ..core.workload import Inputs, Workload, check_multiplier
 
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -85,8 +85,8 @@ def assert_compiles_accurately(
     axes = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper}
     with _ONE_AT_A_TIME:
         try:
-            from pytest_inductor_accuracy.api.keywords import options_from_keywords
-            from pytest_inductor_accuracy.check.proof import check_with_proof
+            from ..check.proof import check_with_proof
+            from .keywords import options_from_keywords
         except (ImportError, AttributeError) as error:
             raise RuntimeError(f"{NO_FIT}: {describe_error(error)}") from error
         options = options_from_keywords(workload, axes, device, backend, explore, kernel_check)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.runs.compilation import why_no_backend
-from pytest_inductor_accuracy.check.subject import why_it_does_not_fit
-from pytest_inductor_accuracy.core.configuration import Configuration, parse_value
-from pytest_inductor_accuracy.core.device_types import HOST
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.workload import Workload
-from pytest_inductor_accuracy.tensors.calls import as_module
-from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ..check.check_options import CheckOptions
+from ..check.runs.compilation import why_no_backend
+from ..check.subject import why_it_does_not_fit
+from ..core.configuration import Configuration, parse_value
+from ..core.device_types import HOST
+from ..core.errors import InputError
+from ..core.workload import Workload
+from ..tensors.calls import as_module
+from ..tensors.devices import open_device, why_unknown
+from ..tensors.leaves import tensors_in
 
 # What `Configuration.backend` says if the backend was given as a function.
 _UNNAMED_BACKEND = "function"

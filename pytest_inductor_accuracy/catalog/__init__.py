@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.suites import Checkout
-from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+from ..core.cell import Cell
+from ..core.suites import Checkout
+from ..core.upstream_rules import UpstreamRules
 
 if sys.version_info >= (3, 11):
     import tomllib

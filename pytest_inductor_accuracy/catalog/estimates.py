@@ -8,11 +8,11 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.device_types import HOST, device_type
-from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64
+from .. import catalog
+from ..core.cell import Cell
+from ..core.configuration import Configuration
+from ..core.device_types import HOST, device_type
+from ..core.upstream_rules import LARGEST_COPIED_TO_FP64
 
 SIZES_FILE = Path(__file__).with_name("sizes.csv")
 

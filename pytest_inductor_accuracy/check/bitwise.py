@@ -4,25 +4,19 @@ import dataclasses
 import uuid
 from collections.abc import Iterator
 
-from pytest_inductor_accuracy.check.compare.bits import first_different_bits
-from pytest_inductor_accuracy.check.compare.comparison import Mismatch
-from pytest_inductor_accuracy.check.compare.verdict import with_mismatches
-from pytest_inductor_accuracy.check.phases import CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.call_planning import batch_size, with_batch
-from pytest_inductor_accuracy.check.runs.eager import run_once
-from pytest_inductor_accuracy.check.runs.observation import (
-    Leaf,
-    LeafKind,
-    Observation,
-    Snapshot,
-    leaves_of,
-)
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler import compiler_state, internals
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
-from pytest_inductor_accuracy.core.result import Result, Status
+from ..compiler import compiler_state, internals
+from ..core.failure import Phase
+from ..core.notes import Caution, CautionKind, Note
+from ..core.result import Result, Status
+from .compare.bits import first_different_bits
+from .compare.comparison import Mismatch
+from .compare.verdict import with_mismatches
+from .phases import CheckEnded, phase
+from .runs.call_planning import batch_size, with_batch
+from .runs.eager import run_once
+from .runs.observation import Leaf, LeafKind, Observation, Snapshot, leaves_of
+from .strict import StrictCheck
+from .subject import Subject
 
 # A smaller batch is grown to this, so that there are at least two smaller ones to compare with.
 _LEAST_BATCH = 4

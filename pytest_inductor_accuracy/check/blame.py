@@ -10,19 +10,13 @@ import unittest
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import NoGenerator, call_in_turn, run_program
-from pytest_inductor_accuracy.core.boundary import is_our_own
-from pytest_inductor_accuracy.core.errors import (
-    BadWorkload,
-    BrokenEnvironment,
-    CannotRunHere,
-    causes_of,
-    describe_error,
-)
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.result import DETAIL_LIMIT, Result, Status
+from ..core.boundary import is_our_own
+from ..core.errors import BadWorkload, BrokenEnvironment, CannotRunHere, causes_of, describe_error
+from ..core.failure import Failure, FailureKind
+from ..core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.text import clip
+from ..core.result import DETAIL_LIMIT, Result, Status
+from .runs.program import NoGenerator, call_in_turn, run_program
 
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
 # These classes are given by package and name, because most come from libraries that need not be

@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
-from pytest_inductor_accuracy.check.runs.eager import count_operators
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler import dynamo
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind
-from pytest_inductor_accuracy.core.result import Result, Status
+from ..compiler import dynamo
+from ..core.configuration import Configuration
+from ..core.device_types import device_type
+from ..core.failure import Failure, FailureKind
+from ..core.notes import Caution, CautionKind
+from ..core.result import Result, Status
+from .runs.compilation import Compiler
+from .runs.eager import count_operators
+from .subject import Subject
 
 # With a smaller share of its operators in graphs, a model ran mostly in eager.
 _LEAST_SHARE = 0.5

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED, Configuration
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
+from ..core.configuration import DEFAULT_SEED, Configuration
+from ..core.device_types import device_type
+from ..core.upstream_rules import UpstreamRules
 
 
 @dataclass(frozen=True)

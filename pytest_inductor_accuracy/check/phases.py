@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_inductor_accuracy.check.blame import result_of_exception
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.kernels.report import KernelReport
+from ..core.failure import Phase
+from ..core.result import Result, Status
+from ..kernels.report import KernelReport
+from .blame import result_of_exception
 
 # Told each phase as it starts, so that a crash or a timeout can be placed.
 Announce = Callable[[Phase], None]

@@ -14,40 +14,33 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.bitwise import compare_bits
-from pytest_inductor_accuracy.check.capture import what_was_compiled
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.compare.verdict import with_comparison
-from pytest_inductor_accuracy.check.explore.outcome import explore, name_added_calls
-from pytest_inductor_accuracy.check.explore.trials import NoteVariation
-from pytest_inductor_accuracy.check.phases import (
-    Announce,
-    CheckEnded,
-    Evidence,
-    announce_nothing,
-    blaming,
-    phase,
-)
-from pytest_inductor_accuracy.check.runs.call_planning import batch_size
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.check.subject import Load, Subject, build_subject, try_to_copy
-from pytest_inductor_accuracy.check.sufficiency import unchecked_if_too_little
-from pytest_inductor_accuracy.check.twins import with_twins_report
-from pytest_inductor_accuracy.check.upstream import UpstreamCheck, prepare_upstream
-from pytest_inductor_accuracy.compiler import compiler_state, internals
-from pytest_inductor_accuracy.compiler.draws import draws_by_position
-from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
-from pytest_inductor_accuracy.compiler.seeding import borrowed_generators
-from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.notes import CautionKind, is_caution
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.tensors.calls import as_module
-from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.devices import open_device
+from ..compiler import compiler_state, internals
+from ..compiler.draws import draws_by_position
+from ..compiler.internals import deterministic_algorithms
+from ..compiler.seeding import borrowed_generators
+from ..core.configuration import AS_GIVEN
+from ..core.failure import Phase
+from ..core.notes import CautionKind, is_caution
+from ..core.result import Result, Status
+from ..core.workload import Loaded, Workload
+from ..tensors.calls import as_module
+from ..tensors.copies.borrowing import SavedState
+from ..tensors.copies.copier import Copier
+from ..tensors.devices import open_device
+from .bitwise import compare_bits
+from .capture import what_was_compiled
+from .check_options import CheckOptions
+from .compare.verdict import with_comparison
+from .explore.outcome import explore, name_added_calls
+from .explore.trials import NoteVariation
+from .phases import Announce, CheckEnded, Evidence, announce_nothing, blaming, phase
+from .runs.call_planning import batch_size
+from .runs.sharing import SharedRuns
+from .strict import StrictCheck, prepare_strict
+from .subject import Load, Subject, build_subject, try_to_copy
+from .sufficiency import unchecked_if_too_little
+from .twins import with_twins_report
+from .upstream import UpstreamCheck, prepare_upstream
 
 # A protocol that has made every run but the compiled one. Call its `run_compiled` inside
 # `compiler().active()`, and give what that returns to `compare`. This may be repeated.

@@ -10,23 +10,23 @@ from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.check.capture import what_was_compiled
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.phases import CheckEnded, Evidence, blaming
-from pytest_inductor_accuracy.check.pipeline import check_workload, open_subject
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.compiler import compiler_state
-from pytest_inductor_accuracy.compiler.patches import Patch, self_test
-from pytest_inductor_accuracy.compiler.patching import misfit
-from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.kernels import planted_faults
+from ..compiler import compiler_state
+from ..compiler.patches import Patch, self_test
+from ..compiler.patching import misfit
+from ..core.claim import Claim
+from ..core.configuration import Configuration
+from ..core.errors import BrokenEnvironment
+from ..core.failure import Failure, FailureKind
+from ..core.result import Result, Status
+from ..core.workload import Loaded, Workload
+from ..kernels import planted_faults
+from .capture import what_was_compiled
+from .check_options import CheckOptions
+from .phases import CheckEnded, Evidence, blaming
+from .pipeline import check_workload, open_subject
+from .runs.compilation import Compiler
+from .runs.sharing import SharedRuns
+from .strict import StrictCheck, prepare_strict
 
 
 class _CompilerFailed(Exception):

@@ -6,55 +6,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.compare.assessment import assess
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
-from pytest_inductor_accuracy.check.compare.evidence import word_comparison
-from pytest_inductor_accuracy.check.compare.noise import Noise, Sample
-from pytest_inductor_accuracy.check.compare.pairing import (
-    Target,
-    Targets,
-    pair_with_reference,
-    pair_with_targets,
-    without_state,
-)
-from pytest_inductor_accuracy.check.compare.preconditions import (
-    is_moved,
-    weakness,
-    why_eager_is_unsteady,
-    why_nothing_is_trained,
-    why_nothing_to_compare,
-)
-from pytest_inductor_accuracy.check.compare.verdict import with_finding
-from pytest_inductor_accuracy.check.phases import (
-    Announce,
-    CheckEnded,
-    announce_nothing,
-    blaming,
-    phase,
-)
-from pytest_inductor_accuracy.check.runs.call_planning import dynamic_dimensions
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
-from pytest_inductor_accuracy.check.runs.eager import (
-    run_eager_twice,
-    run_jittered,
-    run_once,
-    runs_on_scaled_inputs,
-)
-from pytest_inductor_accuracy.check.runs.gradients import ScaledGradients
-from pytest_inductor_accuracy.check.runs.observation import Key, LeafKind, Observation, leaves_of
-from pytest_inductor_accuracy.check.runs.recorder import observe
-from pytest_inductor_accuracy.check.runs.reference import run_reference
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler import dynamo
-from pytest_inductor_accuracy.core.boundary import raising_own_errors
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.notes import Note
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.kernels.kernel_check import KernelCheck
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.numerics.jitter import jitterable_weights
+from ..compiler import dynamo
+from ..core.boundary import raising_own_errors
+from ..core.failure import Phase
+from ..core.notes import Note
+from ..core.result import Status
+from ..kernels.kernel_check import KernelCheck
+from ..kernels.report import KernelReport
+from ..numerics.jitter import jitterable_weights
+from .check_options import CheckOptions
+from .compare import preconditions
+from .compare.assessment import assess
+from .compare.comparison import Comparison
+from .compare.evidence import word_comparison
+from .compare.noise import Noise, Sample
+from .compare.pairing import Target, Targets, pair_with_reference, pair_with_targets, without_state
+from .compare.verdict import with_finding
+from .phases import Announce, CheckEnded, announce_nothing, blaming, phase
+from .runs.call_planning import dynamic_dimensions
+from .runs.compilation import Compiler
+from .runs.eager import run_eager_twice, run_jittered, run_once, runs_on_scaled_inputs
+from .runs.gradients import ScaledGradients
+from .runs.observation import Key, LeafKind, Observation, leaves_of
+from .runs.recorder import observe
+from .runs.reference import run_reference
+from .runs.sharing import SharedRuns
+from .subject import Subject
 
 
 @dataclass(frozen=True)
@@ -196,7 +173,7 @@ def prepare_strict(
     @functools.cache
     def draws_matter() -> bool:
         reseeded = run_once(subject, other_seed=True)
-        return is_moved(eager, runs.second, reseeded, subject.precision.compute)
+        return preconditions.is_moved(eager, runs.second, reseeded, subject.precision.compute)
 
     with phase(announce, Phase.REFERENCE, Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
@@ -210,24 +187,28 @@ def prepare_strict(
     targets = pair_with_reference(
         eager, reference.observation or [], subject.precision.compute, subject.loaded.multiplier
     )
-    if ending := why_nothing_to_compare(eager):
+    if ending := preconditions.why_nothing_to_compare(eager):
         raise CheckEnded(ending)
     has_program = subject.workload.program is not None
     compute = subject.precision.compute
-    if subject.config.training and (ending := why_nothing_is_trained(eager, has_program)):
+    if subject.config.training and (
+        ending := preconditions.why_nothing_is_trained(eager, has_program)
+    ):
         # The gradients may be among the outputs.
         rescaled = run_once(subject, watch=ScaledGradients())
-        if not (rescaled and is_moved(eager, runs.second, rescaled, compute)):
+        if not (rescaled and preconditions.is_moved(eager, runs.second, rescaled, compute)):
             raise CheckEnded(ending)
         for target in targets.values():
             target.follows_gradients = True
-    if ending := why_eager_is_unsteady(eager, runs.second, targets, compute, subject.step_name):
+    if ending := preconditions.why_eager_is_unsteady(
+        eager, runs.second, targets, compute, subject.step_name
+    ):
         raise CheckEnded(ending)
 
     notes = list(runs.notes)
     if reference.note:
         notes.append(f"{reference.note}, so the reference is {reference.name}")
-    notes += filter(None, [weakness(eager)])
+    notes += filter(None, [preconditions.weakness(eager)])
     noise = Noise(targets, runs.second, reference.nudged)
     if reference.fp64_drew_otherwise and not jitterable_weights(subject.model):
         # Eager shows no noise against itself, and here there is no weight to move.

@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.runs.optimizer import train_with_adamw, train_with_sgd
-from pytest_inductor_accuracy.check.runs.program import Manner
-from pytest_inductor_accuracy.compiler import dynamo
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration
-from pytest_inductor_accuracy.core.errors import BadWorkload, CannotRunHere, describe_error
-from pytest_inductor_accuracy.core.workload import Inputs, Loaded, Workload
-from pytest_inductor_accuracy.tensors.calls import as_module, invoke, reachable_from
-from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
-from pytest_inductor_accuracy.tensors.copies.conversion import convert_in_place
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, share_state
-from pytest_inductor_accuracy.tensors.copies.outsiders import Outsiders
-from pytest_inductor_accuracy.tensors.devices import Device, open_device
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.precision import PRECISIONS, Precision, given_precision
+from ..compiler import dynamo
+from ..compiler.seeding import seed_everything
+from ..core.configuration import AS_GIVEN, Configuration
+from ..core.errors import BadWorkload, CannotRunHere, describe_error
+from ..core.workload import Inputs, Loaded, Workload
+from ..tensors.calls import as_module, invoke, reachable_from
+from ..tensors.copies.borrowing import SavedState
+from ..tensors.copies.conversion import convert_in_place
+from ..tensors.copies.copier import Copier, share_state
+from ..tensors.copies.outsiders import Outsiders
+from ..tensors.devices import Device, open_device
+from ..tensors.leaves import tensors_in
+from ..tensors.precision import PRECISIONS, Precision, given_precision
+from .check_options import CheckOptions
+from .runs.optimizer import train_with_adamw, train_with_sgd
+from .runs.program import Manner
 
 Calls = list[Inputs]
 # For each input tensor, by its path, the dimensions to compile as symbolic.

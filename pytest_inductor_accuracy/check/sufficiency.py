@@ -2,11 +2,11 @@
 
 import torch
 
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.result import Result, Status, as_percent
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ..core.failure import Failure, FailureKind
+from ..core.result import Result, Status, as_percent
+from ..kernels.report import KernelReport
+from ..tensors.leaves import tensors_in
+from .subject import Subject
 
 # The share of Inductor's generated kernels that must be checked where end to end sees little.
 _LEAST_COVERAGE = 0.9

@@ -6,14 +6,14 @@ two give the same bits, the twin's verdict on the kernels holds for both.
 
 import dataclasses
 
-from pytest_inductor_accuracy.check.compare.pairing import without_state
-from pytest_inductor_accuracy.check.phases import CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of, same_leaf
-from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.kernels.report import KernelReport
+from ..core.failure import Phase
+from ..core.result import Status
+from ..kernels.report import KernelReport
+from .compare.pairing import without_state
+from .phases import CheckEnded, phase
+from .runs.observation import Observation, leaves_of, same_leaf
+from .strict import CompiledRun, StrictCheck
+from .subject import Subject
 
 _SHARED = "the kernels were checked under the default wrapper, which gave the same bits"
 

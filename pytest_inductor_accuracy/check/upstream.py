@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
-from pytest_inductor_accuracy.check.compare.preconditions import no_numbers
-from pytest_inductor_accuracy.check.compare.same import disagreement, largest_relative_errors
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.call_planning import batch_size
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.runs.upstream_steps import instance_for_steps, run_steps
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler import compiler_state
-from pytest_inductor_accuracy.compiler.dynamo import uncompiled
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind, Phase
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
-from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
-from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.eager_internals import tree_map_only
-from pytest_inductor_accuracy.tensors.leaves import holds_numbers, tensors_in
+from ..compiler import compiler_state
+from ..compiler.dynamo import uncompiled
+from ..compiler.seeding import seed_everything
+from ..core.configuration import Configuration
+from ..core.errors import describe_error
+from ..core.failure import Failure, FailureKind, Phase
+from ..core.result import Result, Status
+from ..core.upstream_rules import LARGEST_COPIED_TO_FP64, UpstreamRules
+from ..numerics.float64 import Float64, in_float64
+from ..tensors.calls import invoke
+from ..tensors.eager_internals import tree_map_only
+from ..tensors.leaves import holds_numbers, tensors_in
+from .compare.comparison import Comparison
+from .compare.preconditions import no_numbers
+from .compare.same import disagreement, largest_relative_errors
+from .phases import Announce, CheckEnded, phase
+from .runs.call_planning import batch_size
+from .runs.compilation import Compiler
+from .runs.sharing import SharedRuns
+from .runs.upstream_steps import instance_for_steps, run_steps
+from .subject import Subject
 
 log = logging.getLogger(__name__)
 

@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.explore.changes import varied
-from pytest_inductor_accuracy.check.explore.trials import NoteVariation
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, announce_nothing
-from pytest_inductor_accuracy.check.pipeline import check_loaded, open_subject
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.child.disk_runs import DiskRuns
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import Result
-from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.core.workload import Loaded
-from pytest_inductor_accuracy.suites import own_models
-from pytest_inductor_accuracy.suites.loaders import load
+from .. import catalog
+from ..check.check_options import CheckOptions
+from ..check.explore.changes import varied
+from ..check.explore.trials import NoteVariation
+from ..check.phases import Announce, CheckEnded, Evidence, announce_nothing
+from ..check.pipeline import check_loaded, open_subject
+from ..check.runs.sharing import SharedRuns
+from ..check.strict import StrictCheck, prepare_strict
+from ..check.subject import Subject
+from ..compiler.seeding import seed_everything
+from ..core.job import Job
+from ..core.result import Result
+from ..core.variation import Variation
+from ..core.workload import Loaded
+from ..suites import own_models
+from ..suites.loaders import load
+from .disk_runs import DiskRuns
 
 Loader = Callable[[Job], Loaded]
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def with_loader(job: Job, folder: Path, work: Callable[[Loader], T]) -> T:
     """Do the work while the model's fixtures, if it has any, are set up."""
     if job.pytest_setup is None:
         return work(load)
-    from pytest_inductor_accuracy.child.fixtures import run_with_fixtures
+    from .fixtures import run_with_fixtures
 
     seed_everything(job.seed)  # A fixture may build the model.
     done: T = run_with_fixtures(

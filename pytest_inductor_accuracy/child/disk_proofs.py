@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_inductor_accuracy.check.proof import Proofs
-from pytest_inductor_accuracy.child.fingerprint import digest, own_sources
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
+from ..check.proof import Proofs
+from ..compiler import internals
+from ..core.plumbing.variables import inherited_variables
+from .fingerprint import digest, own_sources
 
 
 class DiskProofs(Proofs):

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 import torch
 from filelock import FileLock
 
-from pytest_inductor_accuracy.check.runs.observation import LeafKind, Observation, leaves_of
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.child.fingerprint import digest, model_fingerprint
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import evict_oldest
-from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.tensors.devices import Device
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ..check.runs.observation import LeafKind, Observation, leaves_of
+from ..check.runs.sharing import SharedRuns
+from ..check.subject import Subject
+from ..core.job import Job
+from ..core.plumbing.files import evict_oldest
+from ..core.plumbing.variables import inherited_variables
+from ..kernels.report import KernelReport
+from ..tensors.devices import Device
+from ..tensors.leaves import tensors_in
+from .fingerprint import digest, model_fingerprint
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.tensors.leaves import MODULE_INTERNALS, walk
+from ..check.subject import Subject
+from ..compiler import internals
+from ..core.job import Job
+from ..core.plumbing.files import PACKAGE_FOLDER
+from ..tensors.leaves import MODULE_INTERNALS, walk
 
 # Variables with these prefixes choose among eager's kernels.
 _KERNEL_VARIABLES = (

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import pytest
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, FixtureTrouble, describe_error
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.parameter_sets import as_tests
-from pytest_inductor_accuracy.core.workload import declaration_of
+from ..core.boundary import hands_over
+from ..core.errors import BrokenEnvironment, FixtureTrouble, describe_error
+from ..core.job import Job
+from ..core.parameter_sets import as_tests
+from ..core.workload import declaration_of
 
 # Gets a function that returns the builder, with its arguments bound. If the fixtures could not be
 # set up, that function raises their error, so it counts as a failure to build the model.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_inductor_accuracy.child.keeper import keep
+from .keeper import keep
 
 _LONGEST_MESSAGE = 1 << 16
 
@@ -51,8 +51,8 @@ def serve(listener: socket.socket) -> None:
 def _import_torch() -> bool:
     """Return whether children can be forked: not if torch can see a GPU."""
     try:
-        from pytest_inductor_accuracy.child import cells  # noqa: F401
-        from pytest_inductor_accuracy.tensors import devices
+        from ..tensors import devices
+        from . import cells  # noqa: F401
 
         return all(device.why_absent() for device in devices.accelerators())
     except Exception:
@@ -63,7 +63,7 @@ def _import_torch() -> bool:
 @functools.cache
 def _warm_up() -> bool:
     """Return whether it succeeded."""
-    from pytest_inductor_accuracy.compiler import internals
+    from ..compiler import internals
 
     try:
         internals.warm_up()
@@ -74,7 +74,7 @@ def _warm_up() -> bool:
 
 
 def _warm_up_inductor() -> None:
-    from pytest_inductor_accuracy.compiler import internals
+    from ..compiler import internals
 
     internals.warm_up_inductor()
 

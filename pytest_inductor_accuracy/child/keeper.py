@@ -18,18 +18,13 @@ from typing import NoReturn
 
 import psutil
 
-from pytest_inductor_accuracy.child.main import main as run_child
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_bytes
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_atomically, write_json
-from pytest_inductor_accuracy.core.plumbing.handoff import LOG_LIMIT
-from pytest_inductor_accuracy.core.plumbing.processes import (
-    ENDING_SIGNALS,
-    kill_group,
-    kill_tree,
-    python_command,
-)
+from ..core.job import Job
+from ..core.plumbing import handoff
+from ..core.plumbing.credentials import hide_in_bytes
+from ..core.plumbing.files import read_json, write_atomically, write_json
+from ..core.plumbing.handoff import LOG_LIMIT
+from ..core.plumbing.processes import ENDING_SIGNALS, kill_group, kill_tree, python_command
+from .main import main as run_child
 
 # Linux's PR_SET_PDEATHSIG and PR_SET_CHILD_SUBREAPER.
 _SIGNAL_ON_PARENTS_DEATH = 1

@@ -17,17 +17,17 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_inductor_accuracy.child import sources
-from pytest_inductor_accuracy.child.frame_stack import call_with_roomy_stack
-from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, FixtureTrouble
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
-from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.result import LINE_LIMIT, Result, Status
-from pytest_inductor_accuracy.core.variation import Variation
+from ..core.claim import Claim
+from ..core.errors import BrokenEnvironment, FixtureTrouble
+from ..core.failure import Phase
+from ..core.job import Job
+from ..core.plumbing import handoff
+from ..core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
+from ..core.plumbing.text import clip
+from ..core.result import LINE_LIMIT, Result, Status
+from ..core.variation import Variation
+from . import sources
+from .frame_stack import call_with_roomy_stack
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -70,14 +70,14 @@ def _log_to_stderr() -> None:
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    from pytest_inductor_accuracy.check.phases import Evidence
-    from pytest_inductor_accuracy.child.cells import Loader, check_cell, options_for, with_loader
-    from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
-    from pytest_inductor_accuracy.compiler.cpp_builds import build_atomically, share_header_lookups
-    from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
-    from pytest_inductor_accuracy.compiler.generated_code import save_generated_code
-    from pytest_inductor_accuracy.core.workload import Loaded
-    from pytest_inductor_accuracy.tensors.devices import open_device
+    from ..check.phases import Evidence
+    from ..compiler.cpp_builds import build_atomically, share_header_lookups
+    from ..compiler.fast_build import use_fast_build
+    from ..compiler.generated_code import save_generated_code
+    from ..core.workload import Loaded
+    from ..tensors.devices import open_device
+    from .cells import Loader, check_cell, options_for, with_loader
+    from .disk_proofs import DiskProofs
 
     checked = Job.from_dict(job)
     checked.learn_credentials()
@@ -130,9 +130,9 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
 def _diagnose(
     folder: Path, job: dict[str, Any], failure: dict[str, Any], work: str, step: str
 ) -> None:
-    from pytest_inductor_accuracy.child.cells import Loader, open_for_diagnosis, with_loader
-    from pytest_inductor_accuracy.compiler.cpp_builds import build_atomically
-    from pytest_inductor_accuracy.diagnosis.steps import Steps
+    from ..compiler.cpp_builds import build_atomically
+    from ..diagnosis.steps import Steps
+    from .cells import Loader, open_for_diagnosis, with_loader
 
     build_atomically()
     write_json(folder / handoff.PHASE, Phase.DIAGNOSING)
@@ -147,7 +147,7 @@ def _diagnose(
 
 
 def _precompile(folder: Path, wrappers: list[str]) -> None:
-    from pytest_inductor_accuracy.compiler import cpp_builds
+    from ..compiler import cpp_builds
 
     cpp_builds.build_atomically()
     cpp_builds.share_header_lookups(folder.parent)
@@ -158,8 +158,8 @@ def _prove(
     folder: Path, claim: dict[str, Any], proofs: str, platform: dict[str, str]
 ) -> str | None:
     """Return why the check does not work on this torch, if it does not."""
-    from pytest_inductor_accuracy.child.disk_proofs import DiskProofs
-    from pytest_inductor_accuracy.compiler import cpp_builds
+    from ..compiler import cpp_builds
+    from .disk_proofs import DiskProofs
 
     try:
         cpp_builds.build_atomically()
@@ -171,7 +171,7 @@ def _prove(
 
 
 def _ask(folder: Path, question: str, **arguments: Any) -> Any:
-    from pytest_inductor_accuracy.child import probe
+    from . import probe
 
     return getattr(probe, question)(**arguments)
 

@@ -12,21 +12,15 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.blame import result_of_exception
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.runs.compilation import Compiler, why_no_backend
-from pytest_inductor_accuracy.compiler import compiler_state, internals
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import (
-    BrokenEnvironment,
-    CannotRunHere,
-    InputError,
-    describe_error,
-    suggest,
-)
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.suites.loaders import loader_of
-from pytest_inductor_accuracy.tensors.devices import open_device, why_unknown
+from ..check.blame import result_of_exception
+from ..check.check_options import CheckOptions
+from ..check.runs.compilation import Compiler, why_no_backend
+from ..compiler import compiler_state, internals
+from ..core.configuration import Configuration
+from ..core.errors import BrokenEnvironment, CannotRunHere, InputError, describe_error, suggest
+from ..core.result import Status
+from ..suites.loaders import loader_of
+from ..tensors.devices import open_device, why_unknown
 
 _COMPILER_ADVICE = "Install g++, clang++ or MSVC, or name one in the CXX variable."
 _VALIDATION = "fx.experimental._config.translation_validation"

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE
+from ..core.boundary import hands_over
+from ..core.job import Job
+from ..core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.variables import CACHE_VARIABLE
 
 # A package with more imported files than this, such as a checkout of torch, is listed as a folder.
 _MOST_FILES_OF_A_PACKAGE = 20

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch._dynamo.utils import counters
 
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original
-from pytest_inductor_accuracy.core.configuration import Configuration
+from ..core.configuration import Configuration
+from .patches import Patch
+from .patching import Original
 
 # Our counts stand among Dynamo's, which are cleared for each compiled run.
 _OURS = "inductor_accuracy"

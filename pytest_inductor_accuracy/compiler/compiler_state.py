@@ -19,9 +19,9 @@ import torch._inductor
 import torch._inductor.config
 import torch._inductor.utils
 
-from pytest_inductor_accuracy.compiler.dynamo import DEFAULT_RECOMPILE_LIMIT
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import private
+from .dynamo import DEFAULT_RECOMPILE_LIMIT
+from .patches import Patch
+from .patching import private
 
 TRACE_LOGGER = logging.getLogger("torch.__trace")
 

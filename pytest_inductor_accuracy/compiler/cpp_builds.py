@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from ..core.plumbing.files import read_json, write_json
+from .patches import Patch
+from .patching import Original
 
 # These decide which compiler runs, and where it finds a header.
 _HEADER_VARIABLES = (

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import hands_over
+from ..core.boundary import hands_over
 
 # The operators that fill a tensor with random numbers. randn_like, dropout and others call them.
 _FILLS = (

@@ -15,12 +15,12 @@ import torch._higher_order_ops.utils
 import torch._inductor.config
 from torch._guards import TracingContext
 
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original, private
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.core.plumbing.text import clip, one_line
-from pytest_inductor_accuracy.core.result import GraphBreak
-from pytest_inductor_accuracy.tensors.calls import as_given, invoke, invoke_with, reachable_from
+from ..core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.text import clip, one_line
+from ..core.result import GraphBreak
+from ..tensors.calls import as_given, invoke, invoke_with, reachable_from
+from .patches import Patch
+from .patching import Original, private
 
 DEFAULT_RECOMPILE_LIMIT = 8
 

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original
+from .patches import Patch
+from .patching import Original
 
 # With the default wrapper, a module starts with a line such as: # AOT ID: ['0_backward']
 _KIND_OF_GRAPH = re.compile(r"^# AOT ID: \['\d+_(\w+)'", re.MULTILINE)

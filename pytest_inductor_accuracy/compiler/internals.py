@@ -17,11 +17,11 @@ import torch._inductor.utils
 from torch.utils._config_module import ConfigModule
 from torch.utils._pytree import tree_leaves
 
-from pytest_inductor_accuracy.compiler.cpp_builds import build_atomically
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import call_compiler, private
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.errors import InputError, suggest
+from ..core.boundary import hands_over
+from ..core.errors import InputError, suggest
+from .cpp_builds import build_atomically
+from .patches import Patch
+from .patching import call_compiler, private
 
 _IMPORTED_ON_FIRST_USE = (
     *("sympy.physics.units", "sympy.combinatorics", "torch._inductor.choices"),

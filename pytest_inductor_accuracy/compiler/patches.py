@@ -6,7 +6,7 @@ torch.compile, and Inductor's custom passes see a graph but not the kernels that
 
 from typing import Any
 
-from pytest_inductor_accuracy.compiler.patching import Loss, Need, Patchable
+from .patching import Loss, Need, Patchable
 
 _SAME_DRAWS = Loss(Need.EVERY_CELL, "equal random numbers in all runs")
 _EAGER_RUNS = Loss(Need.EVERY_CELL, "the eager run of a model that compiles itself")

@@ -13,9 +13,9 @@ from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import called_back
-from pytest_inductor_accuracy.core.errors import NO_FIT, Misfit, describe_error
-from pytest_inductor_accuracy.tensors.calls import invoke_with
+from ..core.boundary import called_back
+from ..core.errors import NO_FIT, Misfit, describe_error
+from ..tensors.calls import invoke_with
 
 # Gets the `Original` call, and then the arguments that its patch names.
 Hook = Callable[..., Any]

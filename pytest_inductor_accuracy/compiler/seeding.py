@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.tensors.devices import accelerators, unless_the_card_is_broken
+from ..tensors.devices import accelerators, unless_the_card_is_broken
+from . import internals
+from .patches import Patch
 
 _later_seeds = random.Random()
 

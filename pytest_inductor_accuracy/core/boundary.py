@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-from pytest_inductor_accuracy.core.errors import causes_of
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from .errors import causes_of
+from .plumbing.files import PACKAGE_FOLDER
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

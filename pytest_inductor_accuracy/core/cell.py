@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.suites import SUITES
+from .configuration import Configuration
+from .errors import InputError
+from .plumbing.plain_data import PlainData
+from .suites import SUITES
 
 
 @dataclass(frozen=True)

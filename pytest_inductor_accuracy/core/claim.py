@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from .configuration import Configuration
+from .plumbing.plain_data import PlainData
 
 
 @dataclass(frozen=True, order=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, HOST, device_type
-from pytest_inductor_accuracy.core.errors import InputError, suggest
+from .device_types import DEVICE_TYPES, HOST, device_type
+from .errors import InputError, suggest
 
 DEFAULT_SEED = 1337
 

@@ -6,7 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 
-from pytest_inductor_accuracy.core.plumbing.credentials import hide
+from .plumbing.credentials import hide
 
 NO_FIT = "this plugin does not fit the installed torch"
 

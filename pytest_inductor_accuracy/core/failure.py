@@ -4,9 +4,9 @@ The values of these enums are stored in results and in expected rows, so they mu
 """
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from .plumbing.plain_data import PlainData
 
 _KERNEL = "kernel {kernel} gives wrong values"
 
@@ -78,6 +78,9 @@ class Failure(PlainData):
     # What the kernel check found. It differs from `kind` if the run failed end to end too.
     kernel_fault: FailureKind | None = None
     facts: dict[str, str] = field(default_factory=dict)
+
+    def with_place_of(self, fault: "Failure") -> "Failure":
+        return replace(self, kernel=fault.kernel, operator=fault.operator, kernel_fault=fault.kind)
 
 
 class Phase(str, enum.Enum):

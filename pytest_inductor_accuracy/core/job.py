@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
-from pytest_inductor_accuracy.core.plumbing import credentials
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from .cell import Cell
+from .configuration import DEFAULT_SEED
+from .plumbing import credentials
+from .plumbing.plain_data import PlainData
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What is worth knowing about a result, but is no failure."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -37,6 +38,10 @@ _KINDS = {kind.value: kind for kind in CautionKind}
 def read_note(stored: str) -> Note:
     kind, _, text = stored.partition(": ")
     return Caution(_KINDS[kind], text) if text and kind in _KINDS else stored
+
+
+def reworded(note: Note, edit: Callable[[str], str]) -> Note:
+    return edit(note) if isinstance(note, str) else Caution(note.kind, edit(note.text))
 
 
 def is_caution(note: Note, *kinds: CautionKind) -> bool:

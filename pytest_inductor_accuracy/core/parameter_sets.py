@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 from unittest import mock
 
-from pytest_inductor_accuracy.core.configuration import split_list
+from .configuration import split_list
 
 
 def as_tests(collector: Any, name: str, declared: Any) -> list[Any]:

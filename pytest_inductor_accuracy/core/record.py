@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import DEFAULT_SEED
-from pytest_inductor_accuracy.core.notes import read_note
-from pytest_inductor_accuracy.core.plumbing import credentials
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.result import GraphBreak, Result
-from pytest_inductor_accuracy.core.stored_text import missing_fields
+from .cell import Cell
+from .configuration import DEFAULT_SEED
+from .notes import read_note
+from .plumbing import credentials
+from .plumbing.plain_data import PlainData
+from .result import GraphBreak, Result
+from .stored_text import missing_fields
 
 FORMAT_VERSION = 1
 # The key under which version 1 of the format stores `Record.checkout`.

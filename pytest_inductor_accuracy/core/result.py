@@ -7,25 +7,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pytest_inductor_accuracy.core.failure import Failure
-from pytest_inductor_accuracy.core.notes import Caution, Note
-from pytest_inductor_accuracy.core.plumbing.credentials import hide
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.variation import Exploration, Variation
+from .failure import Failure
+from .notes import Caution, Note, reworded
+from .plumbing.credentials import hide
+from .plumbing.plain_data import PlainData
+from .plumbing.text import clip
+from .variation import Exploration, Variation
 
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
-# So is one in which a smaller share of the kernel calls was checked.
-GOOD_COVERAGE = 0.95
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
 DETAIL_LIMIT = 64_000
 _MOST_NOTES = 200
-# The sizes of the faults that benchmarks/detection.py injects.
-_POOR_RESOLUTION_IN_FLOAT32 = 0.01
-_POOR_RESOLUTION_IN_HALF = 0.25
 
 
 class Status(str, enum.Enum):
@@ -195,26 +190,16 @@ class Result(PlainData):
         if failure:
             facts = {name: edit(fact) for name, fact in failure.facts.items()}
             failure = replace(failure, tensor=failure.tensor and edit(failure.tensor), facts=facts)
-        notes = [
-            edit(n) if isinstance(n, str) else Caution(n.kind, edit(n.text)) for n in self.notes
-        ]
+        breaks = [replace(each, reason=edit(each.reason)) for each in self.graph_break_reasons]
         return replace(
             self,
             reason=edit(self.reason),
             detail=detail,
             failure=failure,
-            notes=notes,
+            notes=[reworded(note, edit) for note in self.notes],
             diagnosis=diagnosis and replace(diagnosis, notes=list(map(edit, diagnosis.notes))),
-            graph_break_reasons=[
-                replace(b, reason=edit(b.reason)) for b in self.graph_break_reasons
-            ],
+            graph_break_reasons=breaks,
         )
-
-
-def is_poor_resolution(resolution: float, dtype: str) -> bool:
-    """Whether an error as large as those of the detection benchmark could pass unseen."""
-    poor = _POOR_RESOLUTION_IN_FLOAT32 if dtype == "float32" else _POOR_RESOLUTION_IN_HALF
-    return resolution > poor
 
 
 def as_percent(coverage: float) -> str:

@@ -5,11 +5,11 @@ Two failures with the same signature are taken to have the same cause.
 
 import re
 
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.core.particulars import with_kind_of_tensor, without_particulars
-from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.stored_text import signature_of_reason
+from .failure import FailureKind
+from .particulars import with_kind_of_tensor, without_particulars
+from .plumbing.text import one_line
+from .result import Result, Status
+from .stored_text import signature_of_reason
 
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
 # An error without a message says too little, so the place where it was raised is added.

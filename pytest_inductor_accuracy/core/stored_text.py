@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.particulars import with_kind_of_tensor, without_particulars
-from pytest_inductor_accuracy.core.result import Result, Status
+from .failure import Failure, FailureKind
+from .particulars import with_kind_of_tensor, without_particulars
+from .result import Result, Status
 
 _WRONG_VALUES = re.compile(r" (is off by|has an element at|differs in|is out of bounds)\b.*")
 _WRONG_KERNEL = re.compile(r"^(kernel \S+|a rewrite) .*")

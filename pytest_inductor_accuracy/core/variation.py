@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
+from .plumbing.plain_data import PlainData
 
 RESIZED = "resized"
-TRAIN_MODE, EVAL_MODE = "in train mode", "in eval mode"
-WITH_GRADIENTS, WITHOUT_GRADIENTS = "with gradients", "without gradients"
 
 # A dimension of an input: the input's path, such as "[0]", and the dimension's index.
 Place = tuple[str, int]

@@ -6,14 +6,9 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.configuration import (
-    AXIS_DEFAULTS,
-    Configuration,
-    multiply,
-    parse_axis,
-)
-from pytest_inductor_accuracy.core.errors import BadWorkload, InputError
+from .boundary import hands_over
+from .configuration import AXIS_DEFAULTS, Configuration, multiply, parse_axis
+from .errors import BadWorkload, InputError
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 Builder = TypeVar("Builder", bound=Callable[..., "Workload"])

@@ -5,8 +5,6 @@ import inspect
 import textwrap
 from types import ModuleType
 
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-
 
 def carried(name: str, *modules: ModuleType) -> str:
     """Code that gives the modules' names as attributes of `name`, apart from the model's names."""
@@ -22,12 +20,7 @@ def standalone_source(module: ModuleType) -> str:
     """Without its docstring, and without its imports from this package."""
     source = inspect.getsource(module)
     docstring, *statements = ast.parse(source).body
-    own_imports = [
-        statement
-        for statement in statements
-        if isinstance(statement, ast.ImportFrom)
-        and (statement.module or "").startswith(PACKAGE_FOLDER.name)
-    ]
+    own_imports = [each for each in statements if isinstance(each, ast.ImportFrom) and each.level]
     lines = source.splitlines()
     for statement in reversed([docstring, *own_imports]):
         del lines[statement.lineno - 1 : statement.end_lineno]

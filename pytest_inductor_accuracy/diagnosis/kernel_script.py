@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.plumbing.handoff import KERNEL_DATA, KERNEL_SCRIPT
-from pytest_inductor_accuracy.diagnosis import saved_limits
-from pytest_inductor_accuracy.diagnosis.carrying import carried
-from pytest_inductor_accuracy.kernels.describing import Replay
-from pytest_inductor_accuracy.kernels.report import KernelFault
-from pytest_inductor_accuracy.kernels.watching import memory
-from pytest_inductor_accuracy.numerics import rule
-from pytest_inductor_accuracy.tensors import subclasses
+from ..core.plumbing.handoff import KERNEL_DATA, KERNEL_SCRIPT
+from ..kernels.describing import Replay
+from ..kernels.report import KernelFault
+from ..kernels.watching import memory
+from ..numerics import rule
+from ..tensors import subclasses
+from . import saved_limits
+from .carrying import carried
 
 REPRODUCED = "REPRODUCED"
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.phases import CheckEnded
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.compiler.dynamo import uncompiled
-from pytest_inductor_accuracy.core.result import Result
-from pytest_inductor_accuracy.diagnosis.reruns import Rerun, check_of, check_of_part, try_compiled
-from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.leaves import COMPILED_STEP
+from ..check.phases import CheckEnded
+from ..check.strict import StrictCheck
+from ..check.subject import Subject
+from ..compiler.dynamo import uncompiled
+from ..core.result import Result
+from ..tensors.calls import invoke
+from ..tensors.leaves import COMPILED_STEP
+from .reruns import Rerun, check_of, check_of_part, try_compiled
 
 _TAP = "tapped_output"
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.phases import CheckEnded, blaming
-from pytest_inductor_accuracy.check.runs.call_planning import dynamic_dimensions
-from pytest_inductor_accuracy.check.runs.recorder import observe
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.check.subject import Calls, Subject, build_subject
-from pytest_inductor_accuracy.compiler.dynamo import uncompiled
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.signatures import fail_alike
-from pytest_inductor_accuracy.core.workload import Inputs, Workload
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from ..check.check_options import CheckOptions
+from ..check.phases import CheckEnded, blaming
+from ..check.runs.call_planning import dynamic_dimensions
+from ..check.runs.recorder import observe
+from ..check.runs.sharing import SharedRuns
+from ..check.strict import StrictCheck, prepare_strict
+from ..check.subject import Calls, Subject, build_subject
+from ..compiler.dynamo import uncompiled
+from ..core.result import Result, Status
+from ..core.signatures import fail_alike
+from ..core.workload import Inputs, Workload
+from ..tensors.copies.copier import Copier
 
 
 class CardSpoilt(BaseException):

@@ -7,19 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.numerics.rule import (
-    EVERYTHING,
-    MULTIPLIER,
-    Band,
-    Limit,
-    Yardstick,
-    comparable_numbers,
-    unexplained_integers,
-)
+from ..numerics.rule import EVERYTHING, Limit, Yardstick, comparable_numbers, unexplained_integers
+
+# For a value that the cell had no limits for.
+_ONLY_NAN_FAILS: Any = [(EVERYTHING, (0, 0, math.inf, math.inf))], [], 1
 
 
 def saved_limits(
-    bands: Iterable[tuple[Band, Limit]], integers: list[torch.Tensor], multiplier: float
+    bands: Iterable[tuple[Any, Limit]], integers: list[torch.Tensor], multiplier: float
 ) -> tuple[Any, ...]:
     """In types that torch.load can read without this package. `integers` are samples of noise."""
     return [(band, dataclasses.astuple(limit)) for band, limit in bands], integers, multiplier
@@ -28,11 +23,7 @@ def saved_limits(
 def breach(saved: tuple[Any, ...] | None, *runs: torch.Tensor) -> str | None:
     """`runs` are the compiled, the eager and the reference value. Says how the first is wrong."""
     run, eager, reference = (comparable_numbers(each.cpu().reshape(-1)) for each in runs)
-    bands, integers, multiplier = saved or (
-        [(EVERYTHING, (0, 0, math.inf, math.inf))],
-        [],
-        MULTIPLIER,
-    )
+    bands, integers, multiplier = saved or _ONLY_NAN_FAILS
     if run.equal(eager):
         return None
     if not eager.is_floating_point():

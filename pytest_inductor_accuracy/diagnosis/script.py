@@ -12,27 +12,27 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.noise import integers_of, limit_of
-from pytest_inductor_accuracy.check.compare.pairing import Target
-from pytest_inductor_accuracy.check.runs import program
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.compiler import compiler_state, draws
-from pytest_inductor_accuracy.core.cell import split_parameters
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_settings, without_credentials
-from pytest_inductor_accuracy.core.plumbing.files import write_atomically
-from pytest_inductor_accuracy.core.plumbing.handoff import SCRIPT, SCRIPT_DATA
-from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.diagnosis import saved_limits, script_body
-from pytest_inductor_accuracy.diagnosis.carrying import carried, standalone_source
-from pytest_inductor_accuracy.diagnosis.excerpt import Excerpt, excerpt
-from pytest_inductor_accuracy.numerics import directions, rule
-from pytest_inductor_accuracy.tensors import aliasing, calls, leaves, subclasses
-from pytest_inductor_accuracy.tensors.copies.copier import tensors_of
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
+from ..check.compare.noise import integers_of, limit_of
+from ..check.compare.pairing import Target
+from ..check.runs import program
+from ..check.strict import StrictCheck
+from ..compiler import compiler_state, draws
+from ..core.cell import split_parameters
+from ..core.errors import describe_error
+from ..core.job import Job
+from ..core.plumbing.credentials import hide_in_settings, without_credentials
+from ..core.plumbing.files import write_atomically
+from ..core.plumbing.handoff import SCRIPT, SCRIPT_DATA
+from ..core.plumbing.variables import inherited_variables
+from ..core.result import Status
+from ..numerics import directions, rule
+from ..tensors import aliasing, calls, leaves, subclasses
+from ..tensors.copies.copier import tensors_of
+from ..tensors.leaves import tensors_in
+from ..tensors.subclasses import is_wrapper
+from . import saved_limits, script_body
+from .carrying import carried, standalone_source
+from .excerpt import Excerpt, excerpt
 
 _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
@@ -68,12 +68,13 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
         "# It exits with 1 while the failure is there, and with 0 once it is mended.",
         *source.futures,
-        "import os\nimport sys\n",
+        "import os\nimport pathlib\nimport sys\n",
     ]
     head += [f"os.environ.update({variables!r})"] * bool(variables)
     head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages | vendors)]
     head += [f"import {package}" for package in vendors]
     embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
+    beside = f"pathlib.Path(__file__).with_name({SCRIPT_DATA!r})"
     text = [
         *head,
         source.text,
@@ -81,9 +82,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         standalone_source(script_body),
         f"_SETTINGS = {pprint.pformat(_settings(check, path, wrong), sort_dicts=False)}",
         "# What torch.save made of the weights, the inputs, and the bounds on each error.",
-        f"_DATA = _beside_this_script({SCRIPT_DATA!r})"
-        if embedded is None
-        else f"_DATA = {embedded!r}",
+        f"_DATA = {beside if embedded is None else repr(embedded)}",
         '\nif __name__ == "__main__":',
         f"    sys.exit(_Reproduction(_SETTINGS, _DATA, {builder}).run())\n",
     ]

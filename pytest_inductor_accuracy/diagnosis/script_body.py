@@ -9,7 +9,6 @@ import contextlib as _contextlib
 import io as _io
 import numbers as _numbers
 import os as _os
-import pathlib as _pathlib
 import pkgutil as _pkgutil
 import random as _random
 import traceback as _traceback
@@ -20,24 +19,16 @@ import numpy as _numpy
 import torch
 import torch._inductor.config
 
-from pytest_inductor_accuracy.check.runs import program as _checks_program
-from pytest_inductor_accuracy.compiler import draws as _checks_draws
-from pytest_inductor_accuracy.diagnosis import saved_limits as _checks_limits
-from pytest_inductor_accuracy.tensors import aliasing as _checks_aliasing
-from pytest_inductor_accuracy.tensors import calls as _checks_calls
-from pytest_inductor_accuracy.tensors import leaves as _checks_leaves
+from ..check.runs import program as _checks_program
+from ..compiler import draws as _checks_draws
+from ..tensors import aliasing as _checks_aliasing
+from ..tensors import calls as _checks_calls
+from ..tensors import leaves as _checks_leaves
+from . import saved_limits as _checks_limits
 
 _Any = _typing.Any
 # The diagnosis looks for these in the script's output.
 _COMPILING, _RAISED, _WRONG = "compiling", "REPRODUCED, an error", "REPRODUCED, a wrong value"
-
-
-def _beside_this_script(name: str) -> _pathlib.Path:
-    return _pathlib.Path(__file__).with_name(name)
-
-
-def _leaves_by_path(value: _Any, path: str, model: torch.nn.Module) -> dict[str, _Any]:
-    return dict(_checks_leaves.walk(value, path, names=_checks_leaves.weight_names(model)))
 
 
 def _state(model: torch.nn.Module) -> dict[str, _Any]:
@@ -120,7 +111,8 @@ class _Reproduction:
         return [each.get_rng_state().tolist() for each in owners if hasattr(each, "get_rng_state")]
 
     def reproduce(self) -> int:
-        with torch.compiler.set_stance("force_eager" if self.compiles_itself() else "default"):
+        compiles_itself = self.settings["arrives_compiled"] or self.settings["has_program"]
+        with torch.compiler.set_stance("force_eager" if compiles_itself else "default"):
             eager, random = self.observe("eager")
             try:  # One seed draws other numbers in fp64.
                 reference = eager if random else self.observe("fp64")[0]
@@ -151,9 +143,6 @@ class _Reproduction:
                 return 1
         print("compiled agrees with eager")
         return 0
-
-    def compiles_itself(self) -> bool:
-        return bool(self.settings["arrives_compiled"] or self.settings["has_program"])
 
     def replacing_inductor(self) -> _Any:
         """The cell's backend also serves the model's own calls of torch.compile."""
@@ -256,8 +245,9 @@ class _Reproduction:
             steps = _checks_program.call_in_turn(forward, each_call, autocast, loss_of, backward)
         with torch.set_grad_enabled(settings["training"]):
             for index, returned in enumerate(steps):
-                outputs = _leaves_by_path(returned, "output", model)
-                others = _leaves_by_path(started[-1], "inputs", model) | _state(model)
+                walk, names = _checks_leaves.walk, _checks_leaves.weight_names(model)
+                outputs = dict(walk(returned, "output", names=names))
+                others = dict(walk(started[-1], "inputs", names=names)) | _state(model)
                 grads = {
                     f"{name}.grad": torch.zeros_like(t) if t.grad is None else t.grad
                     for name, t in _tensors(others).items()

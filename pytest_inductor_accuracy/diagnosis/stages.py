@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.diagnosis.reruns import try_compiled
+from ..check.strict import StrictCheck
+from ..compiler import internals
+from ..core.result import Result, Status
+from .reruns import try_compiled
 
 _STAGES = {
     "eager": "Dynamo",

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pytest_inductor_accuracy.check.phases import CheckEnded
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.check.twins import twin_of
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
-from pytest_inductor_accuracy.core.plumbing.handoff import DIAGNOSIS, KERNEL_SCRIPT, SCRIPT, SUSPECT
-from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
-from pytest_inductor_accuracy.diagnosis import kernel_script, localise, script, stages
-from pytest_inductor_accuracy.diagnosis.reruns import check_of_part, reconfigured, try_compiled
+from ..check.phases import CheckEnded
+from ..check.strict import StrictCheck
+from ..check.twins import twin_of
+from ..core.job import Job
+from ..core.plumbing.files import read_json, write_json
+from ..core.plumbing.handoff import DIAGNOSIS, KERNEL_SCRIPT, SCRIPT, SUSPECT
+from ..core.result import Diagnosis, Result, Status
+from . import kernel_script, localise, script, stages
+from .reruns import check_of_part, reconfigured, try_compiled
 
 _LONGEST_QUOTE = 300
 # Runs a script with pytest and this package blocked, to show that it needs neither.

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.execution.tenancy import is_alive
+from ..core.device_types import device_type
+from ..core.plumbing import handoff
+from ..core.plumbing.files import read_json, write_json
+from ..core.plumbing.plain_data import PlainData
+from .tenancy import is_alive
 
 _POLL_SECONDS = 0.1
 

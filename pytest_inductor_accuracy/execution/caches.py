@@ -12,14 +12,9 @@ from pathlib import Path
 
 import platformdirs
 
-from pytest_inductor_accuracy.core.plumbing.files import (
-    evict_oldest,
-    files_under,
-    read_json,
-    write_json,
-)
-from pytest_inductor_accuracy.core.plumbing.variables import CACHE_VARIABLE
-from pytest_inductor_accuracy.execution.tenancy import Tenancy, is_abandoned
+from ..core.plumbing.files import evict_oldest, files_under, read_json, write_json
+from ..core.plumbing.variables import CACHE_VARIABLE
+from .tenancy import Tenancy, is_abandoned
 
 COMPILED_LIMIT = 10 << 30
 

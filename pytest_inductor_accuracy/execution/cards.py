@@ -2,11 +2,11 @@
 
 import re
 
-from pytest_inductor_accuracy.catalog.estimates import estimate_card_memory
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.execution.admission import Ticket
+from ..catalog.estimates import estimate_card_memory
+from ..core.device_types import device_type
+from ..core.job import Job
+from ..core.result import Result, Status
+from .admission import Ticket
 
 RAN_ALONE = "it failed or ran out of memory while it shared the GPU, so it was rerun alone"
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.execution.launcher import Traces
+from ..core.job import Job
+from ..core.notes import Caution, CautionKind, Note
+from ..core.result import Result, Status
+from .launcher import Traces
 
 Attempt = tuple[Result, Traces]
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import read_json
-from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
+from ..core.failure import FailureKind
+from ..core.plumbing import handoff
+from ..core.plumbing.files import read_json
+from ..core.result import Diagnosis, Result, Status
 
 _DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # Each step's share of the time that is left when it starts.

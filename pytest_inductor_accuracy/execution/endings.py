@@ -3,12 +3,12 @@
 import re
 import signal
 
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
-from pytest_inductor_accuracy.core.plumbing.processes import ENDING_SIGNALS
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.execution.launcher import Child
+from ..core.failure import Failure, FailureKind
+from ..core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.processes import ENDING_SIGNALS
+from ..core.result import Result, Status
+from ..core.variation import Variation
+from .launcher import Child
 
 # The parts of this package that only read the tensors of a run. A test checks that they exist.
 TENSOR_READERS = (

@@ -4,12 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, device_type
-from pytest_inductor_accuracy.core.plumbing.variables import (
-    CACHE_VARIABLE,
-    TRITON_CACHE_VARIABLE,
-    ignored_variables,
-)
+from ..core.device_types import DEVICE_TYPES, device_type
+from ..core.plumbing.variables import CACHE_VARIABLE, TRITON_CACHE_VARIABLE, ignored_variables
 
 
 def python_path() -> str:

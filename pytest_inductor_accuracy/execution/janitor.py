@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.processes import python_command
-from pytest_inductor_accuracy.execution.environment import python_path
-from pytest_inductor_accuracy.execution.launcher import DETACHED
-from pytest_inductor_accuracy.execution.tenancy import is_abandoned, is_occupied
+from ..core.plumbing.processes import python_command
+from .environment import python_path
+from .launcher import DETACHED
+from .tenancy import is_abandoned, is_occupied
 
 _PREFIX = "inductor-accuracy-"
 _POLL_SECONDS = 0.5

@@ -19,11 +19,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
-from pytest_inductor_accuracy.core.plumbing.handoff import LOG_LIMIT
-from pytest_inductor_accuracy.core.plumbing.processes import kill_tree, python_command
-from pytest_inductor_accuracy.execution.tenancy import add_tenant
+from ..core.plumbing import handoff
+from ..core.plumbing.files import read_json, write_json
+from ..core.plumbing.handoff import LOG_LIMIT
+from ..core.plumbing.processes import kill_tree, python_command
+from .tenancy import add_tenant
 
 # macOS forbids forking once its frameworks are loaded, and Windows cannot fork.
 CAN_FORK = sys.platform == "linux"

@@ -13,32 +13,25 @@ from typing import Any
 
 from filelock import FileLock
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.catalog.estimates import estimate_memory
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.device_types import HOST, device_type
-from pytest_inductor_accuracy.core.errors import NO_FIT, BrokenEnvironment
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
-from pytest_inductor_accuracy.core.result import Diagnosis, Result, Status
-from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.execution import (
-    cards,
-    diagnosing,
-    endings,
-    janitor,
-    resources,
-    stamps,
-)
-from pytest_inductor_accuracy.execution.admission import Queue, Ticket
-from pytest_inductor_accuracy.execution.caches import Caches, cache_folder
-from pytest_inductor_accuracy.execution.confirmation import Attempt, run_and_confirm
-from pytest_inductor_accuracy.execution.environment import child_environment
-from pytest_inductor_accuracy.execution.launcher import Child, Launcher, Needs, Traces
-from pytest_inductor_accuracy.execution.tenancy import Tenancy
+from .. import catalog
+from ..catalog.estimates import estimate_memory
+from ..core.cell import Cell
+from ..core.claim import Claim
+from ..core.device_types import HOST, device_type
+from ..core.errors import NO_FIT, BrokenEnvironment
+from ..core.failure import Failure, FailureKind
+from ..core.job import Job
+from ..core.plumbing import handoff
+from ..core.plumbing.files import read_json, write_json
+from ..core.result import Diagnosis, Result, Status
+from ..core.variation import Variation
+from . import cards, diagnosing, endings, janitor, resources, stamps
+from .admission import Queue, Ticket
+from .caches import Caches, cache_folder
+from .confirmation import Attempt, run_and_confirm
+from .environment import child_environment
+from .launcher import Child, Launcher, Needs, Traces
+from .tenancy import Tenancy
 
 _GIB = 1 << 30
 # When less memory than this is available, the cell that uses the most is stopped.

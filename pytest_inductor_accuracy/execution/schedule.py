@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
+from ..catalog.estimates import estimate_seconds
+from ..core.cell import Cell
+from ..core.plumbing.grouping import group_by
 
 # How many models have their cells interleaved. The cells of one model share eager and fp64 runs.
 # With fewer models, a cell would often wait for a run that another is still computing. With more,

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, files_under
+from ..core.job import Job
+from ..core.plumbing.files import PACKAGE_FOLDER, files_under
 
 _CODE_SUFFIXES = (".py", ".toml", ".h", ".so", ".dylib", ".dll", ".pyd")
 # A larger file, such as a checkpoint, is stamped by its size and modification time instead.

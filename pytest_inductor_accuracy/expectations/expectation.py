@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_inductor_accuracy.core.errors import InputError, suggest
-from pytest_inductor_accuracy.core.plumbing.credentials import hide
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.stored_text import current_signature
+from ..core.errors import InputError, suggest
+from ..core.plumbing.credentials import hide
+from ..core.result import Status
+from ..core.stored_text import current_signature
 
 COUNTER_COLUMNS = ("graph_breaks", "fallbacks_to_eager", "calls_captured")
 CAUSE_COLUMN = "failure_cause"

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.record import Outcome
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.signatures import failure_cause
-from pytest_inductor_accuracy.expectations.expectation import Expectation
+from ..core.record import Outcome
+from ..core.result import Result, Status
+from ..core.signatures import failure_cause
+from .expectation import Expectation
 
 # calls_captured may drop by this fraction, which upstream's check_graph_breaks.py also allows.
 _TOLERATED_LOSS_OF_CALLS = 0.05

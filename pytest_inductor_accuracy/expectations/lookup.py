@@ -5,15 +5,16 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER, files_under
-from pytest_inductor_accuracy.expectations.expectation import Expectation
-from pytest_inductor_accuracy.expectations.layouts import own as own_layout
-from pytest_inductor_accuracy.expectations.layouts import pytorch as pytorch_layout
-from pytest_inductor_accuracy.expectations.layouts import xpu as xpu_layout
-from pytest_inductor_accuracy.expectations.platforms import Platform, difference, read_platforms
-from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
+from ..core.cell import Cell
+from ..core.errors import InputError
+from ..core.plumbing.files import PACKAGE_FOLDER, files_under
+from ..core.plumbing.text import list_some
+from .expectation import Expectation
+from .layouts import own as own_layout
+from .layouts import pytorch as pytorch_layout
+from .layouts import xpu as xpu_layout
+from .platforms import Platform, difference, read_platforms
+from .sheet import Place, Sheet
 
 # In a folder that has this file, a row is enforced in full only on the platform where it was
 # recorded. Elsewhere an improvement, a changed cause or a changed count is only a warning.
@@ -54,10 +55,9 @@ class ExpectedFolder:
         misplaced = (path for path in ours if own_layout.is_misplaced(self.path, path))
         unread = sorted(str(p.relative_to(self.path)) for p in {*self.unread_files(), *misplaced})
         if unread and len(unread) == len(self._csv_files):
-            more = f" and {len(unread) - _FILES_NAMED} more" * (len(unread) > _FILES_NAMED)
             raise InputError(
                 f"--expected-dir: no row would be read from {self.path}, since its CSV files are "
-                f"in no known layout: {', '.join(unread[:_FILES_NAMED])}{more}. Give the folder "
+                f"in no known layout: {list_some(unread, _FILES_NAMED)}. Give the folder "
                 "that has <suite>/<configuration>.csv, or files like inductor_timm_training.csv"
             )
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.files import files_under
-from pytest_inductor_accuracy.expectations.lookup import ADVISORY_MARKER
-from pytest_inductor_accuracy.expectations.platforms import OLDER_SUFFIX, PLATFORMS_FILE
-from pytest_inductor_accuracy.expectations.table import SIZE_LIMIT
+from ..core.plumbing.files import files_under
+from .lookup import ADVISORY_MARKER
+from .platforms import OLDER_SUFFIX, PLATFORMS_FILE
+from .table import SIZE_LIMIT
 
 _PATTERNS = ("*.csv", PLATFORMS_FILE, f"*{OLDER_SUFFIX}", ADVISORY_MARKER)
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import msgspec
 from filelock import SoftFileLock
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.files import read_json, write_json
+from ..core.errors import InputError
+from ..core.plumbing.files import read_json, write_json
 
 PLATFORMS_FILE = "platforms.json"
 OLDER_SUFFIX = ".platform.json"

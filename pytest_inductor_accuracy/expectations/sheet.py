@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.errors import InputError, suggest
-from pytest_inductor_accuracy.expectations.expectation import (
+from ..core.configuration import AXES
+from ..core.errors import InputError, suggest
+from .expectation import (
     CAUSE_COLUMN,
     COUNTER_COLUMNS,
     Expectation,
@@ -14,7 +14,7 @@ from pytest_inductor_accuracy.expectations.expectation import (
     parse_count,
     parse_statuses,
 )
-from pytest_inductor_accuracy.expectations.table import Line, Table
+from .table import Line, Table
 
 _STATUS_COLUMNS = ("accuracy", *AXES["dtype"])
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import charset_normalizer
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.expectations.expectation import CAUSE_COLUMN
+from ..core.errors import InputError
+from .expectation import CAUSE_COLUMN
 
 SIZE_LIMIT = 10 << 20
 

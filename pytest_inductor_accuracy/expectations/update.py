@@ -7,20 +7,15 @@ from pathlib import Path
 
 from filelock import SoftFileLock, Timeout
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.files import write_atomically
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.signatures import failure_cause
-from pytest_inductor_accuracy.expectations.expectation import (
-    CAUSE_COLUMN,
-    CAUSE_SEPARATOR,
-    COUNTER_COLUMNS,
-    Expectation,
-)
-from pytest_inductor_accuracy.expectations.judge import cause_changed, changed_counters
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
-from pytest_inductor_accuracy.expectations.platforms import record_platforms
-from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
+from ..core.errors import InputError
+from ..core.plumbing.files import write_atomically
+from ..core.record import Record
+from ..core.signatures import failure_cause
+from .expectation import CAUSE_COLUMN, CAUSE_SEPARATOR, COUNTER_COLUMNS, Expectation
+from .judge import cause_changed, changed_counters
+from .lookup import ExpectedFolder, find_expectation
+from .platforms import record_platforms
+from .sheet import Place, Sheet
 
 _LOCK_SECONDS = 60
 # Blank lines between rows let git merge changes to neighbouring rows without a conflict.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from pytest_inductor_accuracy.kernels.evaluation import apply
-from pytest_inductor_accuracy.kernels.graph_plan import Operation, Role
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from ..tensors.precision import ORDINARY_FLOATS
+from .evaluation import apply
+from .graph_plan import Operation, Role
 
 # How far another float32 implementation may land: 32 rounding steps, since a fast approximation or
 # a long sum loses several.

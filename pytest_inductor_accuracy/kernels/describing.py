@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.core.plumbing.text import list_some
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Origin, Role, Step
-from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment
-from pytest_inductor_accuracy.kernels.watching.memory import holds_poison
-from pytest_inductor_accuracy.numerics.figures import describe_element, float_evidence, off_by
+from ..core.failure import FailureKind
+from ..core.plumbing.text import list_some
+from ..numerics.figures import describe_element, float_evidence, off_by
+from .graph_plan import GraphPlan, Origin, Role, Step
+from .watching.judging import BufferAssessment
+from .watching.memory import holds_poison
 
 _MOST_OPERATORS = 12
 _MOST_PLACES = 4

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Operation, Ref, Role
+from .graph_plan import GraphPlan, Operation, Ref, Role
 
 # Applies an operation to its arguments, in some precision.
 Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]

@@ -13,22 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.compiler import compiler_state
-from pytest_inductor_accuracy.core.boundary import called_back
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.kernels.describing import describe_origins
-from pytest_inductor_accuracy.kernels.evaluation import Arithmetic, evaluate_graph
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Step
-from pytest_inductor_accuracy.kernels.losses import Losses, Uncheckable
-from pytest_inductor_accuracy.kernels.placing import first_departure
-from pytest_inductor_accuracy.kernels.report import KernelFault, KernelReport
-from pytest_inductor_accuracy.kernels.rewrites import Capture, Difference, Rewrites
-from pytest_inductor_accuracy.kernels.watching.tally import Tally
-from pytest_inductor_accuracy.kernels.watching.watch import Graph, Watch
-from pytest_inductor_accuracy.kernels.wrapper import observed, source_of, unplanned_steps
-from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
+from ..compiler import compiler_state
+from ..core.boundary import called_back
+from ..core.failure import Failure, FailureKind
+from ..tensors.calls import invoke
+from ..tensors.copies.copier import Copier
+from ..tensors.eager_internals import plain_eager
+from .describing import describe_origins
+from .evaluation import Arithmetic, evaluate_graph
+from .graph_plan import GraphPlan, Step
+from .losses import Losses, Uncheckable
+from .placing import first_departure
+from .report import KernelFault, KernelReport
+from .rewrites import Capture, Difference, Rewrites
+from .watching.tally import Tally
+from .watching.watch import Graph, Watch
+from .wrapper import observed, source_of, unplanned_steps
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class _Evaluated:
 
 
 class KernelCheck:
-    """A `hooks.Listener`. `standalone.check_kernels` is the simplest way to use one.
+    """`standalone.check_kernels` is the simplest way to use one.
 
     Inside `installed`, each graph that is compiled or loaded gets a plan. Each run of those graphs
     then goes: `start_run`, if wanted `start_step` before each call, and `finish_run`.
@@ -90,9 +90,11 @@ class KernelCheck:
         """`cached` says whether a later process may load these graphs from Inductor's cache."""
         self._generated_before = compiler_state.generated_kernels()
         # This imports private parts of torch, which a run without the kernel check need not have.
-        from pytest_inductor_accuracy.kernels.planning.hooks import planning_graphs
+        from .planning.hooks import Hooks
 
-        with self._patches, planning_graphs(self, cached):
+        with self._patches:
+            for patch, hook in Hooks(self, cached).by_patch().items():
+                self._patches.enter_context(patch.hooked_by(hook))
             yield
 
     @property
@@ -152,6 +154,7 @@ class KernelCheck:
         self._losses.add(what, error)
 
     def graph_hidden(self) -> None:
+        """A graph's own options, given to torch.compile, keep its kernels from being watched."""
         self._loaded += 1
         self._has_hidden_graph = True
 
@@ -180,6 +183,7 @@ class KernelCheck:
             return _Evaluated(evaluate_graph(graph.plan, args, self._substitute))
 
     def graph_captured(self, graph: torch.fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
         loaded, watched = self._loaded, len(self.graphs)
         compiled = compile_graph()
         # Without a plan, a wrapper would run its kernels on float64 inputs.

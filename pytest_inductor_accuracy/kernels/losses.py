@@ -3,9 +3,9 @@
 import logging
 from types import ModuleType
 
-from pytest_inductor_accuracy.compiler.patching import misfit
-from pytest_inductor_accuracy.core.errors import Misfit, describe_error
-from pytest_inductor_accuracy.core.plumbing.text import clip
+from ..compiler.patching import misfit
+from ..core.errors import Misfit, describe_error
+from ..core.plumbing.text import clip
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.kernels import arithmetic
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Operation, Role, Step
-from pytest_inductor_accuracy.kernels.rewrites import Rewrites
-from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode
+from ..tensors.eager_internals import TorchDispatchMode
+from . import arithmetic
+from .graph_plan import GraphPlan, Operation, Role, Step
+from .rewrites import Rewrites
 
 _SAME_NORM = 1e-9
 # A softmax always has the same norm of order 1, and a normalised layer the same of order 2.

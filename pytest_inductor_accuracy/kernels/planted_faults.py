@@ -10,12 +10,12 @@ from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.compiler.patching import misfit
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.kernels.kernel_check import WATCHABLE, KernelCheck
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.kernels.watching import memory
+from ..compiler import internals
+from ..compiler.patching import misfit
+from ..core.boundary import hands_over
+from .kernel_check import WATCHABLE, KernelCheck
+from .report import KernelReport
+from .watching import memory
 
 _SIDE = 16
 # With these settings, the tiny model would not get one generated and one external kernel.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.failure import Failure
+from ..core.failure import Failure
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.kernels import arithmetic
-from pytest_inductor_accuracy.kernels.evaluation import Arithmetic
-from pytest_inductor_accuracy.kernels.graph_plan import Operation, Role
-from pytest_inductor_accuracy.kernels.losses import Uncheckable
-from pytest_inductor_accuracy.numerics.directions import direction
-from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
-from pytest_inductor_accuracy.numerics.rule import Deviation, Yardstick, comparable_numbers
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.eager_internals import without_autocast
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
-from pytest_inductor_accuracy.tensors.subclasses import plain_parts, without_nesting
+from ..compiler.seeding import seed_everything
+from ..numerics.directions import direction
+from ..numerics.float64 import Float64, in_float64
+from ..numerics.rule import Deviation, Yardstick, comparable_numbers
+from ..tensors.copies.copier import Copier
+from ..tensors.eager_internals import without_autocast
+from ..tensors.precision import ORDINARY_FLOATS
+from ..tensors.subclasses import plain_parts, without_nesting
+from . import arithmetic
+from .evaluation import Arithmetic
+from .graph_plan import Operation, Role
+from .losses import Uncheckable
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
 # of float32, in which Inductor folds some constants.

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.compiler.compiler_state import borrowed_compiler, fresh_compiler
-from pytest_inductor_accuracy.compiler.patches import self_test
-from pytest_inductor_accuracy.compiler.seeding import borrowed_generators
-from pytest_inductor_accuracy.core.boundary import raising_own_errors
-from pytest_inductor_accuracy.kernels import planted_faults
-from pytest_inductor_accuracy.kernels.kernel_check import KernelCheck
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.tensors.eager_internals import without_autocast
+from ..compiler.compiler_state import borrowed_compiler, fresh_compiler
+from ..compiler.patches import self_test
+from ..compiler.seeding import borrowed_generators
+from ..core.boundary import raising_own_errors
+from ..tensors.eager_internals import without_autocast
+from . import planted_faults
+from .kernel_check import KernelCheck
+from .report import KernelReport
 
 
 @contextlib.contextmanager

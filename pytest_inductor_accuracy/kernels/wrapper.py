@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.kernels.graph_plan import Step
+from .graph_plan import Step
 
 # The wrapper's local variables.
 Scope = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.numerics.rule import Deviation, Limit, ratio
+from .rule import Deviation, Limit, ratio
 
 
 def rmse_line(

@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_inductor_accuracy.numerics.randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
-from pytest_inductor_accuracy.tensors.eager_internals import (
-    TorchDispatchMode,
-    schema,
-    tree_map_only,
-)
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
+from ..tensors.eager_internals import TorchDispatchMode, schema, tree_map_only
+from ..tensors.subclasses import is_wrapper
+from .randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 
 aten = torch.ops.aten
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage, plain_parts
+from ..tensors.subclasses import has_plain_storage, plain_parts
 
 # The share of the weights that is moved. It is enough to change the roundings in every later layer.
 # In half precision, a larger share would add so much noise that real faults would pass.

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import invoke_with
-from pytest_inductor_accuracy.tensors.devices import Device
-from pytest_inductor_accuracy.tensors.eager_internals import Onlooker
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ..tensors.calls import invoke_with
+from ..tensors.devices import Device
+from ..tensors.eager_internals import Onlooker
+from ..tensors.leaves import tensors_in
 
 aten = torch.ops.aten
 RANDOM_FILLS = {

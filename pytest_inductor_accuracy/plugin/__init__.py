@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.core.workload import declaration_of
-from pytest_inductor_accuracy.plugin import options
+from ..core.cell import Cell
+from ..core.configuration import AXES
+from ..core.suites import SUITES
+from ..core.workload import declaration_of
+from . import options
 
 if TYPE_CHECKING:
-    from pytest_inductor_accuracy.plugin.session import AccuracySession
+    from .session import AccuracySession
 
 _SESSION = pytest.StashKey["AccuracySession"]()
 _TAKEN_ALIASES = pytest.StashKey[list[str]]()
@@ -95,7 +95,7 @@ def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None
 
 def _session(config: pytest.Config) -> "AccuracySession":
     if _SESSION not in config.stash:
-        from pytest_inductor_accuracy.plugin.session import AccuracySession
+        from .session import AccuracySession
 
         taken = config.stash.get(_TAKEN_ALIASES, [])
         config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken)

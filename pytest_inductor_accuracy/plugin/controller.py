@@ -8,26 +8,26 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import pytest
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.plumbing.variables import ignored_variables
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.execution.resources import usable_cores
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
-from pytest_inductor_accuracy.expectations.update import Update, update_expectations
-from pytest_inductor_accuracy.plugin.preflight import check_machine
-from pytest_inductor_accuracy.plugin.progress import Progress, long_run_warning
-from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
-from pytest_inductor_accuracy.plugin.unmatched import unmatched_rows
-from pytest_inductor_accuracy.reports.terminal import list_files, summary
-from pytest_inductor_accuracy.reports.writing import write_reports
-from pytest_inductor_accuracy.results.baseline import Baseline
-from pytest_inductor_accuracy.results.findings import Findings, absent_devices, plural
-from pytest_inductor_accuracy.results.folder import ResultsFolder
+from .. import catalog
+from ..core.cell import Cell
+from ..core.errors import BrokenEnvironment
+from ..core.plumbing.text import for_terminal
+from ..core.plumbing.variables import ignored_variables
+from ..core.record import Record
+from ..core.result import Result, Status
+from ..core.suites import SUITES
+from ..execution.resources import usable_cores
+from ..expectations.lookup import ExpectedFolder
+from ..expectations.update import Update, update_expectations
+from ..reports.terminal import list_files, summary
+from ..reports.writing import write_reports
+from ..results.baseline import Baseline
+from ..results.findings import Findings, absent_devices, plural
+from ..results.folder import ResultsFolder
+from .preflight import check_machine
+from .progress import Progress, long_run_warning
+from .runner import Attachments, Runner
+from .unmatched import unmatched_rows
 
 # The attribute of a test report that carries a record from a worker.
 PAYLOAD = "inductor_accuracy"

@@ -11,10 +11,10 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.cell import split_parameters
-from pytest_inductor_accuracy.core.job import PytestSetup
-from pytest_inductor_accuracy.core.parameter_sets import as_tests
-from pytest_inductor_accuracy.plugin.project_options import installed_packages, own_options
+from ..core.cell import split_parameters
+from ..core.job import PytestSetup
+from ..core.parameter_sets import as_tests
+from .project_options import installed_packages, own_options
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,17 +6,17 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell, split_parameters
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.execution.machine import RunStopped
-from pytest_inductor_accuracy.plugin.declared_models import OwnModel
-from pytest_inductor_accuracy.plugin.runner import Attachments, Runner
-from pytest_inductor_accuracy.reports.terminal import failure_text, status_line
-from pytest_inductor_accuracy.results.folder import log_path
+from .. import catalog
+from ..core.cell import Cell, split_parameters
+from ..core.configuration import Configuration
+from ..core.plumbing.grouping import group_by
+from ..core.plumbing.text import for_terminal
+from ..core.record import Record
+from ..execution.machine import RunStopped
+from ..reports.terminal import failure_text, status_line
+from ..results.folder import log_path
+from .declared_models import OwnModel
+from .runner import Attachments, Runner
 
 MARKER = "inductor_accuracy"
 

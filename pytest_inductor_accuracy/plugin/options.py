@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.configuration import AXIS_CHOICES, AXIS_DEFAULTS
-from pytest_inductor_accuracy.core.suites import SUITES
+from ..core.configuration import AXIS_CHOICES, AXIS_DEFAULTS
+from ..core.suites import SUITES
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_inductor_accuracy.core.plumbing.shells import shell_command
+from ..core.plumbing.shells import shell_command
 
 # Limit the search, because the run may start in a huge tree such as a home folder.
 _SEARCH_SECONDS = 2

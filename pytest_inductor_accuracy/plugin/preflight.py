@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.claim import Claim
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, HOST, device_type
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.plugin.runner import Runner
+from .. import catalog
+from ..core.cell import Cell
+from ..core.claim import Claim
+from ..core.configuration import Configuration
+from ..core.device_types import DEVICE_TYPES, HOST, device_type
+from ..core.errors import InputError
+from ..core.suites import SUITES
+from .runner import Runner
 
 
 def check_device_names(runner: Runner, cells: Sequence[Cell]) -> None:

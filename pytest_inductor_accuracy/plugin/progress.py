@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from pytest_inductor_accuracy.catalog.estimates import estimate_seconds
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.execution.admission import Ticket
+from ..catalog.estimates import estimate_seconds
+from ..core.cell import Cell
+from ..core.plumbing.text import for_terminal
+from ..execution.admission import Ticket
 
 INTERVAL_SECONDS = 30
 

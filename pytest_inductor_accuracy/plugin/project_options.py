@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.files import PACKAGE_FOLDER
 
 
 def installed_packages(config: pytest.Config) -> set[str]:

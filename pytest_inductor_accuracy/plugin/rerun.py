@@ -5,17 +5,13 @@ import contextlib
 import os
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.plumbing.credentials import (
-    hide_in_options,
-    hide_in_settings,
-    without_credentials,
-)
-from pytest_inductor_accuracy.core.plumbing.shells import shell_command
-from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.plugin.declared_models import OwnModel
-from pytest_inductor_accuracy.plugin.settings import Settings
+from ..core.cell import Cell
+from ..core.plumbing.credentials import hide_in_options, hide_in_settings, without_credentials
+from ..core.plumbing.shells import shell_command
+from ..core.plumbing.variables import inherited_variables
+from ..core.suites import SUITES
+from .declared_models import OwnModel
+from .settings import Settings
 
 
 def rerun_command(cell: Cell, own: OwnModel | None, settings: Settings, working_dir: Path) -> str:

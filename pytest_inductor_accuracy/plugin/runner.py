@@ -7,25 +7,25 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.core.plumbing.credentials import hide_in_bytes, known_credentials
-from pytest_inductor_accuracy.core.plumbing.variables import inherited_variables
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.execution import stamps
-from pytest_inductor_accuracy.execution.diagnosing import can_be_diagnosed
-from pytest_inductor_accuracy.execution.machine import Machine, RunStopped
-from pytest_inductor_accuracy.expectations import mirror
-from pytest_inductor_accuracy.expectations.expectation import Expectation
-from pytest_inductor_accuracy.expectations.judge import judge
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, find_expectation
-from pytest_inductor_accuracy.plugin.declared_models import OwnModel
-from pytest_inductor_accuracy.plugin.rerun import rerun_command
-from pytest_inductor_accuracy.plugin.settings import Settings
-from pytest_inductor_accuracy.results.folder import code_path, diagnosis_path, kernel_path, log_path
+from ..core.cell import Cell
+from ..core.errors import BrokenEnvironment
+from ..core.job import Job
+from ..core.plumbing import handoff
+from ..core.plumbing.credentials import hide_in_bytes, known_credentials
+from ..core.plumbing.variables import inherited_variables
+from ..core.record import Record
+from ..core.result import Result, Status
+from ..execution import stamps
+from ..execution.diagnosing import can_be_diagnosed
+from ..execution.machine import Machine, RunStopped
+from ..expectations import mirror
+from ..expectations.expectation import Expectation
+from ..expectations.judge import judge
+from ..expectations.lookup import ExpectedFolder, find_expectation
+from ..results.folder import code_path, diagnosis_path, kernel_path, log_path
+from .declared_models import OwnModel
+from .rerun import rerun_command
+from .settings import Settings
 
 # Files for the results folder, by their paths within it.
 Attachments = dict[str, bytes]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AS_GIVEN, Configuration, multiply
-from pytest_inductor_accuracy.core.errors import InputError, suggest
-from pytest_inductor_accuracy.core.suites import SUITES, suite_called
-from pytest_inductor_accuracy.plugin.settings import Settings
+from .. import catalog
+from ..core.cell import Cell
+from ..core.configuration import AS_GIVEN, Configuration, multiply
+from ..core.errors import InputError, suggest
+from ..core.suites import SUITES, suite_called
+from .settings import Settings
 
 # Returns every name that a suite's library can build. That takes seconds, so it is called only for
 # a name that is not in the catalog.

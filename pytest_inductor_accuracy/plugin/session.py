@@ -9,32 +9,27 @@ from typing import Any
 
 import pytest
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, InputError, suggest
-from pytest_inductor_accuracy.core.plumbing.text import for_terminal
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.execution import schedule
-from pytest_inductor_accuracy.execution.machine import Machine
-from pytest_inductor_accuracy.expectations import mirror
-from pytest_inductor_accuracy.plugin import nodes
-from pytest_inductor_accuracy.plugin.controller import PAYLOAD, Controller
-from pytest_inductor_accuracy.plugin.declared_models import expand, pasted_ids
-from pytest_inductor_accuracy.plugin.nodes import MARKER, CellItem
-from pytest_inductor_accuracy.plugin.own_files import left_out_notice
-from pytest_inductor_accuracy.plugin.preflight import check_device_names
-from pytest_inductor_accuracy.plugin.runner import Runner
-from pytest_inductor_accuracy.plugin.selection import (
-    Selector,
-    built_in_cells,
-    own_configurations,
-    pasted_configuration,
-)
-from pytest_inductor_accuracy.plugin.settings import read_settings, share_expected
-from pytest_inductor_accuracy.results.baseline import read_baseline
-from pytest_inductor_accuracy.results.folder import ResultsFolder, latest_folder
-from pytest_inductor_accuracy.results.run_plan import RunPlan
-from pytest_inductor_accuracy.results.saved import read_records
+from ..core.cell import Cell
+from ..core.errors import BrokenEnvironment, InputError, suggest
+from ..core.plumbing.text import for_terminal
+from ..core.record import Record
+from ..core.result import Status
+from ..execution import schedule
+from ..execution.machine import Machine
+from ..expectations import mirror
+from ..results.baseline import read_baseline
+from ..results.folder import ResultsFolder, latest_folder
+from ..results.run_plan import RunPlan
+from ..results.saved import read_records
+from . import nodes
+from .controller import PAYLOAD, Controller
+from .declared_models import expand, pasted_ids
+from .nodes import MARKER, CellItem
+from .own_files import left_out_notice
+from .preflight import check_device_names
+from .runner import Runner
+from .selection import Selector, built_in_cells, own_configurations, pasted_configuration
+from .settings import read_settings, share_expected
 
 _SELECTION_HASH_LENGTH = 12
 

@@ -10,26 +10,14 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_inductor_accuracy.core.configuration import (
-    AXES,
-    AXIS_DEFAULTS,
-    DEFAULT_SEED,
-    LAST_SWITCHES,
-    OPTIMIZERS,
-    SWITCHES,
-    Configuration,
-    parse_axis,
-    parse_bitwise,
-    parse_choice,
-    parse_choices,
-    split_list,
-)
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.suites import SUITES, suite_called
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder, shipped_folder
-from pytest_inductor_accuracy.expectations.update import check_folders
-from pytest_inductor_accuracy.plugin.options import OPTIONS
-from pytest_inductor_accuracy.results.run_plan import MOST_SHARDS
+from ..core import configuration
+from ..core.configuration import Configuration, parse_axis, parse_choice, parse_choices, split_list
+from ..core.errors import InputError
+from ..core.suites import SUITES, suite_called
+from ..expectations.lookup import ExpectedFolder, shipped_folder
+from ..expectations.update import check_folders
+from ..results.run_plan import MOST_SHARDS
+from .options import OPTIONS
 
 T = TypeVar("T")
 
@@ -104,7 +92,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
     given = _Given(config)
     updating = given.is_set("update-expected")
     expected = expected or _find_expected(config, given, updating)
-    switches = (*SWITCHES, *LAST_SWITCHES)
+    switches = (*configuration.SWITCHES, *configuration.LAST_SWITCHES)
     variants = Configuration(
         **{switch: given.is_set(switch.replace("_", "-")) for switch in switches},  # type: ignore[arg-type]
         threads=given.last("threads", _threads, None),
@@ -112,8 +100,8 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         backend=given.last("backend", str.strip, "inductor"),
         scale=given.choice("scale", ("full", "small"), "full"),
         protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
-        optimizer=given.choice("optimizer", OPTIMIZERS, "") or None,
-        bitwise=given.parse("bitwise", parse_bitwise, ()),
+        optimizer=given.choice("optimizer", configuration.OPTIMIZERS, "") or None,
+        bitwise=given.parse("bitwise", configuration.parse_bitwise, ()),
     )
     diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(
@@ -122,11 +110,13 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         chosen_ini=config.inipath if config.getoption("inifilename") else None,
         suites=given.parse("suite", _suites, tuple(SUITES)),
         models=tuple(given.parse("model", _names, [])),
-        axes={axis: given.axis(axis) for axis in AXES},
+        axes={axis: given.axis(axis) for axis in configuration.AXES},
         variants=variants,
         inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
         torch_config=given.parse("torch-config", lambda ts: dict(map(_torch_setting, ts)), {}),
-        seed=given.last("seed", lambda text: _whole(text, 0, _LARGEST_SEED), DEFAULT_SEED),
+        seed=given.last(
+            "seed", lambda text: _whole(text, 0, _LARGEST_SEED), configuration.DEFAULT_SEED
+        ),
         expected_dirs=tuple(map(Path, expected["folders"])),
         default_expected_dirs=expected["default"],
         update_expected=updating,
@@ -197,7 +187,9 @@ class _Given:
         return self.last(name, lambda text: parse_choice("value", text, choices), default)
 
     def axis(self, name: str) -> tuple[str, ...]:
-        return self.parse(name, lambda texts: parse_axis(name, texts), AXIS_DEFAULTS[name])
+        return self.parse(
+            name, lambda texts: parse_axis(name, texts), configuration.AXIS_DEFAULTS[name]
+        )
 
     def paths(self, name: str, files_too: bool = False) -> list[Path]:
         config = self._config

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.errors import InputError, suggest
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.expectations.layouts import own as own_layout
-from pytest_inductor_accuracy.expectations.lookup import ExpectedFolder
-from pytest_inductor_accuracy.expectations.sheet import Place, Sheet
+from .. import catalog
+from ..core.errors import InputError, suggest
+from ..core.record import Record
+from ..core.suites import SUITES
+from ..expectations.layouts import own as own_layout
+from ..expectations.lookup import ExpectedFolder
+from ..expectations.sheet import Place, Sheet
 
 # Limit the "did you mean" hints: each takes milliseconds, and there may be thousands of stale rows.
 _ROWS_WITH_A_HINT = 20

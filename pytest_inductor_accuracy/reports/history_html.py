@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_inductor_accuracy.reports.history_text import SIGNS, describe_span, strip
-from pytest_inductor_accuracy.reports.single_file import number, render_page
-from pytest_inductor_accuracy.results.history.commits import describe_torch
-from pytest_inductor_accuracy.results.history.entries import Entry
-from pytest_inductor_accuracy.results.history.nights import Night
-from pytest_inductor_accuracy.results.history.timeline import Timeline
+from ..results.history.commits import describe_torch
+from ..results.history.entries import Entry
+from ..results.history.nights import Night
+from ..results.history.timeline import Timeline
+from .history_text import SIGNS, describe_span, strip
+from .single_file import number, render_page
 
 _KEY_LENGTH = 10
 

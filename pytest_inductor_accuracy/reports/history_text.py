@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.findings import plural
-from pytest_inductor_accuracy.results.history.entries import Entry
-from pytest_inductor_accuracy.results.history.nights import Night, Sighting
-from pytest_inductor_accuracy.results.history.timeline import Timeline
+from ..core.plumbing.text import one_line
+from ..core.result import Status
+from ..results.findings import plural
+from ..results.history.entries import Entry
+from ..results.history.nights import Night, Sighting
+from ..results.history.timeline import Timeline
 
 SIGNS = {
     ".": "passed",

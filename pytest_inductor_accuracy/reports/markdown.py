@@ -5,19 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.core.plumbing.text import printable
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.baseline import FELL, GREW
-from pytest_inductor_accuracy.results.causes import Cause
-from pytest_inductor_accuracy.results.findings import (
-    Findings,
-    describe_diagnosis,
-    describe_kernel,
-    moment,
-    plural,
-)
+from ..core.plumbing.grouping import group_by
+from ..core.plumbing.text import list_some, printable
+from ..core.record import Record
+from ..core.result import Status
+from ..results.baseline import FELL, GREW
+from ..results.causes import Cause
+from ..results.findings import Findings, describe_diagnosis, describe_kernel, moment, plural
 
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000
@@ -175,8 +169,7 @@ class _Page:
             yield f"And {left_out} more, in report.html."
 
     def _names(self, names: Sequence[str]) -> str:
-        more = f" and {len(names) - self._rows} more" if len(names) > self._rows else ""
-        return ", ".join(map(code, names[: self._rows])) + more
+        return list_some(list(map(code, names)), self._rows)
 
 
 def code(text: str) -> str:

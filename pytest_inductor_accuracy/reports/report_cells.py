@@ -8,18 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.reports.single_file import number
-from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause
-from pytest_inductor_accuracy.results.findings import (
-    LOST,
-    Findings,
-    describe_diagnosis,
-    describe_kernel,
-)
-from pytest_inductor_accuracy.results.folder import files_of
+from ..core.cell import Cell
+from ..core.record import Record
+from ..core.result import Result, Status
+from ..results.causes import failure_title, lasting_cause
+from ..results.findings import LOST, Findings, describe_diagnosis, describe_kernel
+from ..results.folder import files_of
+from .single_file import number
 
 # Characters of detail for each cell. With 10,000 failing cells, the page stays under 50 MB.
 _DETAIL_LIMIT = 4000

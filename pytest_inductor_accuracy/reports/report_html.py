@@ -5,12 +5,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.reports.report_cells import page_cells
-from pytest_inductor_accuracy.reports.single_file import render_page
-from pytest_inductor_accuracy.results.causes import Cause, describe_failure
-from pytest_inductor_accuracy.results.findings import LOST, Findings, moment
+from ..core.configuration import AXES
+from ..core.result import Status
+from ..results.causes import Cause, describe_failure
+from ..results.findings import LOST, Findings, moment
+from .report_cells import page_cells
+from .single_file import render_page
 
 _SHORT_COMMIT = 10
 

@@ -4,21 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.core.plumbing.text import one_line
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.expectations.lookup import shipped_folder
-from pytest_inductor_accuracy.results.baseline import FELL, GREW
-from pytest_inductor_accuracy.results.causes import Cause, without_model_name
-from pytest_inductor_accuracy.results.findings import (
-    LOST,
-    Findings,
-    describe_diagnosis,
-    describe_kernel,
-    plural,
-)
-from pytest_inductor_accuracy.results.folder import CODE, LOG, files_of
+from ..core.plumbing.grouping import group_by
+from ..core.plumbing.text import list_some, one_line
+from ..core.record import Record
+from ..core.result import Status
+from ..expectations.lookup import shipped_folder
+from ..results.baseline import FELL, GREW
+from ..results.causes import Cause, without_model_name
+from ..results.findings import LOST, Findings, describe_diagnosis, describe_kernel, plural
+from ..results.folder import CODE, LOG, files_of
 
 _LISTED = 10
 _MODELS_NAMED = 3
@@ -145,8 +139,7 @@ def _who(records: Sequence[Record], named: int = _MODELS_NAMED) -> str:
     if len(records) == 1:
         return records[0].cell.id
     models = list(dict.fromkeys(record.cell.model for record in records))
-    more = f" and {len(models) - named} more" if len(models) > named else ""
-    return f"{len(records)} cells of {', '.join(models[:named])}{more}"
+    return f"{len(records)} cells of {list_some(models, named)}"
 
 
 def _section(title: str, lines: Sequence[str], listed: int = _LISTED) -> Iterator[str]:

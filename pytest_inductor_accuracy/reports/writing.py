@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.files import write_atomically
-from pytest_inductor_accuracy.reports.history_html import render_history
-from pytest_inductor_accuracy.reports.markdown import render_markdown
-from pytest_inductor_accuracy.reports.report_html import render_html
-from pytest_inductor_accuracy.results.findings import Findings
-from pytest_inductor_accuracy.results.folder import HTML_REPORT, MARKDOWN_REPORT
-from pytest_inductor_accuracy.results.history.entries import Entry
-from pytest_inductor_accuracy.results.history.nights import Night
+from ..core.plumbing.files import write_atomically
+from ..results.findings import Findings
+from ..results.folder import HTML_REPORT, MARKDOWN_REPORT
+from ..results.history.entries import Entry
+from ..results.history.nights import Night
+from .history_html import render_history
+from .markdown import render_markdown
+from .report_html import render_html
 
 _HISTORY_PAGE = "history.html"
 

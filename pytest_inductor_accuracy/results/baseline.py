@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.core.record import Record, start_of
-from pytest_inductor_accuracy.core.result import Result, Status, as_percent
-from pytest_inductor_accuracy.results.folder import find_folders
-from pytest_inductor_accuracy.results.saved import read_records
-from pytest_inductor_accuracy.results.upstream_csv import UpstreamRow, read_upstream_csvs
+from ..core.errors import InputError
+from ..core.plumbing.grouping import group_by
+from ..core.record import Record, start_of
+from ..core.result import Result, Status, as_percent
+from .folder import find_folders
+from .saved import read_records
+from .upstream_csv import UpstreamRow, read_upstream_csvs
 
 # An error is reported when it grows by more than this factor. Another seed or another choice of
 # kernels changes it by less.

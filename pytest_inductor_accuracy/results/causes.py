@@ -5,16 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.core.particulars import without_particulars
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.signatures import (
-    error_signature,
-    failure_cause,
-    place_of_bare_error,
-)
+from ..core.cell import Cell
+from ..core.failure import FailureKind
+from ..core.particulars import without_particulars
+from ..core.record import Record
+from ..core.result import Result, Status
+from ..core.signatures import error_signature, failure_cause, place_of_bare_error
 
 AND_THE_LIKE = ", and the like"
 

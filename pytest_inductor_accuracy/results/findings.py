@@ -5,20 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.notes import CautionKind
-from pytest_inductor_accuracy.core.record import Record, start_of
-from pytest_inductor_accuracy.core.result import (
-    CLOSE_MARGIN,
-    GOOD_COVERAGE,
-    Diagnosis,
-    Result,
-    Status,
-    as_percent,
-    is_poor_resolution,
-)
-from pytest_inductor_accuracy.expectations.expectation import claims_nothing
-from pytest_inductor_accuracy.results.baseline import Baseline, compare, conditions
-from pytest_inductor_accuracy.results.causes import group_by_cause
+from ..core.notes import CautionKind
+from ..core.record import Record, start_of
+from ..core.result import CLOSE_MARGIN, Diagnosis, Result, Status, as_percent
+from ..expectations.expectation import claims_nothing
+from .baseline import Baseline, compare, conditions
+from .causes import group_by_cause
 
 LOST = "planned, but without a result"
 _CAUTION_TITLES = {
@@ -27,6 +19,11 @@ _CAUTION_TITLES = {
     CautionKind.MOSTLY_EAGER: "passed, but ran mostly in eager",
     CautionKind.RECOMPILED: "passed, but recompiled more often than Dynamo allows",
 }
+# A pass in which a smaller share of the kernel calls was checked is pointed out.
+_GOOD_COVERAGE = 0.95
+# The sizes of the faults that benchmarks/detection.py injects.
+_POOR_RESOLUTION_IN_FLOAT32 = 0.01
+_POOR_RESOLUTION_IN_HALF = 0.25
 
 
 class Findings:
@@ -80,7 +77,7 @@ class Findings:
         self.thinly_covered = [
             (record, f"only {as_percent(coverage)} of its kernel calls were checked")
             for record in sorted(self.passes, key=lambda record: record.result.kernel_coverage or 0)
-            if (coverage := record.result.kernel_coverage) is not None and coverage < GOOD_COVERAGE
+            if (coverage := record.result.kernel_coverage) is not None and coverage < _GOOD_COVERAGE
         ]
 
     @property
@@ -186,10 +183,12 @@ def plural(count: int, noun: str) -> str:
 
 def _kernels_resolve_well(record: Record) -> bool:
     resolution, coverage = record.result.kernel_resolution, record.result.kernel_coverage
-    if resolution is None or coverage is None or coverage < GOOD_COVERAGE:
+    if resolution is None or coverage is None or coverage < _GOOD_COVERAGE:
         return False
     return not _is_poor(resolution, record)
 
 
 def _is_poor(resolution: float, record: Record) -> bool:
-    return is_poor_resolution(resolution, record.result.compute_dtype or record.cell.config.dtype)
+    """Whether an error as large as those of the detection benchmark could pass unseen."""
+    in_float32 = (record.result.compute_dtype or record.cell.config.dtype) == "float32"
+    return resolution > (_POOR_RESOLUTION_IN_FLOAT32 if in_float32 else _POOR_RESOLUTION_IN_HALF)

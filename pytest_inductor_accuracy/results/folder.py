@@ -14,17 +14,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Diagnosis
-from pytest_inductor_accuracy.results.run_plan import PLAN, RunPlan, read_plan
-from pytest_inductor_accuracy.results.saved import RESULTS
-from pytest_inductor_accuracy.results.upstream_csv import (
-    UPSTREAM_FOLDER,
-    XPU_OPS_FOLDER,
-    write_upstream_csvs,
-)
+from ..core.cell import Cell
+from ..core.errors import InputError
+from ..core.record import Record
+from ..core.result import Diagnosis
+from .run_plan import PLAN, RunPlan, read_plan
+from .saved import RESULTS
+from .upstream_csv import UPSTREAM_FOLDER, XPU_OPS_FOLDER, write_upstream_csvs
 
 DEFAULT_PARENT = "accuracy-results"
 MARKDOWN_REPORT = "report.md"

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import msgspec
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.files import write_json
-from pytest_inductor_accuracy.core.plumbing.plain_data import PlainData
-from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Moment
+from ..core.errors import InputError
+from ..core.plumbing.files import write_json
+from ..core.plumbing.plain_data import PlainData
+from ..core.record import FORMAT_VERSION, Moment
 
 PLAN = "plan.json"
 MOST_SHARDS = 10_000

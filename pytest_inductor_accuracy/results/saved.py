@@ -13,11 +13,11 @@ from typing import Any
 
 import msgspec
 
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.plumbing.credentials import known_credentials
-from pytest_inductor_accuracy.core.record import FORMAT_VERSION, Record, start_of
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.run_plan import find_lost, read_plan
+from ..core.errors import InputError
+from ..core.plumbing.credentials import known_credentials
+from ..core.record import FORMAT_VERSION, Record, start_of
+from ..core.result import Status
+from .run_plan import find_lost, read_plan
 
 RESULTS = "results.jsonl"
 

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES, Configuration
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.expectations.expectation import parse_statuses
-from pytest_inductor_accuracy.expectations.layouts import own as own_layout
-from pytest_inductor_accuracy.expectations.table import NoHeader, Table, as_spreadsheet_text
+from ..core.cell import Cell
+from ..core.configuration import AXES, Configuration
+from ..core.device_types import device_type
+from ..core.errors import InputError
+from ..core.record import Record
+from ..core.result import Status
+from ..core.suites import SUITES
+from ..expectations.expectation import parse_statuses
+from ..expectations.layouts import own as own_layout
+from ..expectations.table import NoHeader, Table, as_spreadsheet_text
 
 UPSTREAM_FOLDER, XPU_OPS_FOLDER = "upstream-csv", "xpu-ops-csv"
 

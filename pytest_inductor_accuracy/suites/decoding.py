@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import hands_over
+from ..core.boundary import hands_over
 
 
 @hands_over

@@ -6,25 +6,18 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import CannotRunHere
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.suites import decoding
-from pytest_inductor_accuracy.suites.loaders import require
-from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
-from pytest_inductor_accuracy.suites.preparation.transformer_inputs import (
-    make_decoding_inputs,
-    make_inputs,
-)
-from pytest_inductor_accuracy.suites.preparation.weights import (
-    NEGLIGIBLE_DROPOUT,
-    give_signal,
-    silence_dropout,
-)
-from pytest_inductor_accuracy.tensors.calls import invoke
+from .. import catalog
+from ..core.boundary import hands_over
+from ..core.configuration import Configuration
+from ..core.errors import CannotRunHere
+from ..core.job import Job
+from ..core.workload import Loaded, Workload
+from ..tensors.calls import invoke
+from . import decoding
+from .loaders import require
+from .preparation.batches import batch_sizes
+from .preparation.transformer_inputs import make_decoding_inputs, make_inputs
+from .preparation.weights import NEGLIGIBLE_DROPOUT, give_signal, silence_dropout
 
 _SMALL_LENGTH = 64
 _SMALL_DEPTH = 2

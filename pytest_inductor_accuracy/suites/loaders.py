@@ -5,11 +5,11 @@ import importlib
 import importlib.util
 from typing import Protocol, cast, runtime_checkable
 
-from pytest_inductor_accuracy.catalog import upstream_rules, why_too_old
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import Loaded
-from pytest_inductor_accuracy.suites import own_models
+from ..catalog import upstream_rules, why_too_old
+from ..core.errors import BrokenEnvironment, CannotRunHere
+from ..core.job import Job
+from ..core.workload import Loaded
+from . import own_models
 
 # Beside a torch that was built from source, libraries are installed without what they depend on.
 _IMPORTED_BY = {"timm": ("torchvision",)}

@@ -9,15 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.errors import BadWorkload
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import (
-    DECLARATION_ATTRIBUTE,
-    Declaration,
-    Loaded,
-    Workload,
-)
+from ..core.boundary import hands_over
+from ..core.errors import BadWorkload
+from ..core.job import Job
+from ..core.workload import DECLARATION_ATTRIBUTE, Declaration, Loaded, Workload
 
 
 def load(job: Job) -> Loaded:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import CannotRunHere
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.suites.loaders import require
-from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
-from pytest_inductor_accuracy.tensors.calls import invoke_with
+from .. import catalog
+from ..core.configuration import Configuration
+from ..core.errors import CannotRunHere
+from ..core.job import Job
+from ..core.workload import Loaded, Workload
+from ..tensors.calls import invoke_with
+from .loaders import require
+from .preparation.images import SMALL_SIDE, image_workload
 
 
 def load(job: Job) -> Loaded:

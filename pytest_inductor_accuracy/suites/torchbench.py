@@ -2,15 +2,15 @@
 
 import dataclasses
 
-from pytest_inductor_accuracy import catalog
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import CannotRunHere
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.suites import huggingface, timm, torchbench_checkout
-from pytest_inductor_accuracy.suites.loaders import require
-from pytest_inductor_accuracy.suites.preparation.images import SMALL_SIDE, image_workload
-from pytest_inductor_accuracy.tensors.calls import invoke
+from .. import catalog
+from ..core.configuration import Configuration
+from ..core.errors import CannotRunHere
+from ..core.job import Job
+from ..core.workload import Loaded, Workload
+from ..tensors.calls import invoke
+from . import huggingface, timm, torchbench_checkout
+from .loaders import require
+from .preparation.images import SMALL_SIDE, image_workload
 
 _IMAGENET_SIDE = 224
 

@@ -12,17 +12,17 @@ from unittest import mock
 
 import torch
 
-from pytest_inductor_accuracy.catalog import Recipe, is_importable
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.errors import BrokenEnvironment, CannotRunHere
-from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.suites import SUITES, Checkout
-from pytest_inductor_accuracy.core.workload import Loaded, Workload
-from pytest_inductor_accuracy.suites import huggingface
-from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
-from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
+from ..catalog import Recipe, is_importable
+from ..core.boundary import hands_over
+from ..core.device_types import device_type
+from ..core.errors import BrokenEnvironment, CannotRunHere
+from ..core.job import Job
+from ..core.suites import SUITES, Checkout
+from ..core.workload import Loaded, Workload
+from ..tensors.copies.copier import Copier
+from . import huggingface
+from .preparation.pruning import prune_repeats
+from .preparation.weights import give_signal, silence_dropout
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from .subclasses import has_plain_storage
 
 Aliases = frozenset[tuple[str, str]]
 

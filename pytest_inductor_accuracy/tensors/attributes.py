@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import as_given, captured_by
-from pytest_inductor_accuracy.tensors.leaves import MODULE_INTERNALS
+from .calls import as_given, captured_by
+from .leaves import MODULE_INTERNALS
 
 # This reaches the fields of an object in a module's list.
 _DEPTH = 3

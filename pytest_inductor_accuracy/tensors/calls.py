@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import hands_over
+from ..core.boundary import hands_over
 
 
 def split_inputs(

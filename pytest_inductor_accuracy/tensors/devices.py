@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, device_type
-from pytest_inductor_accuracy.core.errors import suggest
-from pytest_inductor_accuracy.tensors.calls import invoke
-from pytest_inductor_accuracy.tensors.eager_internals import plain_eager, vendors_device
-from pytest_inductor_accuracy.tensors.flags import backend_flag, repeatable_libraries
+from ..core.device_types import DEVICE_TYPES, device_type
+from ..core.errors import suggest
+from .calls import invoke
+from .eager_internals import plain_eager, vendors_device
+from .flags import backend_flag, repeatable_libraries
 
 # Added to 1, this is lost in float32 but not in float64.
 _FINER_THAN_FLOAT32 = 2.0**-40

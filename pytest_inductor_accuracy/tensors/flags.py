@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.eager_internals import backend_flags_unfrozen
+from .eager_internals import backend_flags_unfrozen
 
 
 @contextlib.contextmanager

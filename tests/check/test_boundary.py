@@ -34,7 +34,7 @@ STAGES = [
 ]
 HOOKS = [
     *(
-        f"kernels.planning.hooks:_Hooks.{name}"
+        f"kernels.planning.hooks:Hooks.{name}"
         for name in (
             *("_compile_graph", "_lower_graph", "_lower_node", "_generate_code", "_call_external"),
             *("_schedule_node", "_free_buffers", "_call_generated", "_create_graph", "_load"),

@@ -6,17 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.noise import Sample, integers_of, limit_of
-from pytest_inductor_accuracy.check.compare.pairing import Target
-from pytest_inductor_accuracy.check.runs.observation import LeafKind
-from pytest_inductor_accuracy.core.result import CLOSE_MARGIN
-from pytest_inductor_accuracy.numerics.rule import (
-    Deviation,
-    Flips,
-    Limit,
-    Yardstick,
-    unexplained_integers,
-)
+from ...core.result import CLOSE_MARGIN
+from ...numerics.rule import Deviation, Flips, Limit, Yardstick, unexplained_integers
+from ..runs.observation import LeafKind
+from .noise import Sample, integers_of, limit_of
+from .pairing import Target
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import Mismatch
-from pytest_inductor_accuracy.check.runs.observation import Leaf, Observation, leaves_of, same_leaf
-from pytest_inductor_accuracy.core.failure import FailureKind
+from ...core.failure import FailureKind
+from ..runs.observation import Leaf, Observation, leaves_of, same_leaf
+from .comparison import Mismatch
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_inductor_accuracy.check.runs.observation import Key
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.kernels.report import KernelReport
+from ...core.failure import Failure, FailureKind
+from ...kernels.report import KernelReport
+from ..runs.observation import Key
 
 
 @dataclass(frozen=True)

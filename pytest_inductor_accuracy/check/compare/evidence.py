@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from pytest_inductor_accuracy.check.compare.assessment import Assessment, FloatAssessment, summarise
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
-from pytest_inductor_accuracy.check.runs.observation import LeafKind, Observation, leaves_of
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.core.plumbing.text import list_some
-from pytest_inductor_accuracy.numerics.figures import describe_element, float_evidence, off_by
+from ...core.failure import FailureKind
+from ...core.plumbing.text import list_some
+from ...numerics.figures import describe_element, float_evidence, off_by
+from ..runs.observation import LeafKind, Observation, leaves_of
+from .assessment import Assessment, FloatAssessment, summarise
+from .comparison import Comparison, Mismatch
 
 _WEIGHTS_NAMED = 6
 _COMPILER_ERRORS = (

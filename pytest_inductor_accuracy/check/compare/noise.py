@@ -7,16 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, numbers_like
-from pytest_inductor_accuracy.check.runs.observation import (
-    Key,
-    Leaf,
-    LeafKind,
-    Observation,
-    leaves_of,
-    same_leaf,
-)
-from pytest_inductor_accuracy.numerics.rule import Deviation, Limit
+from ...numerics.rule import Deviation, Limit
+from ..runs.observation import Key, Leaf, LeafKind, Observation, leaves_of, same_leaf
+from .pairing import Target, Targets, numbers_like
 
 MOST_JITTERED_RUNS = 8
 # Rounding can put an activation on the other side of a ReLU's kink, or change which element is the

@@ -8,16 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.observation import (
-    Key,
-    Leaf,
-    LeafKind,
-    Observation,
-    Snapshot,
-    leaves_of,
-    same_leaf,
-)
-from pytest_inductor_accuracy.numerics.rule import FLOORS, LARGE_TENSOR, Yardstick, multiplier_for
+from ...numerics.rule import FLOORS, LARGE_TENSOR, Yardstick, multiplier_for
+from ..runs.observation import Key, Leaf, LeafKind, Observation, Snapshot, leaves_of, same_leaf
 
 # A tensor of up to this many elements may have no noise by pure luck.
 _FEW_ELEMENTS = 16

@@ -4,20 +4,14 @@ import dataclasses
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.assessment import summarise
-from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
-from pytest_inductor_accuracy.check.compare.pairing import Target, Targets, pair_with_reference
-from pytest_inductor_accuracy.check.runs.observation import (
-    Leaf,
-    LeafKind,
-    Observation,
-    leaves_of,
-    same_leaf,
-)
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.numerics.rule import FLOORS, Yardstick
+from ...core.failure import Failure, FailureKind
+from ...core.notes import Caution, CautionKind
+from ...core.result import Result, Status
+from ...numerics.rule import FLOORS, Yardstick
+from ..runs.observation import Leaf, LeafKind, Observation, leaves_of, same_leaf
+from .assessment import summarise
+from .evidence import structural_mismatches
+from .pairing import Target, Targets, pair_with_reference
 
 # Two eager runs that differ by more than this share of the RMS are too unsteady to compare with.
 _MOST_SPREAD_IN_FLOAT32 = 0.01

@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_inductor_accuracy.check.compare.comparison import Mismatch
-from pytest_inductor_accuracy.check.runs.upstream_steps import ITERATIONS
-from pytest_inductor_accuracy.compiler.internals import harness_function
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.numerics.figures import rmse_line
-from pytest_inductor_accuracy.numerics.rule import Yardstick
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...compiler.internals import harness_function
+from ...core.errors import describe_error
+from ...core.failure import FailureKind
+from ...numerics.figures import rmse_line
+from ...numerics.rule import Yardstick
+from ...tensors.leaves import tensors_in
+from ...tensors.subclasses import has_plain_storage
+from ..runs.upstream_steps import ITERATIONS
+from .comparison import Mismatch
 
 
 def disagreement(eager: Any, run: Any, fp64: Any, **options: Any) -> Mismatch | None:

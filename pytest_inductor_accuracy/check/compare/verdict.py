@@ -4,9 +4,9 @@ import dataclasses
 import textwrap
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.kernels.report import KernelFault
+from ...core.result import Result, Status
+from ...kernels.report import KernelFault
+from .comparison import Comparison, Mismatch
 
 _MISMATCHES_SHOWN = 8
 # Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
@@ -69,10 +69,7 @@ def with_finding(result: Result, finding: KernelFault) -> Result:
     evidence = textwrap.indent(finding.evidence, "    ")
     return dataclasses.replace(
         result,
-        failure=result.failure
-        and dataclasses.replace(
-            result.failure, kernel=found.kernel, operator=found.operator, kernel_fault=found.kind
-        ),
+        failure=result.failure and result.failure.with_place_of(found),
         detail="\n".join([finding.sentence, evidence, result.detail]).strip(),
         kernel=finding.kernel,
         kernel_source=finding.source,

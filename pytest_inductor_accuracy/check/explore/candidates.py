@@ -5,23 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from pytest_inductor_accuracy.check.explore.changes import (
-    LAYOUTS,
-    PERMUTED,
-    REVERSED,
-    SHARING,
-    VALUES,
-)
-from pytest_inductor_accuracy.check.explore.sizes import Changes, in_turn
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.variation import (
-    EVAL_MODE,
-    TRAIN_MODE,
-    WITH_GRADIENTS,
-    WITHOUT_GRADIENTS,
-    Call,
-    Change,
-)
+from ...core.variation import Call, Change
+from ..subject import Subject
+from .changes import LAYOUTS, PERMUTED, REVERSED, SHARING, VALUES, other_manners
+from .sizes import Changes, in_turn
 
 Tensors = Mapping[str, torch.Tensor]
 Calls = tuple[Call, ...]
@@ -96,10 +83,8 @@ def back_and_forth(base: Changes, others: Sequence[Changes]) -> Calls:
 
 def switches(subject: Subject) -> Iterator[Calls]:
     """Five calls between train and eval, and five with and without gradients."""
-    gradients = Change(WITHOUT_GRADIENTS if subject.config.training else WITH_GRADIENTS)
-    mode = Change(EVAL_MODE if any(m.training for m in subject.model.modules()) else TRAIN_MODE)
-    for change in (mode, gradients):
-        yield back_and_forth((), [(change,)])
+    for how in other_manners(subject):
+        yield back_and_forth((), [(Change(how),)])
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:

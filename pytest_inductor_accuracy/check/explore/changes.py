@@ -9,25 +9,16 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.call_planning import dynamic_dimensions
-from pytest_inductor_accuracy.check.runs.program import Manner
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.variation import (
-    EVAL_MODE,
-    RESIZED,
-    TRAIN_MODE,
-    WITH_GRADIENTS,
-    WITHOUT_GRADIENTS,
-    Call,
-    Change,
-    Variation,
-)
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors import layouts
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, dress_like
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...core.variation import RESIZED, Call, Change, Variation
+from ...core.workload import Inputs
+from ...tensors import layouts
+from ...tensors.copies.copier import Copier, dress_like
+from ...tensors.leaves import tensors_in
+from ...tensors.precision import ORDINARY_FLOATS
+from ...tensors.subclasses import has_plain_storage
+from ..runs.call_planning import dynamic_dimensions
+from ..runs.program import Manner
+from ..subject import Subject
 
 Tensor = torch.Tensor
 
@@ -35,6 +26,9 @@ _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _INTEGERS = (torch.uint8, *_SIGNED)
 # No two multiples of this have the same fractional part.
 _GOLDEN_RATIO = 0.6180339887
+
+TRAIN_MODE, EVAL_MODE = "in train mode", "in eval mode"
+WITH_GRADIENTS, WITHOUT_GRADIENTS = "with gradients", "without gradients"
 
 
 @dataclass(frozen=True)
@@ -252,3 +246,9 @@ def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
         scale = 1 - (repetition * _GOLDEN_RATIO * (dim + 1) ** 0.5).frac() / 4
         data = data * scale.to(data.dtype).view(-1, *[1] * (tensor.ndim - dim - 1))
     return layouts.laid_out_like(tensor, data)
+
+
+def other_manners(subject: Subject) -> tuple[str, str]:
+    """The changes to the mode that the model is not in, and to the other use of gradients."""
+    mode = EVAL_MODE if any(part.training for part in subject.model.modules()) else TRAIN_MODE
+    return mode, WITHOUT_GRADIENTS if subject.config.training else WITH_GRADIENTS

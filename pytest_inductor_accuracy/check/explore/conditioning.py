@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.assessment import summarise
-from pytest_inductor_accuracy.check.compare.pairing import Target
-from pytest_inductor_accuracy.check.runs.observation import LeafKind
-from pytest_inductor_accuracy.check.strict import StrictCheck
-from pytest_inductor_accuracy.core.result import Result
+from ...core.result import Result
+from ..compare.assessment import summarise
+from ..compare.pairing import Target
+from ..runs.observation import LeafKind
+from ..strict import StrictCheck
 
 # Eager is ill-conditioned if it is further from the reference than this share of the RMS, and also
 # this many times as far as on the given calls.

@@ -10,24 +10,18 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison, Mismatch
-from pytest_inductor_accuracy.check.compare.evidence import structural_mismatches
-from pytest_inductor_accuracy.check.compare.verdict import may_be_rounding
-from pytest_inductor_accuracy.check.explore.changes import REVERSED, VALUES, WITHOUT_SPREAD
-from pytest_inductor_accuracy.check.explore.conditioning import (
-    has_ill_conditioned_gradients,
-    is_ill_conditioned,
-    most_noise,
-    noise_of,
-    overflows,
-)
-from pytest_inductor_accuracy.check.runs.eager import runs_on_scaled_inputs
-from pytest_inductor_accuracy.check.runs.observation import Observation, leaves_of
-from pytest_inductor_accuracy.check.strict import CompiledRun, StrictCheck
-from pytest_inductor_accuracy.core.result import Result
-from pytest_inductor_accuracy.core.variation import Variation
-from pytest_inductor_accuracy.kernels.report import KernelFault
-from pytest_inductor_accuracy.numerics.rule import MULTIPLIER, Yardstick
+from ...core.result import Result
+from ...core.variation import Variation
+from ...kernels.report import KernelFault
+from ...numerics.rule import MULTIPLIER, Yardstick
+from ..compare.comparison import Comparison, Mismatch
+from ..compare.evidence import structural_mismatches
+from ..compare.verdict import may_be_rounding
+from ..runs.eager import runs_on_scaled_inputs
+from ..runs.observation import Observation, leaves_of
+from ..strict import CompiledRun, StrictCheck
+from . import conditioning
+from .changes import REVERSED, VALUES, WITHOUT_SPREAD
 
 # A normalisation divides the rounding error of equal values by the root of its eps, and eager's own
 # way may be exact there. So on such inputs a float fails only beyond this share of its usual RMS,
@@ -72,8 +66,8 @@ def is_excused(
     hows = {change.how for change in variation.changes}
     lacks_spread = not hows.isdisjoint(WITHOUT_SPREAD)
     compute = check.subject.precision.compute
-    compiled, most = leaves_of(run.observation), most_noise(check, plain)
-    is_unsteady = is_ill_conditioned(check, plain)
+    compiled, most = leaves_of(run.observation), conditioning.most_noise(check, plain)
+    is_unsteady = conditioning.is_ill_conditioned(check, plain)
     if (finding := failed.kernels.finding) and not (
         _is_at_a_cut(finding.values, compute)
         or (lacks_spread and _is_residue(finding))
@@ -99,7 +93,9 @@ def is_excused(
     in_float32 = compute == torch.float32
     room = _MARGIN_WITHOUT_SPREAD_IN_FLOAT32 if in_float32 else _MARGIN_WITHOUT_SPREAD_IN_HALF
 
-    has_unsteady_gradients = is_unsteady and has_ill_conditioned_gradients(check, plain)
+    has_unsteady_gradients = is_unsteady and conditioning.has_ill_conditioned_gradients(
+        check, plain
+    )
 
     def is_explained(mismatch: Mismatch) -> bool:
         target = check.targets[mismatch.key]
@@ -107,7 +103,7 @@ def is_excused(
             return True
         if not target.is_float:
             return False
-        if noise_of(target) > most or is_at_a_cut(mismatch):
+        if conditioning.noise_of(target) > most or is_at_a_cut(mismatch):
             return True
         if not (mismatch.inexact and lacks_spread):
             return False
@@ -142,7 +138,7 @@ def _is_as_bad_in_eager(finding: KernelFault, most: float) -> bool:
         return False
     _, eager, reference = (value.reshape(-1) for value in finding.values)
     stick = Yardstick.for_tensor(reference, eager)[0]
-    return overflows(eager, reference) or stick.relative(stick.eager_deviation) > most
+    return conditioning.overflows(eager, reference) or stick.relative(stick.eager_deviation) > most
 
 
 def _has_few_crossings(run: torch.Tensor, reference: torch.Tensor) -> bool:

@@ -4,17 +4,17 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy.check.compare.comparison import Comparison
-from pytest_inductor_accuracy.check.explore.shrinking import shrink
-from pytest_inductor_accuracy.check.explore.strategies import search_briefly, search_thoroughly
-from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, NoteVariation, Trial
-from pytest_inductor_accuracy.check.phases import Announce, Evidence
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.check.twins import with_default_wrapper
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note, is_caution
-from pytest_inductor_accuracy.core.result import Result
-from pytest_inductor_accuracy.core.variation import Call, Exploration, Variation
-from pytest_inductor_accuracy.kernels.report import KernelReport
+from ...core.notes import Caution, CautionKind, Note, is_caution
+from ...core.result import Result
+from ...core.variation import Call, Exploration, Variation
+from ...kernels.report import KernelReport
+from ..compare.comparison import Comparison
+from ..phases import Announce, Evidence
+from ..subject import Subject
+from ..twins import with_default_wrapper
+from .shrinking import shrink
+from .strategies import search_briefly, search_thoroughly
+from .trials import Bench, Fate, NoteVariation, Trial
 
 _FIGURES = ("margin", "worst_tensor", "error", "noise")
 

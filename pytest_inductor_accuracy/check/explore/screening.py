@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.tensors.aliasing import find_aliases
-from pytest_inductor_accuracy.tensors.eager_internals import Onlooker, schema
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...core.boundary import hands_over
+from ...tensors.aliasing import find_aliases
+from ...tensors.eager_internals import Onlooker, schema
+from ...tensors.leaves import tensors_in
+from ...tensors.subclasses import has_plain_storage
 
 
 class Screen(Onlooker):

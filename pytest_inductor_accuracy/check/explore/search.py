@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.check.explore.changes import DTYPE_ENDS, EXTREMES, changeable_tensors
-from pytest_inductor_accuracy.check.explore.sizes import Changes, Sizes, in_turn
-from pytest_inductor_accuracy.check.explore.trials import Bench, Fate, Session, Trial
-from pytest_inductor_accuracy.compiler.guards import sizes_at_bounds
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.variation import Call, Change, Exploration, Place, Variation
+from ...compiler.guards import sizes_at_bounds
+from ...core.result import Status
+from ...core.variation import Call, Change, Exploration, Place, Variation
+from .changes import DTYPE_ENDS, EXTREMES, changeable_tensors
+from .sizes import Changes, Sizes, in_turn
+from .trials import Bench, Fate, Session, Trial
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from pytest_inductor_accuracy.check.explore.changes import changeable_tensors
-from pytest_inductor_accuracy.check.explore.trials import Bench, Trial
-from pytest_inductor_accuracy.core.signatures import fail_alike
-from pytest_inductor_accuracy.core.variation import RESIZED, Call, Change, Variation
+from ...core.signatures import fail_alike
+from ...core.variation import RESIZED, Call, Change, Variation
+from .changes import changeable_tensors
+from .trials import Bench, Trial
 
 # Each try costs a compilation.
 _MOST_TRIES = 24

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from pytest_inductor_accuracy.core.variation import RESIZED, Change, Place
+from ...core.variation import RESIZED, Change, Place
 
 T = TypeVar("T")
 Changes = tuple[Change, ...]

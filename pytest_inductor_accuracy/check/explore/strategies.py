@@ -6,14 +6,14 @@ and then tries others that its graph accepts as it is.
 
 import itertools
 
-from pytest_inductor_accuracy.check.explore import candidates
-from pytest_inductor_accuracy.check.explore.changes import PERMUTED
-from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
-from pytest_inductor_accuracy.check.explore.sizes import Changes, Sizes, in_turn
-from pytest_inductor_accuracy.check.explore.trials import Bench, Session
-from pytest_inductor_accuracy.check.runs.call_planning import batch_size
-from pytest_inductor_accuracy.core.variation import Call, Variation
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ...core.variation import Call, Variation
+from ...tensors.leaves import tensors_in
+from ..runs.call_planning import batch_size
+from . import candidates
+from .changes import PERMUTED
+from .search import Budget, Search, single
+from .sizes import Changes, Sizes, in_turn
+from .trials import Bench, Session
 
 # A model gets as many shares of the budget as its operators go into this number, within limits.
 _OPERATORS_TO_SHARE = 360

@@ -9,30 +9,24 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_inductor_accuracy.check.compare.verdict import with_comparison
-from pytest_inductor_accuracy.check.explore.changes import (
-    EXPANDED,
-    REVERSED,
-    SHARING,
-    VALUES,
-    varied,
-)
-from pytest_inductor_accuracy.check.explore.conditioning import cannot_be_judged, is_ill_conditioned
-from pytest_inductor_accuracy.check.explore.excuses import Usual, is_excused
-from pytest_inductor_accuracy.check.explore.screening import Screen
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, Evidence, phase
-from pytest_inductor_accuracy.check.runs.compilation import Compiler
-from pytest_inductor_accuracy.check.runs.eager import run_once
-from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
-from pytest_inductor_accuracy.check.strict import StrictCheck, prepare_strict
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.check.twins import with_twins_report
-from pytest_inductor_accuracy.compiler import dynamo
-from pytest_inductor_accuracy.core.failure import FailureKind, Phase
-from pytest_inductor_accuracy.core.result import Result, Status
-from pytest_inductor_accuracy.core.variation import RESIZED, Variation
-from pytest_inductor_accuracy.kernels.report import KernelReport
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ...compiler import dynamo
+from ...core.failure import FailureKind, Phase
+from ...core.result import Result, Status
+from ...core.variation import RESIZED, Variation
+from ...kernels.report import KernelReport
+from ...tensors.leaves import tensors_in
+from ..compare.verdict import with_comparison
+from ..phases import Announce, CheckEnded, Evidence, phase
+from ..runs.compilation import Compiler
+from ..runs.eager import run_once
+from ..runs.sharing import SharedRuns
+from ..strict import StrictCheck, prepare_strict
+from ..subject import Subject
+from ..twins import with_twins_report
+from .changes import EXPANDED, REVERSED, SHARING, VALUES, varied
+from .conditioning import cannot_be_judged, is_ill_conditioned
+from .excuses import Usual, is_excused
+from .screening import Screen
 
 # Eager may run this many times the operators of the given calls on a variation, and some more.
 _MOST_WORK = 100

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import torch
 
-from pytest_inductor_accuracy.check.subject import Calls, Dimensions
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.layouts import laid_out_like
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...core.workload import Inputs
+from ...tensors.copies.copier import Copier
+from ...tensors.layouts import laid_out_like
+from ...tensors.leaves import tensors_in
+from ...tensors.subclasses import has_plain_storage
+from ..subject import Calls, Dimensions
 
 # Dynamo specialises on state in the first call, and generalises in the second. So a stale value
 # first shows in the third, and a fourth reuses whatever the third has compiled.

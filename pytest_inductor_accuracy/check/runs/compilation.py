@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.check_options import CheckOptions
-from pytest_inductor_accuracy.check.runs.exported import Exported
-from pytest_inductor_accuracy.check.runs.program import compiled_by
-from pytest_inductor_accuracy.check.subject import Calls, Dimensions
-from pytest_inductor_accuracy.compiler import claims, compiler_state, dynamo, internals
-from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
-from pytest_inductor_accuracy.core.boundary import raising_own_errors
-from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error, suggest
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.kernels.kernel_check import WATCHABLE, KernelCheck
-from pytest_inductor_accuracy.kernels.planning import plan_format
-from pytest_inductor_accuracy.tensors.calls import invoke, invoke_with
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ...compiler import claims, compiler_state, dynamo, internals
+from ...compiler.internals import deterministic_algorithms
+from ...core.boundary import raising_own_errors
+from ...core.errors import BadWorkload, describe_error, suggest
+from ...core.workload import Inputs
+from ...kernels.kernel_check import WATCHABLE, KernelCheck
+from ...kernels.planning import plan_format
+from ...tensors.calls import invoke, invoke_with
+from ...tensors.leaves import tensors_in
+from ..check_options import CheckOptions
+from ..subject import Calls, Dimensions
+from .exported import Exported
+from .program import compiled_by
 
 _INDUCTOR_CONFIG = "_inductor.config."
 

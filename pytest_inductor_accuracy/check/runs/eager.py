@@ -9,34 +9,24 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.phases import Announce, CheckEnded, phase
-from pytest_inductor_accuracy.check.runs.call_planning import (
-    CALLS_WITH_STATE,
-    at_least,
-    further_calls,
-    with_replays,
-)
-from pytest_inductor_accuracy.check.runs.observation import (
-    Observation,
-    Snapshot,
-    same_leaf,
-    share_equal_leaves,
-)
-from pytest_inductor_accuracy.check.runs.recorder import observe
-from pytest_inductor_accuracy.check.subject import Calls, Subject
-from pytest_inductor_accuracy.compiler.dynamo import EagerOperators, uncompiled
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.boundary import is_our_own
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.core.failure import Phase
-from pytest_inductor_accuracy.core.notes import Caution, CautionKind, Note
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.numerics.jitter import jitterable_weights, jittered
-from pytest_inductor_accuracy.numerics.randomness import DrawRecorder, Draws
-from pytest_inductor_accuracy.tensors.attributes import StateChanges
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...compiler.dynamo import EagerOperators, uncompiled
+from ...compiler.seeding import seed_everything
+from ...core.boundary import is_our_own
+from ...core.errors import describe_error
+from ...core.failure import Phase
+from ...core.notes import Caution, CautionKind, Note, reworded
+from ...core.result import Status
+from ...numerics.jitter import jitterable_weights, jittered
+from ...numerics.randomness import DrawRecorder, Draws
+from ...tensors.attributes import StateChanges
+from ...tensors.copies.copier import Copier
+from ...tensors.leaves import tensors_in
+from ...tensors.subclasses import has_plain_storage
+from ..phases import Announce, CheckEnded, phase
+from ..subject import Calls, Subject
+from .call_planning import CALLS_WITH_STATE, at_least, further_calls, with_replays
+from .observation import Observation, Snapshot, same_leaf, share_equal_leaves
+from .recorder import observe
 
 log = logging.getLogger(__name__)
 
@@ -201,9 +191,7 @@ def _run_longer(
         return longer, _run(longer)
     except Exception as error:
         why = f" ({describe_error(error)})"
-        notes.append(
-            refusal + why if isinstance(refusal, str) else Caution(refusal.kind, refusal.text + why)
-        )
+        notes.append(reworded(refusal, lambda text: text + why))
         # The random generators must be left as a whole run leaves them.
         return subject, _run(subject)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.subject import Dimensions
-from pytest_inductor_accuracy.compiler import internals
-from pytest_inductor_accuracy.compiler.patching import call_compiler
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.calls import split_inputs
-from pytest_inductor_accuracy.tensors.leaves import tensors_in, walk
+from ...compiler import internals
+from ...compiler.patching import call_compiler
+from ...core.configuration import Configuration
+from ...core.workload import Inputs
+from ...tensors.calls import split_inputs
+from ...tensors.leaves import tensors_in, walk
+from ..subject import Dimensions
 
 
 class Exported:

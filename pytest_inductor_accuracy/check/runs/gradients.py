@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import invoke_with
-from pytest_inductor_accuracy.tensors.eager_internals import tree_map_only
+from ...tensors.calls import invoke_with
+from ...tensors.eager_internals import tree_map_only
 
 # Each takes what is to be differentiated as its first argument.
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.core.errors import describe_error
-from pytest_inductor_accuracy.numerics.rule import comparable_numbers
-from pytest_inductor_accuracy.tensors.aliasing import Aliases
-from pytest_inductor_accuracy.tensors.leaves import Container, Opaque
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper, plain_parts
+from ...core.errors import describe_error
+from ...numerics.rule import comparable_numbers
+from ...tensors.aliasing import Aliases
+from ...tensors.leaves import Container, Opaque
+from ...tensors.subclasses import is_wrapper, plain_parts
 
 
 class LeafKind(enum.Enum):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import backpropagate
-from pytest_inductor_accuracy.core.boundary import hands_over
+from ...core.boundary import hands_over
+from .program import backpropagate
 
 _STEPS = 3
 

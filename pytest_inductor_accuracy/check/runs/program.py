@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.numerics.directions import direction
-from pytest_inductor_accuracy.tensors.calls import as_given, invoke
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
+from ...core.boundary import hands_over
+from ...numerics.directions import direction
+from ...tensors.calls import as_given, invoke
+from ...tensors.leaves import tensors_in
 
 # For one call: whether the model is in train mode, and whether gradients are on. None is as usual.
 Manner = tuple[bool | None, bool | None]

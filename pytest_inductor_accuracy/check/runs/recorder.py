@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.observation import (
+from ...compiler import compiler_state
+from ...compiler.seeding import seed_everything
+from ...core.workload import Inputs
+from ...tensors.aliasing import Aliases, find_aliases
+from ...tensors.eager_internals import plain_eager
+from ...tensors.leaves import attribute_state, tensors_in, walk, weight_names
+from ...tensors.subclasses import has_plain_storage
+from ..subject import Instance, Subject
+from .observation import (
     Leaf,
     LeafKind,
     Observation,
@@ -17,21 +25,7 @@ from pytest_inductor_accuracy.check.runs.observation import (
     make_tensor_leaf,
     same_leaf,
 )
-from pytest_inductor_accuracy.check.runs.program import (
-    backpropagate,
-    call_in_turn,
-    in_manners,
-    run_program,
-    stand_in,
-)
-from pytest_inductor_accuracy.check.subject import Instance, Subject
-from pytest_inductor_accuracy.compiler import compiler_state
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.aliasing import Aliases, find_aliases
-from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
-from pytest_inductor_accuracy.tensors.leaves import attribute_state, tensors_in, walk, weight_names
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from .program import backpropagate, call_in_turn, in_manners, run_program, stand_in
 
 
 def observe(

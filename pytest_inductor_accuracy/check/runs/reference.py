@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_inductor_accuracy.check.blame import out_of_memory
-from pytest_inductor_accuracy.check.runs.observation import Observation
-from pytest_inductor_accuracy.check.runs.recorder import observe
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
-from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
-from pytest_inductor_accuracy.numerics.randomness import DrawRecorder, Draws
+from ...core.errors import BadWorkload, describe_error
+from ...numerics.float64 import Float64, in_float64
+from ...numerics.randomness import DrawRecorder, Draws
+from ..blame import out_of_memory
+from ..subject import Subject
+from .observation import Observation
+from .recorder import observe
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytest_inductor_accuracy.check.runs.observation import Observation
-from pytest_inductor_accuracy.check.subject import Subject
-from pytest_inductor_accuracy.kernels.report import KernelReport
+from ...kernels.report import KernelReport
+from ..subject import Subject
+from .observation import Observation
 
 T = TypeVar("T")
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.check.runs.program import call_in_turn
-from pytest_inductor_accuracy.check.subject import Instance, Subject
-from pytest_inductor_accuracy.compiler.internals import harness_function
-from pytest_inductor_accuracy.compiler.seeding import seed_everything
-from pytest_inductor_accuracy.core.boundary import hands_over
-from pytest_inductor_accuracy.core.device_types import device_type
-from pytest_inductor_accuracy.core.upstream_rules import UpstreamRules
-from pytest_inductor_accuracy.core.workload import Inputs
+from ...compiler.internals import harness_function
+from ...compiler.seeding import seed_everything
+from ...core.boundary import hands_over
+from ...core.device_types import device_type
+from ...core.upstream_rules import UpstreamRules
+from ...core.workload import Inputs
+from ..subject import Instance, Subject
+from .program import call_in_turn
 
 # The upstream harness runs each step twice, and keeps the results of the second.
 ITERATIONS = 2

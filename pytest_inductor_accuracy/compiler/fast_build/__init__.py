@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pytest_inductor_accuracy.core.errors import Misfit
+from ...core.errors import Misfit
 
 
 def use_fast_build(on_use: Callable[[], None]) -> list[str]:
@@ -20,7 +20,7 @@ def use_fast_build(on_use: Callable[[], None]) -> list[str]:
 
     try:
         # These import private parts of torch, which another release may lack.
-        from pytest_inductor_accuracy.compiler.fast_build import cpp_wrapper, kernel_units
+        from . import cpp_wrapper, kernel_units
 
         kernel_units.build_kernels_in_units(on_use, fall_back)
         cpp_wrapper.build_wrappers_at_o1(on_use, fall_back)

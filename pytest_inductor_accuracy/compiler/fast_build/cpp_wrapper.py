@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original
+from ..patches import Patch
+from ..patching import Original
 
 _ENTRY_FUNCTION = re.compile(r"^(?=void inductor_entry_impl\()", re.MULTILINE)
 # Only g++ has this attribute, and a debugging build is to stay unoptimised.

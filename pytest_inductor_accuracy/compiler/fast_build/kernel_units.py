@@ -19,14 +19,10 @@ from typing import Any
 from torch._inductor import async_compile, codecache, exc
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from pytest_inductor_accuracy.compiler.fast_build.unit_source import (
-    KernelSource,
-    split_into_units,
-    unit_source,
-)
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Original
-from pytest_inductor_accuracy.core.boundary import hands_over
+from ...core.boundary import hands_over
+from ..patches import Patch
+from ..patching import Original
+from .unit_source import KernelSource, split_into_units, unit_source
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
+from .files import PACKAGE_FOLDER
 
 ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT")
 

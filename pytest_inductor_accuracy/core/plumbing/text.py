@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from pytest_inductor_accuracy.core.plumbing.credentials import hide
+from .credentials import hide
 
 # GitHub Actions and Azure Pipelines treat these patterns in a job's output as commands.
 _CI_COMMAND_AT_LINE_START = re.compile(r"^([ \t]*)(?=::)", re.MULTILINE)

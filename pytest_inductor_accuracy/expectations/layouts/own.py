@@ -2,11 +2,11 @@
 
 from pathlib import Path, PurePosixPath
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.expectations.sheet import Place
+from ...core.cell import Cell
+from ...core.configuration import Configuration
+from ...core.errors import InputError
+from ...core.suites import SUITES
+from ..sheet import Place
 
 
 def locate(folder: Path, cell: Cell) -> Place:

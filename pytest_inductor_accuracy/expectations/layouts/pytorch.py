@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.expectations.sheet import Place
+from ...core.cell import Cell
+from ...core.configuration import AXES
+from ...core.suites import SUITES
+from ..sheet import Place
 
 _WORD = re.compile(
     "(max_autotune|aot_inductor|aot_eager|dynamo_eager|inductor|dynamic|cpu|amp|freezing"

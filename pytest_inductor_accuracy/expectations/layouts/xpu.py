@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES
-from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.expectations.sheet import Place
-from pytest_inductor_accuracy.expectations.table import Table
+from ...core.cell import Cell
+from ...core.configuration import AXES
+from ...core.suites import SUITES
+from ..sheet import Place
+from ..table import Table
 
 # Newer checkouts have a subfolder for each GPU driver. The default is rolling/; to use lts/, pass
 # that subfolder as the expected folder.

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from pytest_inductor_accuracy.compiler.lowering_names import DefaultHandler, V, ir
+from ...compiler.lowering_names import DefaultHandler, V, ir
 
 # Enough for the divisor of a variance, which is max(0, count - correction).
 _ON_CONSTANTS = {"sub": operator.sub, "maximum": sympy.Max}

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from pytest_inductor_accuracy.compiler.lowering_names import ir
-from pytest_inductor_accuracy.kernels.graph_plan import WITHOUT_BIAS, Holder
-from pytest_inductor_accuracy.kernels.planning.formulas import Formulas
+from ...compiler.lowering_names import ir
+from ..graph_plan import WITHOUT_BIAS, Holder
+from .formulas import Formulas
 
 
 @dataclass(frozen=True)

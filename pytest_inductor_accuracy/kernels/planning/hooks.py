@@ -1,55 +1,32 @@
 """Patches Inductor to make a plan of each graph. The code that it generates stays the same."""
 
-import contextlib
 import copy
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from pytest_inductor_accuracy.compiler.lowering_names import GraphLowering, V, codecache, config
-from pytest_inductor_accuracy.compiler.patches import Patch
-from pytest_inductor_accuracy.compiler.patching import Hook, Original, misfit
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan
-from pytest_inductor_accuracy.kernels.planning import plain_graph
-from pytest_inductor_accuracy.kernels.planning.recording import Recording
+from ...compiler.lowering_names import GraphLowering, V, codecache, config
+from ...compiler.patches import Patch
+from ...compiler.patching import Hook, Original, misfit
+from ..graph_plan import GraphPlan
+from . import plain_graph
+from .recording import Recording
+
+if TYPE_CHECKING:
+    from ..kernel_check import KernelCheck
 
 # The attributes that hold our own data on Inductor's objects.
 _RECORDING = "accuracy_recording"
 _PLAN = "accuracy_plan"
 
 
-class Listener(Protocol):
-    """Is told of the graphs that Inductor compiles, or takes from its cache."""
-
-    def graph_loaded(self, module: ModuleType, plan: GraphPlan | None) -> None:
-        """Gets a wrapper's module and its plan, or None if no plan could be made."""
-
-    def graph_hidden(self) -> None:
-        """A graph's own options, given to torch.compile, keep its kernels from being watched."""
-
-    def graph_captured(self, graph: fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
-        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
-
-    def cannot_check(self, what: str, error: Exception) -> None:
-        """The compilation goes on, but something stays unchecked."""
-
-
-@contextlib.contextmanager
-def planning_graphs(listener: Listener, cached: bool) -> Iterator[None]:
-    """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
-    with contextlib.ExitStack() as patches:
-        for patch, hook in _Hooks(listener, cached).by_patch().items():
-            patches.enter_context(patch.hooked_by(hook))
-        yield
-
-
-class _Hooks:
-    def __init__(self, listener: Listener, cached: bool) -> None:
-        self._listener = listener
+class Hooks:
+    def __init__(self, check: "KernelCheck", cached: bool) -> None:
+        """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
+        self._check = check
         self._cached = cached
         # Even within one run, Inductor takes a graph that it has seen before from its cache.
         self._plans: dict[str | None, GraphPlan | None] = {}
@@ -74,9 +51,9 @@ class _Hooks:
         try:  # It is copied, since Inductor's first passes change it in place.
             captured = fx.GraphModule(module, copy.deepcopy(module.graph))
         except Exception as error:
-            self._listener.cannot_check("the rewrites of a graph", error)
+            self._check.cannot_check("the rewrites of a graph", error)
         else:
-            return self._listener.graph_captured(captured, original)
+            return self._check.graph_captured(captured, original)
         return original()
 
     def _apply_pattern(self, original: Original, entry: Any, match: Any) -> Any:
@@ -139,7 +116,7 @@ class _Hooks:
     def _load(self, compiled: Any) -> None:
         replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
         if config.cpp_wrapper or config.fx_wrapper or replayed:
-            self._listener.graph_hidden()
+            self._check.graph_hidden()
             return
         name, stored = getattr(compiled, _PLAN, (None, None))
         plan = self._plans.get(name) or (pickle.loads(stored) if stored else None)
@@ -147,7 +124,7 @@ class _Hooks:
         module = next((each for each in modules if each.key == compiled.cache_key), None)
         if module is None:
             raise misfit("the module of a compiled graph is not in PyCodeCache.modules")
-        self._listener.graph_loaded(module, plan)
+        self._check.graph_loaded(module, plan)
 
     def _tell(self, graph: Any, event: Callable[..., None], *args: Any) -> None:
         """An error ends the recording, and so leaves the graph without a plan."""
@@ -156,4 +133,4 @@ class _Hooks:
                 event(recording, *args)
             except Exception as error:
                 delattr(graph, _RECORDING)
-                self._listener.cannot_check("the kernels of a graph", error)
+                self._check.cannot_check("the kernels of a graph", error)

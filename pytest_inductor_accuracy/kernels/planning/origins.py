@@ -4,8 +4,8 @@ import re
 
 from torch import fx
 
-from pytest_inductor_accuracy.compiler.lowering_names import OpOverload
-from pytest_inductor_accuracy.kernels.graph_plan import Origin
+from ...compiler.lowering_names import OpOverload
+from ..graph_plan import Origin
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d+), in [^\n]*(?:\n +(?!File ")(\S[^\n]*))?')
 _TORCHS_OWN_LAYERS = re.compile(r"[/\\]torch[/\\]")

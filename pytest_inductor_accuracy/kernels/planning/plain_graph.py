@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import fx
 
-from pytest_inductor_accuracy.compiler.lowering_names import Match
-from pytest_inductor_accuracy.compiler.patching import misfit
+from ...compiler.lowering_names import Match
+from ...compiler.patching import misfit
 
 _DEFINITION = "accuracy_definition"
 

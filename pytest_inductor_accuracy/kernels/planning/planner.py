@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from pytest_inductor_accuracy.kernels.graph_plan import Holder, Operation, Role, Step
+from ..graph_plan import Holder, Operation, Role, Step
 
 _NEVER_EVALUATED = (Role.INPUT, Role.RANDOM, Role.FOREIGN, Role.UNKNOWN)
 

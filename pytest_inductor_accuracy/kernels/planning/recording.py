@@ -8,13 +8,13 @@ from typing import Any
 import sympy
 from torch import fx
 
-from pytest_inductor_accuracy.compiler.lowering_names import LineContext, dependencies, ir, pexpr
-from pytest_inductor_accuracy.kernels.graph_plan import WITHOUT_BIAS, GraphPlan, Holder, Role, Step
-from pytest_inductor_accuracy.kernels.planning.holders import Holders
-from pytest_inductor_accuracy.kernels.planning.plain_graph import PlainGraph
-from pytest_inductor_accuracy.kernels.planning.planner import Planner
-from pytest_inductor_accuracy.kernels.planning.translation import Translation
-from pytest_inductor_accuracy.kernels.wrapper import unplanned_steps
+from ...compiler.lowering_names import LineContext, dependencies, ir, pexpr
+from ..graph_plan import WITHOUT_BIAS, GraphPlan, Holder, Role, Step
+from ..wrapper import unplanned_steps
+from .holders import Holders
+from .plain_graph import PlainGraph
+from .planner import Planner
+from .translation import Translation
 
 
 @dataclass(eq=False)

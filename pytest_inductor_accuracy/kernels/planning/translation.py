@@ -8,14 +8,14 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pytest_inductor_accuracy.compiler.lowering_names import OpOverload, OpOverloadPacket
-from pytest_inductor_accuracy.kernels.evaluation import references_in
-from pytest_inductor_accuracy.kernels.graph_plan import WITHOUT_BIAS, Operation, Origin, Ref, Role
-from pytest_inductor_accuracy.kernels.planning import onednn
-from pytest_inductor_accuracy.kernels.planning.origins import origin_of
-from pytest_inductor_accuracy.kernels.planning.plain_graph import nodes_in
-from pytest_inductor_accuracy.tensors.eager_internals import schema
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
+from ...compiler.lowering_names import OpOverload, OpOverloadPacket
+from ...tensors.eager_internals import schema
+from ...tensors.precision import ORDINARY_FLOATS
+from ..evaluation import references_in
+from ..graph_plan import WITHOUT_BIAS, Operation, Origin, Ref, Role
+from . import onednn
+from .origins import origin_of
+from .plain_graph import nodes_in
 
 aten = torch.ops.aten
 _map_nodes: Callable[[Any, Callable[[fx.Node], Ref]], Any] = fx.map_arg  # type: ignore[assignment]

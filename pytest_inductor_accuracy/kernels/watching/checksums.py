@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import torch
 
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...tensors.subclasses import has_plain_storage
 
 # A checksum copies at most about this many elements at a time.
 _CHUNK = 1 << 22

@@ -7,20 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_inductor_accuracy.kernels.arithmetic import Jittered, in_float32, in_float64
-from pytest_inductor_accuracy.kernels.evaluation import Arithmetic, apply
-from pytest_inductor_accuracy.numerics.rule import (
-    FLOORS,
-    LARGE_TENSOR,
-    Deviation,
-    Flips,
-    Limit,
-    Yardstick,
-    comparable_numbers,
-    is_within_floor,
-    multiplier_for,
-    unexplained_integers,
-)
+from ...numerics import rule
+from ...numerics.rule import Deviation, Flips, Limit, Yardstick
+from ..arithmetic import Jittered, in_float32, in_float64
+from ..evaluation import Arithmetic, apply
 
 _JITTERED_SAMPLES = 6
 # From this size on, a result in half precision gets the lower multiplier. It is smaller than end to
@@ -77,7 +67,7 @@ class BufferAssessment:
     def flips(self) -> Flips:
         """For integers."""
         seen = [self.eager, *self.integer_samples]
-        return unexplained_integers(self.numbers, self.reference, seen, self.multiplier)
+        return rule.unexplained_integers(self.numbers, self.reference, seen, self.multiplier)
 
     @property
     def fails(self) -> bool:
@@ -151,9 +141,9 @@ class Judge:
 
     def passes_in_float32(self, results: Mapping[str, torch.Tensor], evaluate: Evaluate) -> bool:
         """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
-        floor = FLOORS[self.compute]
+        floor = rule.FLOORS[self.compute]
         return all(
-            is_within_floor(results[name], expected, floor)
+            rule.is_within_floor(results[name], expected, floor)
             for name, expected in evaluate(results, in_float32)
         )
 
@@ -177,7 +167,7 @@ class Judge:
     ) -> BufferAssessment:
         numbers = _flat(observed)
         is_large = len(numbers) >= _ENOUGH_ELEMENTS
-        multiplier = multiplier_for(self.given_multiplier, self.compute, is_large)
+        multiplier = rule.multiplier_for(self.given_multiplier, self.compute, is_large)
         eager = _flat(eager).to(numbers.dtype)
         return BufferAssessment(
             name, observed, numbers, _flat(reference), eager, self.compute, multiplier
@@ -185,9 +175,11 @@ class Judge:
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return comparable_numbers(tensor.reshape(-1))
+    return rule.comparable_numbers(tensor.reshape(-1))
 
 
 def _first_rows(tensor: torch.Tensor) -> torch.Tensor:
     """Just enough rows for the rule to treat them as a large tensor."""
-    return tensor[: LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor
+    return (
+        tensor[: rule.LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...tensors.subclasses import has_plain_storage
 
 # Repeated, these two bytes are a NaN in float32, bfloat16 and float16, and otherwise a huge number.
 # In the first two the NaN is a signalling one, so that even adding to it changes its bits.

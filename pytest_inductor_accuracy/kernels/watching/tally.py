@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.kernels.evaluation import Arithmetic, evaluate
-from pytest_inductor_accuracy.kernels.graph_plan import Holder, Operation, Role, Step
-from pytest_inductor_accuracy.kernels.report import KernelFault
-from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment, Judge
+from ..evaluation import Arithmetic, evaluate
+from ..graph_plan import Holder, Operation, Role, Step
+from ..report import KernelFault
+from .judging import BufferAssessment, Judge
 
 # A call whose inputs have this many elements is worth trying in float32 first.
 _LARGE_CALL = 1 << 19

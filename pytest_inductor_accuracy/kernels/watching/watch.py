@@ -1,6 +1,5 @@
 """Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -11,28 +10,23 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.core.boundary import called_back
-from pytest_inductor_accuracy.core.failure import Failure, FailureKind
-from pytest_inductor_accuracy.kernels.describing import (
-    Replay,
-    describe_place,
-    describe_result,
-    origins_of,
-)
-from pytest_inductor_accuracy.kernels.evaluation import needed_for
-from pytest_inductor_accuracy.kernels.graph_plan import GraphPlan, Holder, Step
-from pytest_inductor_accuracy.kernels.losses import Losses
-from pytest_inductor_accuracy.kernels.report import KernelFault
-from pytest_inductor_accuracy.kernels.watching import memory
-from pytest_inductor_accuracy.kernels.watching.checksums import checksum
-from pytest_inductor_accuracy.kernels.watching.judging import BufferAssessment
-from pytest_inductor_accuracy.kernels.watching.tally import KernelCall, Tally
-from pytest_inductor_accuracy.kernels.wrapper import Scope, source_of
-from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.eager_internals import plain_eager
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS, Precision, given_precision
-from pytest_inductor_accuracy.tensors.subclasses import has_plain_storage
+from ...core.boundary import called_back
+from ...core.failure import Failure, FailureKind
+from ...tensors.copies.copier import Copier
+from ...tensors.eager_internals import plain_eager
+from ...tensors.leaves import tensors_in
+from ...tensors.precision import ORDINARY_FLOATS, Precision, given_precision
+from ...tensors.subclasses import has_plain_storage
+from ..describing import Replay, describe_place, describe_result, origins_of
+from ..evaluation import needed_for
+from ..graph_plan import GraphPlan, Holder, Step
+from ..losses import Losses
+from ..report import KernelFault
+from ..wrapper import Scope, source_of
+from . import memory
+from .checksums import checksum
+from .judging import BufferAssessment
+from .tally import KernelCall, Tally
 
 _PRODUCT = re.compile(r"mm\b|_linear|convolution|attention")
 
@@ -221,10 +215,8 @@ class Watch:
         kind, summary, evidence = describe_result(assessment, variable)
         if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
             evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
-        needed = needed_for(
-            [self._plan.operations[name] for name in step.operations], [holder.value]
-        )
-        operations = [operation.name for operation in needed] or [holder.value]
+        ran = [self._plan.operations[name] for name in step.operations]
+        operations = [each.name for each in needed_for(ran, [holder.value])] or [holder.value]
         replay = Replay(step, self._saved, _expression(holder, variable), assessment)
         self._report(step, Failure(kind, variable), summary, replay, evidence, operations)
 
@@ -241,18 +233,12 @@ class Watch:
         tally = self._tally
         origins = origins_of(self._plan, operations or step.operations)
         operators = {origin.operator for origin in origins}
-        operator = operators.pop() or None if operations and len(operators) == 1 else None
+        operator = (operators.pop() or None) if operations and len(operators) == 1 else None
         when = ", in the backward pass" * self._plan.backward
         if tally.step:
             when += f"{' of' if when else ', on'} {tally.step_name} {tally.step}"
         tally.finding = KernelFault(
-            dataclasses.replace(
-                failure,
-                step=tally.step,
-                kernel=step.kernel,
-                operator=operator,
-                kernel_fault=failure.kind,
-            ),
+            Failure(failure.kind, failure.tensor, tally.step, step.kernel, operator, failure.kind),
             f"kernel {step.kernel} {summary}{when}",
             f"{evidence}\n{describe_place(step, origins)}".strip(),
             source_of(self._graph.module),

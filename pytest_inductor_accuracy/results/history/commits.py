@@ -4,8 +4,8 @@ import re
 import shlex
 from pathlib import PureWindowsPath
 
-from pytest_inductor_accuracy.results.history.nights import Sighting
-from pytest_inductor_accuracy.results.history.timeline import changed_sources
+from .nights import Sighting
+from .timeline import changed_sources
 
 _TORCH_KEYS = ("torch", "torch_commit")
 _BUILD = (

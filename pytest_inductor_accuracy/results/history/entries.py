@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.causes import AND_THE_LIKE
-from pytest_inductor_accuracy.results.findings import plural
-from pytest_inductor_accuracy.results.history import commits
-from pytest_inductor_accuracy.results.history.nights import Night, Sighting
-from pytest_inductor_accuracy.results.history.timeline import Episode, EpisodeKind, Timeline
+from ...core.plumbing.grouping import group_by
+from ...core.result import Status
+from ..causes import AND_THE_LIKE
+from ..findings import plural
+from . import commits
+from .nights import Night, Sighting
+from .timeline import Episode, EpisodeKind, Timeline
 
 _BROKE, _ENDED, _ALWAYS = "broke, and still failing", "past failures", "failing since first checked"
 _SECTION_OF = {

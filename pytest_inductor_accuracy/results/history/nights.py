@@ -11,17 +11,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pytest_inductor_accuracy.core.notes import CautionKind, is_caution
-from pytest_inductor_accuracy.core.particulars import without_particulars
-from pytest_inductor_accuracy.core.plumbing.text import clip
-from pytest_inductor_accuracy.core.record import Record
-from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.results.baseline import conditions_of, coverage_of
-from pytest_inductor_accuracy.results.causes import failure_title, lasting_cause, stage_at_fault
-from pytest_inductor_accuracy.results.findings import LOST, moment, plural
-from pytest_inductor_accuracy.results.folder import moved_aside
-from pytest_inductor_accuracy.results.history.runs import Run, by_name, find_runs
-from pytest_inductor_accuracy.results.saved import read_saved
+from ...core.notes import CautionKind, is_caution
+from ...core.particulars import without_particulars
+from ...core.plumbing.text import clip
+from ...core.record import Record
+from ...core.result import Status
+from ..baseline import conditions_of, coverage_of
+from ..causes import failure_title, lasting_cause, stage_at_fault
+from ..findings import LOST, moment, plural
+from ..folder import moved_aside
+from ..saved import read_saved
+from .runs import Run, by_name, find_runs
 
 _WORDS_LIMIT = 300
 _CONDITION_FIELDS = operator.attrgetter(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_inductor_accuracy.core.plumbing.grouping import group_by
-from pytest_inductor_accuracy.results.folder import find_folders, moved_aside, require_folders
-from pytest_inductor_accuracy.results.run_plan import read_plan
-from pytest_inductor_accuracy.results.saved import RESULTS
+from ...core.plumbing.grouping import group_by
+from ..folder import find_folders, moved_aside, require_folders
+from ..run_plan import read_plan
+from ..saved import RESULTS
 
 
 @dataclass(frozen=True)

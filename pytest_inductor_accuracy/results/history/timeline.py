@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_inductor_accuracy.core.result import Status, as_percent
-from pytest_inductor_accuracy.results.baseline import FELL, Growth, has_fallen, has_grown
-from pytest_inductor_accuracy.results.history.nights import Night, Sighting, Trouble
+from ...core.result import Status, as_percent
+from ..baseline import FELL, Growth, has_fallen, has_grown
+from .nights import Night, Sighting, Trouble
 
 # A cell flickers if it goes back to an earlier state within this many nights.
 _LONGEST_FLICKER = 2

@@ -1,6 +1,6 @@
 """The batch sizes of a built-in model's two calls."""
 
-from pytest_inductor_accuracy.core.configuration import Configuration
+from ...core.configuration import Configuration
 
 
 def batch_sizes(config: Configuration, usual: int) -> tuple[int, int]:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pytest_inductor_accuracy.catalog import Recipe
-from pytest_inductor_accuracy.compiler.internals import harness_function
-from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.workload import Workload
-from pytest_inductor_accuracy.suites.preparation.batches import batch_sizes
-from pytest_inductor_accuracy.suites.preparation.pruning import prune_repeats
-from pytest_inductor_accuracy.suites.preparation.weights import give_signal, silence_dropout
+from ...catalog import Recipe
+from ...compiler.internals import harness_function
+from ...core.configuration import Configuration
+from ...core.workload import Workload
+from .batches import batch_sizes
+from .pruning import prune_repeats
+from .weights import give_signal, silence_dropout
 
 SMALL_SIDE = 96
 _SMALL_BATCH = 4

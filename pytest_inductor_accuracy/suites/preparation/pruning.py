@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.calls import invoke
+from ...core.workload import Inputs
+from ...tensors.calls import invoke
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.catalog import GENERATING_TASKS
-from pytest_inductor_accuracy.core.errors import CannotRunHere
-from pytest_inductor_accuracy.suites.preparation.images import varied_images
+from ...catalog import GENERATING_TASKS
+from ...core.errors import CannotRunHere
+from .images import varied_images
 
 _CHOICES = 3
 _TOKEN_TASKS = ("MaskedLM", *GENERATING_TASKS)

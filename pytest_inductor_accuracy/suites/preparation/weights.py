@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_inductor_accuracy.core.workload import Inputs
-from pytest_inductor_accuracy.tensors.calls import invoke
+from ...core.workload import Inputs
+from ...tensors.calls import invoke
 
 # Keeps dropout in the compiled graph, but never drops anything.
 NEGLIGIBLE_DROPOUT = 1e-30

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.leaves import tensors_in
-from pytest_inductor_accuracy.tensors.subclasses import plain_parts
+from ..leaves import tensors_in
+from ..subclasses import plain_parts
 
 # How many steps to follow from a module into what its attributes hold, such as a cache's tensors.
 _DEPTH = 5

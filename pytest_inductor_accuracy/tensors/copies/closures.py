@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from pytest_inductor_accuracy.tensors.calls import captured_by, modules_on
+from ..calls import captured_by, modules_on
 
 _CALLABLES = (FunctionType, MethodType, functools.partial)
 

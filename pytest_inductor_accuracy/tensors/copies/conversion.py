@@ -2,12 +2,12 @@
 
 import torch
 
-from pytest_inductor_accuracy.core.configuration import AS_GIVEN
-from pytest_inductor_accuracy.core.errors import BadWorkload, describe_error
-from pytest_inductor_accuracy.tensors.copies.copier import Copier, tensors_of
-from pytest_inductor_accuracy.tensors.eager_internals import replace_tensors
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
-from pytest_inductor_accuracy.tensors.subclasses import is_wrapper
+from ...core.configuration import AS_GIVEN
+from ...core.errors import BadWorkload, describe_error
+from ..eager_internals import replace_tensors
+from ..precision import ORDINARY_FLOATS
+from ..subclasses import is_wrapper
+from .copier import Copier, tensors_of
 
 
 def convert_in_place(

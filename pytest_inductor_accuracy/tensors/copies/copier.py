@@ -8,21 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_inductor_accuracy.tensors.copies.closures import Rebinder
-from pytest_inductor_accuracy.tensors.eager_internals import (
-    compile_contexts,
-    keep_compiled_call,
-    set_lazy_signs,
-)
-from pytest_inductor_accuracy.tensors.leaves import attribute_state, children_of, tensors_in
-from pytest_inductor_accuracy.tensors.precision import ORDINARY_FLOATS
-from pytest_inductor_accuracy.tensors.subclasses import (
-    has_plain_storage,
-    is_freed,
-    is_wrapper,
-    plain_parts,
-    rewrapped,
-)
+from ..eager_internals import compile_contexts, keep_compiled_call, set_lazy_signs
+from ..leaves import attribute_state, children_of, tensors_in
+from ..precision import ORDINARY_FLOATS
+from ..subclasses import has_plain_storage, is_freed, is_wrapper, plain_parts, rewrapped
+from .closures import Rebinder
 
 T = TypeVar("T")
 

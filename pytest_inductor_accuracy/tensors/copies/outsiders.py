@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from pytest_inductor_accuracy.tensors.copies.borrowing import SavedState
-from pytest_inductor_accuracy.tensors.eager_internals import in_transform
+from ..eager_internals import in_transform
+from .borrowing import SavedState
 
 
 class Outsiders:
