@@ -11,6 +11,7 @@ from torch import nn
 
 from pytest_inductor_accuracy.child.cells import open_for_diagnosis, options_for
 from pytest_inductor_accuracy.child.probe import describe_device, why_nothing_compiles
+from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.device_types import DEVICE_TYPES, DeviceType
@@ -118,7 +119,7 @@ def test_a_diagnosis_script_takes_the_cells_card_flags_and_generator(card, monke
     monkeypatch.setattr(torch, card.kind, card.module)
     settings = {"device": card.kind, "card": 6, "deterministic": True, "torch_config": {}}
     script = script_body._Reproduction(settings | {"threads": torch.get_num_threads()}, "", None)
-    with flags.repeatable_libraries(), flags.deterministic_algorithms(False):
+    with flags.repeatable_libraries(), deterministic_algorithms(False):
         script.set_flags()
         assert torch.are_deterministic_algorithms_enabled()
     card.module.set_device.assert_called_once_with(2)  # This machine has only four.

@@ -142,7 +142,9 @@ def leaves_early(self, x):
 def test_a_model_that_runs_mostly_or_wholly_in_eager_says_why():
     result = check(Stateful(leaves_early, scale=lambda x: x * 2), randn(3))
     assert (result.status, result.compiled_share) == (Status.PASS, 1 / 41)
-    assert result.notes[0].startswith("mostly eager: 2% of its operators ran compiled; graph b")
+    assert str(result.notes[0]).startswith(
+        "mostly eager: 2% of its operators ran compiled; graph b"
+    )
     result = check(Stateful(leaves_early, scale=lambda x: x), randn(3))
     assert result.status is Status.NOT_COMPILED
     assert f"{__file__}:{leaves_early.__code__.co_firstlineno + 4}: Data-dep" in result.detail
@@ -156,7 +158,7 @@ def test_more_compilations_than_dynamo_allows_by_default_are_noted(graphs):
 
 
 def test_a_pass_on_integers_alone_is_weak():
-    assert check(lambda x: x.argmax(1), randn(4, 8)).notes[0].startswith("weak: ")
+    assert str(check(lambda x: x.argmax(1), randn(4, 8)).notes[0]).startswith("weak: ")
     assert not check(lambda x: (x.argmax(1), x * 2), randn(4, 8)).notes
 
 
