@@ -66,9 +66,8 @@ class StrictCheck:
             dimensions = (
                 dynamic_dimensions(subject.calls) if subject.config.shape == "dynamic" else {}
             )
-        kernel_check = KernelCheck(
-            subject.loaded.multiplier, subject.loaded.read_only_weights, replayed
-        )
+        loaded, compute = subject.loaded, subject.precision.compute
+        kernel_check = KernelCheck(loaded.multiplier, compute, loaded.read_only_weights, replayed)
         is_watched = options.kernel_check and subject.device.has_fp64
         return Compiler(options, dimensions, kernel_check=kernel_check if is_watched else None)
 

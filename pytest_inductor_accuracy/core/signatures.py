@@ -9,7 +9,7 @@ from .failure import FailureKind
 from .particulars import with_kind_of_tensor, without_particulars
 from .plumbing.text import one_line
 from .result import Result, Status
-from .stored_text import signature_of_reason
+from .stored_text import current_signature, signature_of_reason
 
 _FRAME = re.compile(r'^ *File "(?:[^"]*[/\\])?([^"/\\]+)", line \d+, in (\S+)', re.MULTILINE)
 # An error without a message says too little, so the place where it was raised is added.
@@ -52,4 +52,5 @@ def _signature(result: Result) -> str:
     tensor = with_kind_of_tensor(failure.tensor or "")
     run = "the second run" if result.status is Status.EAGER_TWO_RUNS_DIFFER else "the compiled run"
     fields = {"tensor": tensor, "kernel": failure.kernel, "run": run, **failure.facts}
-    return without_particulars(failure.kind.signature.format_map(fields))
+    # Another library's error may read like an old one of ours, which a row would have rewritten.
+    return current_signature(without_particulars(failure.kind.signature.format_map(fields)))

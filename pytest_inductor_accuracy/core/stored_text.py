@@ -3,6 +3,7 @@
 All that they say is in sentences. These patterns are of those sentences, and never of today's.
 """
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,10 +36,11 @@ _REWORDED: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^TypeError: (model|loss|compile|program) must be a (?:module or a )?function, not .*": _BAD,
     r"^TypeError: (loss) does not go with program, .*": _BAD,
     r"^TypeError: (?:each of more_)?(inputs) must be a tuple of arguments or a dict .*": _BAD,
-    r"^TypeError: \S+ must return a Workload, not .*": "the workload's builder cannot be used",
+    r"^TypeError: .+ must return a Workload, not .*": "the workload's builder cannot be used",
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def current_signature(stored: str) -> str:
     for old, new in _REWORDED.items():
         stored = re.sub(old, new, stored)

@@ -62,16 +62,19 @@ class KernelCheck:
     def __init__(
         self,
         multiplier: float | None = None,
+        precision: torch.dtype | None = None,
         share_weights: bool = False,
         replayed: str | None = None,
     ) -> None:
-        """If the kernel named `replayed` is wrong, the finding keeps its inputs."""
+        """Without a `precision`, each result's is taken from its graph.
+
+        If the kernel named `replayed` is wrong, the finding keeps its inputs.
+        """
         # Of the last run that was finished.
         self.report = KernelReport.of_nothing("no run was finished")
         self.devices: set[torch.device] = set()
-        self._multiplier = multiplier
+        self._new_tally = functools.partial(Tally, multiplier, precision, replayed)
         self._share_weights = share_weights
-        self._replayed = replayed
         self._patches = contextlib.ExitStack()
         # The graphs that have a plan, and the number of all that Inductor has made.
         self.graphs: list[Graph] = []
@@ -79,7 +82,7 @@ class KernelCheck:
         self._has_hidden_graph = self._has_unwatched_graph = self._has_lost_rewrites = False
         self._generated_before = 0
         self._losses = Losses()
-        self._tally = Tally(multiplier, replayed)
+        self._tally = self._new_tally()
         # By the graph and the sizes that it was called at.
         self._captures: dict[Any, Capture] = {}
         self._rewrites_passed: set[Any] = set()
@@ -102,7 +105,7 @@ class KernelCheck:
         return self._tally.finding
 
     def start_run(self) -> None:
-        self._tally = Tally(self._multiplier, self._replayed)
+        self._tally = self._new_tally()
 
     def start_step(self, number: int, name: str) -> None:
         self._tally.step, self._tally.step_name = number, name

@@ -24,7 +24,7 @@ def check_kernels(multiplier: float | None = None) -> Iterator[KernelCheck]:
     Dynamo is reset before and after, so compiled functions compile again. If nothing is wrong,
     the check proves itself on the same devices, and raises Misfit if it cannot.
     """
-    self_test(checks_kernels=True)
+    patched = repr(self_test(checks_kernels=True))
     with _installed(KernelCheck(multiplier), {}) as check:
         yield check
         with borrowed_generators():
@@ -33,8 +33,8 @@ def check_kernels(multiplier: float | None = None) -> Iterator[KernelCheck]:
         check.report = KernelReport.of_nothing("they are called from C++ or from a CUDA graph")
     if report.is_doubtful:
         _prove.cache_clear()
-    for device in () if report.finding else check.devices:
-        _prove(device)
+    for device in () if report.finding else check.devices or [torch.get_default_device()]:
+        _prove(device, patched)
 
 
 @contextlib.contextmanager
@@ -49,7 +49,9 @@ def _installed(check: KernelCheck, settings: dict[str, Any]) -> Iterator[KernelC
 
 
 @functools.cache
-def _prove(device: torch.device) -> None:
+def _prove(device: torch.device, patched: str) -> None:
+    """`patched` voids an earlier proof if a function that we patch has been replaced since."""
+
     def run() -> KernelReport:
         check.start_run()
         compiled(*planted_faults.tiny_inputs(True, device)).sum().backward()

@@ -37,10 +37,10 @@ def check_damped(**changes):
     return check(Damped(), randn(40, 32), **HALF | changes)
 
 
-def wrong_tanh():
+def wrong_tanh(factor=1.02):
     right = lowering.lowerings[aten.tanh.default]
     return mock.patch.dict(
-        lowering.lowerings, {aten.tanh.default: lambda x: lowering.mul(right(x), 1.02)}
+        lowering.lowerings, {aten.tanh.default: lambda x: lowering.mul(right(x), factor)}
     )
 
 
@@ -90,6 +90,19 @@ def test_a_wrong_lowering_that_passes_end_to_end_is_named_with_its_place():
     assert "operators: aten.tanh" in result.detail
     assert re.search(r"from module act, at .*test_kernel_check.py:\d+: return x \+", result.detail)
     assert f"{result.kernel} = async_compile" in result.kernel_source
+
+
+def test_a_float32_cell_keeps_its_tolerance_behind_a_layer_in_half_precision():
+    layer = nn.Linear(32, 32)
+
+    def model(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = layer(x)
+        return hidden.float().tanh()
+
+    with wrong_tanh(1.002):
+        result = check(model, randn(40, 32), backend="inductor")
+    assert result.status is Status.FAIL_ACCURACY and "tanh" in result.kernel
 
 
 @pytest.mark.parametrize(

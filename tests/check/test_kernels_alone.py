@@ -69,6 +69,13 @@ def test_one_cast_does_not_make_a_float32_graph_one_of_half_precision():
     assert "tanh" in check.report.finding.kernel
 
 
+def test_half_precision_elsewhere_in_a_graph_hides_no_fault_of_a_float32_result():
+    x, half = torch.randn(40, 32), torch.randn(400, 32).bfloat16()
+    with wrong_tanh(1.002), check_kernels() as check:
+        torch.compile(lambda x, half: (x.tanh(), half @ half.T + 1))(x, half)
+    assert check.report.finding.failure.operator == "aten.tanh"
+
+
 def test_a_function_that_was_compiled_before_is_checked_and_nothing_else_changes():
     layer, x = nn.Linear(32, 32), torch.randn(40, 32)
     compiled = torch.compile(lambda x: layer(x).tanh())
@@ -127,7 +134,8 @@ def test_kernels_that_cannot_be_watched_count_as_not_checked():
 
 
 @pytest.mark.parametrize("region", [torch.inference_mode, torch.no_grad])
-def test_a_check_that_has_gone_blind_raises(region):
+@pytest.mark.parametrize("inputs", [(torch.ones(50),), ()], ids=["an input", "none"])
+def test_a_check_that_has_gone_blind_raises(region, inputs):
     standalone._prove.cache_clear()
     with (
         mock.patch.object(Tally, "judge_call", return_value=None),
@@ -135,4 +143,4 @@ def test_a_check_that_has_gone_blind_raises(region):
         region(),
         check_kernels(),
     ):
-        torch.compile(torch.sin)(torch.randn(50))
+        torch.compile(lambda *inputs: sum(inputs, torch.arange(50.0)).sin())(*inputs)

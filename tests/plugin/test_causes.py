@@ -12,6 +12,7 @@ from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.plumbing.files import PACKAGE_FOLDER
 from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
+from pytest_inductor_accuracy.expectations.expectation import parse_causes
 from pytest_inductor_accuracy.results.saved import read_records
 from tests import failing_models
 from tests.conftest import CHECKOUT
@@ -123,6 +124,20 @@ def test_what_is_diagnosed_and_what_a_bisection_says_outlast_a_rewording(
     shutil.rmtree(recorded.folder / "expected")
     bits = recorded.run(cell("bits_unlike_eager") + "-bitwise_eager", "--diagnose")
     assert (bits.code, bits.records[0]["diagnosis"]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "TypeError: loss must be a function, not str",
+        "TypeError: f[a b] must return a Workload, not int",
+    ],
+)
+def test_a_row_matches_an_error_that_reads_like_an_old_one_of_ours(error):
+    failure = Failure(FailureKind.ERROR, facts={"error": error})
+    cause = failure_cause(Result(Status.MODEL_FAIL_TO_LOAD, error, failure=failure))
+    assert parse_causes(f"model_fail_to_load: {error}") == parse_causes(cause) == (cause,)
+    assert "cannot be used" in cause
 
 
 def test_a_verdict_with_a_reason_must_say_what_failed():

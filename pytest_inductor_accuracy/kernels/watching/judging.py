@@ -103,9 +103,9 @@ class CallAssessment:
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges the kernel calls of a graph that computes in `compute`."""
+    """Judges one kernel call. `precision_of` gives the dtype whose limits apply to a result."""
 
-    compute: torch.dtype
+    precision_of: Callable[[str], torch.dtype]
     given_multiplier: float | None
 
     def __call__(
@@ -141,9 +141,8 @@ class Judge:
 
     def passes_in_float32(self, results: Mapping[str, torch.Tensor], evaluate: Evaluate) -> bool:
         """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
-        floor = rule.FLOORS[self.compute]
         return all(
-            rule.is_within_floor(results[name], expected, floor)
+            rule.is_within_floor(results[name], expected, rule.FLOORS[self.precision_of(name)])
             for name, expected in evaluate(results, in_float32)
         )
 
@@ -166,11 +165,11 @@ class Judge:
         self, name: str, observed: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor
     ) -> BufferAssessment:
         numbers = _flat(observed)
-        is_large = len(numbers) >= _ENOUGH_ELEMENTS
-        multiplier = rule.multiplier_for(self.given_multiplier, self.compute, is_large)
+        compute, is_large = self.precision_of(name), len(numbers) >= _ENOUGH_ELEMENTS
+        multiplier = rule.multiplier_for(self.given_multiplier, compute, is_large)
         eager = _flat(eager).to(numbers.dtype)
         return BufferAssessment(
-            name, observed, numbers, _flat(reference), eager, self.compute, multiplier
+            name, observed, numbers, _flat(reference), eager, compute, multiplier
         )
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..evaluation import Arithmetic, evaluate
+from ...numerics.rule import FLOORS
+from ..evaluation import Arithmetic, evaluate, needed_for
 from ..graph_plan import Holder, Operation, Role, Step
 from ..report import KernelFault
 from .judging import BufferAssessment, Judge
@@ -27,8 +28,6 @@ class KernelCall:
     results: Mapping[Holder, torch.Tensor]
     # Of all that it read and wrote. One is None if a tensor has no checksum.
     checksums: tuple[Any, ...]
-    # Of its graph.
-    precision: torch.dtype
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -37,8 +36,15 @@ class KernelCall:
     @property
     def kind(self) -> tuple[Any, ...]:
         """The same for the calls that each repetition of a layer makes."""
-        forms = ((tensor.shape, tensor.dtype) for tensor in self.inputs)
-        return self.step.kernel, self.precision, len(self.results), *forms
+        return self.step.kernel, len(self.results), *((t.shape, t.dtype) for t in self.inputs)
+
+    def precision_of(self, result: str) -> torch.dtype:
+        """The coarsest float dtype that the graph has on this call's way to that result."""
+        needed = needed_for(self.operations, [result])
+        names = {result, *(name for operation in needed for name in operation.inputs)}
+        dtypes = [getattr(self.known.get(name), "dtype", None) for name in names]
+        dtypes += [operation.dtype for operation in needed]
+        return max(FLOORS.keys() & dtypes, key=FLOORS.__getitem__, default=torch.float32)
 
     def evaluate(
         self, wanted: Collection[str], arithmetic: Arithmetic
@@ -62,6 +68,7 @@ class Tally:
     """What the watches of one run have found between them."""
 
     given_multiplier: float | None
+    given_precision: torch.dtype | None
     # The name of the kernel whose inputs are to be kept if it is wrong.
     replayed: str | None
     # The call or yield that is under way, from 1, if the caller counts them.
@@ -85,7 +92,9 @@ class Tally:
 
     def judge_call(self, call: KernelCall) -> tuple[Holder, BufferAssessment] | None:
         """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
-        judge = Judge(call.precision, self.given_multiplier)
+        judge = Judge(
+            lambda name: self.given_precision or call.precision_of(name), self.given_multiplier
+        )
         bits = (id(call.step), *call.checksums)
         resolutions = None if None in bits else self._by_bits.get(bits)
         if resolutions is None and self._passes_like_its_kind(call, judge):

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import statistics
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
@@ -15,7 +14,6 @@ from ...core.failure import Failure, FailureKind
 from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import plain_eager
 from ...tensors.leaves import tensors_in
-from ...tensors.precision import ORDINARY_FLOATS, Precision, given_precision
 from ...tensors.subclasses import has_plain_storage
 from ..describing import Replay, describe_place, describe_result, origins_of
 from ..evaluation import needed_for
@@ -27,8 +25,6 @@ from . import memory
 from .checksums import checksum
 from .judging import BufferAssessment
 from .tally import KernelCall, Tally
-
-_PRODUCT = re.compile(r"mm\b|_linear|convolution|attention")
 
 
 class Graph:
@@ -43,22 +39,6 @@ class Graph:
         }
         checked = {holder.content for step in plan.steps for holder in step.results}
         self.unchecked = {content for step in plan.steps for content in step.writes} - checked
-
-    def precision(self, args: list[Any]) -> torch.dtype:
-        """The dtype whose limits apply: that of most of its matrix products, or else of its inputs.
-
-        Under autocast most inputs are float32 weights, and only the products show the precision.
-        """
-        if self._product_dtypes:
-            return Precision(statistics.mode(self._product_dtypes)).compute
-        return given_precision(arg for arg in args if isinstance(arg, torch.Tensor)).compute
-
-    @functools.cached_property
-    def _product_dtypes(self) -> list[torch.dtype]:
-        operations = self.plan.operations
-        products = (each for each in operations.values() if _PRODUCT.search(str(each.target)))
-        dtypes = (operations[name].dtype for product in products for name in product.inputs[:1])
-        return [dtype for dtype in dtypes if dtype and dtype in ORDINARY_FLOATS]
 
     @functools.cached_property
     def names(self) -> dict[str, Any]:
@@ -78,7 +58,6 @@ class Watch:
 
     def __init__(self, graph: Graph, args: list[Any], tally: Tally, losses: Losses) -> None:
         self._graph, self._plan, self._tally, self._losses = graph, graph.plan, tally, losses
-        self._precision = graph.precision(args)
         given = dict(zip(self._plan.inputs, args, strict=False))
         # By content. A buffer that a kernel reuses in place has lost its variable by then.
         self._buffers = {name: given[name] for name in given if name in graph.last_read}
@@ -196,7 +175,6 @@ class Watch:
             known,
             {holder: self._value(holder, scope) for holder in step.results},
             (*self._checksums, *sizes, *sums),
-            self._precision,
         )
         if wrong := self._tally.judge_call(call):
             self._report_result(step, *wrong)
