@@ -152,7 +152,10 @@ def absent_devices(records: Iterable[Record]) -> list[str]:
 
 
 def describe_kernel(result: Result) -> list[tuple[str, str]]:
-    facts = [("first wrong kernel", result.kernel), ("its source", result.kernel_file)]
+    facts = [
+        ("first wrong kernel", result.kernel),
+        ("its source, in the results folder", result.kernel_file),
+    ]
     return [(name, value) for name, value in facts if value]
 
 
