@@ -200,7 +200,7 @@ def test_which_run_of_a_confirmation_is_reported(runs, reported, note):
     assert (result.status is Status.PASS) == (runs == "fast:pass")
     if runs.endswith(("stock:pass", "stock:unchecked")):
         assert result.status is Status.INFRA_ERROR
-    assert [text.startswith(note) for text in result.notes] == ([True] if note else [])
+    assert [str(text).startswith(note) for text in result.notes] == ([True] if note else [])
 
 
 def test_units_are_limited_in_size_and_lend_no_header():
