@@ -59,8 +59,7 @@ sys.exit(bool(faults))
 '''
 
 
-def write(folder: Path, finding: KernelFault) -> None:
-    replay: Replay = finding.replay
+def write(folder: Path, finding: KernelFault, replay: Replay) -> None:
     saved: dict[str, Any] = {"variables": replay.variables}
     if wrong := replay.assessment:
         bands = wrong.bands if wrong.numbers.is_floating_point() else []

@@ -56,7 +56,7 @@ class Steps:
         if finding is None or finding.replay is None:
             self._note("no script for the kernel: it was not wrong by itself")
             return
-        kernel_script.write(self._work, finding)
+        kernel_script.write(self._work, finding, finding.replay)
         ran = self._run_alone(KERNEL_SCRIPT)
         if kernel_script.REPRODUCED not in ran.stdout:
             self._note(f"the kernel's script does not show the failure; {_ending(ran)}")

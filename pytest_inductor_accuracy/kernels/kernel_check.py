@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..compiler import compiler_state
 from ..core.boundary import called_back
@@ -257,8 +258,10 @@ def _plan_of_nothing(source: str) -> GraphPlan:
 def _kept(args: Sequence[Any]) -> list[Any]:
     """The model may change its inputs and buffers later. Any values of its weights will do."""
     copier = Copier()
-    kept = (not torch.is_tensor(arg) or isinstance(arg, torch.nn.Parameter) for arg in args)
-    return [arg if is_kept else copier.copy(arg) for arg, is_kept in zip(args, kept, strict=True)]
+    return [
+        copier.copy(arg) if torch.is_tensor(arg) and not isinstance(arg, nn.Parameter) else arg
+        for arg in args
+    ]
 
 
 def _size_of(arg: Any) -> Any:

@@ -1,11 +1,11 @@
 """What the kernel check found."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from ..core.failure import Failure
+from .describing import Replay
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class KernelFault:
     evidence: str
     # The generated module, which has the kernel's source and its call.
     source: str
-    # A `Replay`, from a check that was asked to keep it.
-    replay: Any = None
+    # Only from a check that was asked to keep it.
+    replay: Replay | None = None
     # For a wrong result: the kernel's, eager's and the reference's.
     values: tuple[torch.Tensor, ...] = ()
 

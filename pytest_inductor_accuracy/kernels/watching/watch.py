@@ -133,7 +133,7 @@ class Watch:
             if sums[content] != then:
                 variable = self._plan.variables[content]
                 summary = f"left {variable}, which was overwritten before {step.kernel} read it"
-                self._report(writer, Failure(FailureKind.OVERWRITTEN_BUFFER, variable), summary)
+                self._report(writer, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
                 return
         # The kernel may overwrite what it reads.
         written = {_memory_of(scope[name]) for name in step.changes if name in scope}
@@ -148,9 +148,9 @@ class Watch:
     def _inspect_guards(self, step: Step, scope: Scope) -> None:
         for variable, value in self._named_in(step, scope).items():
             if where := memory.trespass(value):
-                failure = Failure(FailureKind.STRAY_WRITE, variable)
+                replay = Replay(step, self._saved)
                 summary = f"writes out of bounds, {where} of {variable}"
-                self._report(step, failure, summary, Replay(step, self._saved))
+                self._report(step, FailureKind.STRAY_WRITE, variable, summary, replay)
                 return
 
     def _judge(self, step: Step, scope: Scope) -> None:
@@ -196,12 +196,13 @@ class Watch:
         ran = [self._plan.operations[name] for name in step.operations]
         operations = [each.name for each in needed_for(ran, [holder.value])] or [holder.value]
         replay = Replay(step, self._saved, _expression(holder, variable), assessment)
-        self._report(step, Failure(kind, variable), summary, replay, evidence, operations)
+        self._report(step, kind, variable, summary, replay, evidence, operations)
 
     def _report(
         self,
         step: Step,
-        failure: Failure,
+        kind: FailureKind,
+        buffer: str,
         summary: str,
         replay: Replay | None = None,
         evidence: str = "",
@@ -216,7 +217,7 @@ class Watch:
         if tally.step:
             when += f"{' of' if when else ', on'} {tally.step_name} {tally.step}"
         tally.finding = KernelFault(
-            Failure(failure.kind, failure.tensor, tally.step, step.kernel, operator, failure.kind),
+            Failure(kind, buffer, tally.step, step.kernel, operator, kernel_fault=kind),
             f"kernel {step.kernel} {summary}{when}",
             f"{evidence}\n{describe_place(step, origins)}".strip(),
             source_of(self._graph.module),
