@@ -56,9 +56,10 @@ def assert_compiles_accurately(
     """Compile a copy of the model, and compare it with an eager run in float64.
 
     The model, the inputs, the random state and torch's settings are left as they were. Since those
-    are shared by the whole process, calls from several threads take turns. Dynamo is reset, so
-    functions that you compiled earlier compile again. Inside `torch.autocast`, the model runs
-    under that autocast. A pass in which little was checked gives a warning.
+    are shared by the whole process, calls from several threads take turns, and a model that draws
+    random numbers cannot be checked while another thread draws from torch's generator. Dynamo is
+    reset, so functions that you compiled earlier compile again. Inside `torch.autocast`, the model
+    runs under that autocast. A pass in which little was checked gives a warning.
 
     Args:
         model, inputs, more_inputs, loss, compile, program: As for `Workload`.

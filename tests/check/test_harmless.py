@@ -104,6 +104,28 @@ def test_overlapping_calls_take_turns_and_leave_the_compiler_on():
     assert graphs and not errors
 
 
+def test_what_another_thread_builds_during_a_call_has_its_usual_dtype():
+    built, seen = [], set()
+
+    def build():
+        built.extend([nn.Linear(2, 2).weight, torch.tensor(0.1), torch.arange(3) / 3])
+
+    def build_in_a_thread(tensor):
+        seen.add(tensor.dtype)
+        thread = threading.Thread(target=build)
+        thread.start()
+        thread.join()
+        return tensor.clone()
+
+    pause = torch.library.custom_op(
+        "harmless::pause", build_in_a_thread, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    pause.register_fake(torch.empty_like)
+    assert_compiles_accurately(lambda x: pause(x.sin()).cos(), (randn(8),))
+    assert seen == {torch.float32, torch.float64}
+    assert {tensor.dtype for tensor in built} == {torch.float32}
+
+
 def test_a_repeated_call_adds_nothing_to_the_users_cache(tmp_path):
     def files():
         return {path for path in tmp_path.rglob("*") if path.is_file()}

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.numerics.float64 import Float64
+from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
 from pytest_inductor_accuracy.numerics.jitter import jittered
 from tests.checking import Stateful, check, compiling, randn
 
@@ -245,6 +245,30 @@ def test_the_reference_stays_fp64_through_the_models_own_casts():
     with Float64([]):
         results = [x.float(), x.to(torch.bfloat16), x.sum(dtype=torch.float32), x @ weight]
     assert [result.item() for result in results] == [x.item()] * 4
+
+
+@pytest.mark.parametrize("gradients", [torch.enable_grad, torch.inference_mode])
+def test_what_takes_torchs_default_dtype_is_exact_in_the_reference(gradients):
+    def made():
+        count = torch.arange(1, 8)
+        return [
+            *(torch.tensor(0.1), torch.as_tensor([[0.1, 1]]), torch.asarray((0.1j, 0.3))),
+            *(torch.arange(0, 1, 0.1), torch.linspace(0, 1, 7), torch.full((2,), 0.1)),
+            *(torch.hann_window(7), torch.zeros(2).add_(0.1), torch.fft.rfft(count)),
+            *(count / 7, count / count.flip(0), count.log(), 0.1**count, 0.1 - count, count * 0.1j),
+            *((count > 2) * 0.1, torch.where(count > 2, 0.1, 0.3), count.clamp(min=2.1)),
+            *(count.logsumexp(0), *torch.gradient(count**2, spacing=0.3)),
+            *(torch.tensor([1, 2]), torch.full((2,), 3), count // 2, count > 2.5),
+        ]
+
+    with gradients(), in_float64(Float64([])):
+        actual = made()
+    torch.set_default_dtype(torch.float64)
+    try:
+        expected = made()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_missing_fp64_reference_is_reported_and_the_check_still_bites():
