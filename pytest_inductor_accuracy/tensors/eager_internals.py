@@ -1,12 +1,14 @@
 """The private names of eager torch that this package uses. Those of the compiler are elsewhere."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from operator import or_
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_map_only"]
 
@@ -28,6 +30,18 @@ def plain_eager() -> Iterator[None]:
     """For our own work in the midst of the model's: no autocast, gradients or dispatch modes."""
     with _disable_current_modes(), without_autocast(), torch.no_grad():
         yield
+
+
+def tensor_arguments(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that torch dispatches on. Unlike `tensors_in`, it looks into no other object."""
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def call_with_modes_inside(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Goes straight to the kernel, so that modes see the calls that it makes, and not this one."""
+    keys = functools.reduce(or_, map(torch._C._dispatch_keys, tensor_arguments(args, kwargs)))
+    below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return operator.redispatch(keys & below_modes, *args, **kwargs)
 
 
 def set_lazy_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:

@@ -126,6 +126,24 @@ def test_what_another_thread_builds_during_a_call_has_its_usual_dtype():
     assert {tensor.dtype for tensor in built} == {torch.float32}
 
 
+def test_a_custom_operator_that_makes_tensors_of_the_default_dtype_runs_in_fp64():
+    made = set()
+
+    def project(x):
+        rows = [torch.eye(8), torch.tensor([[0.1] * 8] * 8), torch.arange(64).view(8, 8) / 7]
+        named = [torch.ones(1, dtype=torch.float32), torch.arange(2).float()]
+        made.add((x.dtype, *{row.dtype for row in rows}, *{each.dtype for each in named}))
+        return sum(x @ row for row in rows)
+
+    operator = torch.library.custom_op(
+        "harmless::project", project, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    operator.register_fake(torch.empty_like)
+    passed = assert_compiles_accurately(lambda x: operator(x.sin()).cos(), (randn(4, 8),))
+    assert passed.notes == []
+    assert made == {(dtype, dtype, torch.float32) for dtype in (torch.float32, torch.float64)}
+
+
 def test_a_repeated_call_adds_nothing_to_the_users_cache(tmp_path):
     def files():
         return {path for path in tmp_path.rglob("*") if path.is_file()}
