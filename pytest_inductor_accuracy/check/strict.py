@@ -68,8 +68,8 @@ class StrictCheck:
             )
         loaded, compute = subject.loaded, subject.precision.compute
         kernel_check = KernelCheck(loaded.multiplier, compute, loaded.read_only_weights, replayed)
-        is_watched = options.kernel_check and subject.device.has_fp64
-        return Compiler(options, dimensions, kernel_check=kernel_check if is_watched else None)
+        watcher = kernel_check if options.kernel_check else None
+        return Compiler(options, dimensions, kernel_check=watcher)
 
     def run_compiled(self, compiler: Compiler) -> CompiledRun:
         subject, kernel_check = self.subject, compiler.kernel_check
@@ -120,8 +120,6 @@ class StrictCheck:
         subject = self.subject
         if not (subject.options.kernel_check and subject.config.uses_inductor):
             return KernelReport()
-        if not subject.device.has_fp64:
-            return KernelReport.of_nothing("the device has no fp64")
         return KernelReport(needs_twin=True)
 
     def beside_eager(self, run: Observation) -> tuple[Observation, Observation]:

@@ -166,6 +166,18 @@ def patched_settings(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
+def has_lowering(operator: Any) -> bool:
+    """Whether Inductor generates code for the operator, rather than a call of it."""
+    lowerings, fallbacks = (private("torch._inductor.lowering", n) for n in ("lowerings", "fallbacks"))
+    return operator in lowerings and operator not in fallbacks
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """What Inductor puts in the operator's place, if it uses its own generator."""
+    table = private("torch._inductor.decomposition", "fast_random_decomps")()
+    return table.get(operator)  # type: ignore[no-any-return]
+
+
 def max_autotune_options() -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
 

@@ -57,6 +57,8 @@ class FailureKind(str, enum.Enum):
     UNWRITTEN_BUFFER = "unwritten_buffer", _KERNEL
     OVERWRITTEN_BUFFER = "overwritten_buffer", _KERNEL
     WRONG_REWRITE = "wrong_rewrite", "a rewrite gives wrong values"
+    WRONG_ARGUMENT = "wrong_argument", "{kernel} is given a wrong argument"
+    WRONG_DRAWS = "wrong_draws", "Inductor's own random numbers are wrong"
     # Too little was checked.
     ZEROS_WOULD_PASS = "zeros_would_pass", "an output of zeros would have passed"
     LOW_COVERAGE = "low_coverage", "too few kernels were checked"

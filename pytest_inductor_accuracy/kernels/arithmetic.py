@@ -1,14 +1,19 @@
 """The precisions in which a plan's operations are evaluated, besides the graph's own."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx.node import map_aggregate
 
+from ..tensors.devices import open_device
+from ..tensors.eager_internals import in_transform, tree_map_only
 from ..tensors.precision import ORDINARY_FLOATS
 from .evaluation import apply
 from .graph_plan import Operation, Role
+
+T = TypeVar("T")
 
 # How far another float32 implementation may land: 32 rounding steps, since a fast approximation or
 # a long sum loses several.
@@ -18,6 +23,24 @@ _SUMS = frozenset(
     {"sum", "mean", "var", "var_mean", "cumsum", "mm", "addmm", "bmm", "baddbmm"}
     | {"index_put", "scatter_add", "scatter_reduce"}
 )
+
+
+@functools.cache
+def fp64_device(device: torch.device) -> torch.device:
+    """The device itself, or the host if it has no float64."""
+    is_fit = device.type in ("cpu", "meta") or open_device(device.type, device.index or 0).has_fp64
+    return device if is_fit else torch.device("cpu")
+
+
+def where_fp64_is(value: T) -> T:
+    """With each tensor and each device in it moved to `fp64_device`."""
+
+    def moved(part: Any) -> Any:
+        if isinstance(part, torch.Tensor) and not part.is_cpu:
+            return part.to(fp64_device(part.device))
+        return fp64_device(part) if isinstance(part, torch.device) else part
+
+    return tree_map_only((torch.Tensor, torch.device), moved, value)  # type: ignore[no-any-return]
 
 
 class _Wide:
@@ -30,14 +53,13 @@ class _Wide:
         self._dtype = dtype
 
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if operation.role in (Role.EXACT, Role.CONSTANT):
+        args, kwargs = where_fp64_is((args, kwargs))
+        if operation.role in (Role.EXACT, Role.CONSTANT, Role.DELEGATED):
             return apply(operation, args, kwargs)
         is_cast = operation.target == _CAST and args[1] in ORDINARY_FLOATS
         if is_cast and self._widen(args[0].dtype) == self._widen(args[1]):
             return args[0]
-        # Another dtype would give other random numbers.
-        widen = self._widen_tensor if operation.role is Role.RANDOM else self._widen
-        args, kwargs = map_aggregate((args, kwargs), widen)
+        args, kwargs = map_aggregate((args, kwargs), self._widen)
         return apply(operation, args, dict(kwargs))
 
     def _widen_tensor(self, value: Any) -> Any:
@@ -68,11 +90,14 @@ class Jittered:
         self._share_rounded = (1.0, 0.0, 0.5)[number % 3]
 
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if operation.role is Role.IN_PLACE:  # A rounded copy of its target would lose the write.
+        # A rounded copy of its target would lose a write, and vmap allows no random numbers.
+        if operation.role is Role.IN_PLACE or in_transform():
             return in_float64(operation, args, kwargs)
+        args, kwargs = where_fp64_is((args, kwargs))
         if operation.role is not Role.ARITHMETIC:
             return apply(operation, args, kwargs)
-        if str(operation.target).partition(".")[2].partition(".")[0] in _SUMS:
+        # A function stands for several operators, and most of those hold a sum.
+        if callable(operation.target) or operation.target.split(".")[1] in _SUMS:
             # Where terms cancel, the error of a sum follows their size and not its own.
             args = map_aggregate(args, self._jitter)
         rounds = float(self._uniform(torch.Size(), self._generator.device)) < self._share_rounded

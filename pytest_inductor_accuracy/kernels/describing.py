@@ -1,6 +1,6 @@
 """Words the evidence for a wrong kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,3 +69,15 @@ def describe_origins(origins: Sequence[Origin]) -> list[str]:
     for module, line in reversed(places[:_MOST_PLACES]):
         lines.append("from " + ", at ".join(filter(None, (module and f"module {module}", line))))
     return lines
+
+
+def describe_untaken(run: Collection[GraphPlan]) -> list[str]:
+    """A note for each branch or loop body that these graphs have, and that never ran."""
+    notes = (
+        f"the branch {subgraph.function} was never taken, so it was not checked"
+        + (f", at {caller.origin.line}" if caller.origin.line else "")
+        for plan in run
+        for subgraph, caller in plan.subgraphs()
+        if subgraph not in run
+    )
+    return list(dict.fromkeys(notes))

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from .graph_plan import GraphPlan, Operation, Ref, Role
+from ..tensors.eager_internals import operator_named
+from .graph_plan import Computation, Operation, Ref, Role
+from .losses import Uncheckable
 
 # Applies an operation to its arguments, in some precision.
 Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]
@@ -26,6 +28,8 @@ def evaluate(
     for operation in operations:
         args, kwargs = fill_in((operation.args, operation.kwargs), values)
         value = arithmetic(operation, args, dict(kwargs))
+        if isinstance(value, Computation):
+            value = functools.partial(_call_subgraph, value, arithmetic)
         del args, kwargs
         for name in operation.inputs:
             if last_use[name] == operation.name:
@@ -36,16 +40,23 @@ def evaluate(
             yield operation.name, value
 
 
-def evaluate_graph(plan: GraphPlan, inputs: list[Any], arithmetic: Arithmetic) -> Any:
+def evaluate_graph(plan: Computation, inputs: list[Any], arithmetic: Arithmetic) -> Any:
     """Do what the graph's wrapper does: return the outputs, and update the inputs in place."""
     values = dict(zip(plan.inputs, inputs, strict=True))
     inputs.clear()
     rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
     wanted = {*references_in(plan.outputs), *plan.updates.values()}
-    values.update(evaluate(rest, values, wanted, arithmetic))
+    # A custom operator may be there only for its side effects. Its arguments still matter.
+    calls = {each.name for each in rest if each.role in (Role.FOREIGN, Role.DELEGATED)}
+    evaluated = evaluate(rest, values, wanted | calls, arithmetic)
+    values.update((name, value) for name, value in evaluated if name in wanted)
     for name, last in plan.updates.items():
         values[name].copy_(values[last])
     return fill_in(plan.outputs, values)
+
+
+def _call_subgraph(subgraph: Computation, arithmetic: Arithmetic, *inputs: Any) -> Any:
+    return evaluate_graph(subgraph, list(inputs), arithmetic)
 
 
 def apply(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -53,10 +64,14 @@ def apply(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if operation.role is Role.CONSTANT:
         return args[0]
     if operation.role is Role.UNKNOWN:
-        raise NotImplementedError(f"{operation.target} cannot be evaluated")
+        raise Uncheckable(f"{operation.target} cannot be evaluated")
     target = operation.target
-    value = (_operator(target) if isinstance(target, str) else target)(*args, **kwargs)
-    return value.fill_(torch.nan) if operation.role is Role.UNWRITTEN else value
+    value = (operator_named(target) if isinstance(target, str) else target)(*args, **kwargs)
+    return mark_unwritten(value) if operation.role is Role.UNWRITTEN else value
+
+
+def mark_unwritten(fresh: torch.Tensor) -> torch.Tensor:
+    return fresh.fill_(torch.nan if fresh.is_floating_point() else 0)
 
 
 def fill_in(value: Any, values: dict[str, Any]) -> Any:
@@ -79,8 +94,3 @@ def needed_for(operations: Sequence[Operation], wanted: Collection[str]) -> list
             names.update(operation.inputs)
             needed.append(operation)
     return needed[::-1]
-
-
-@functools.cache
-def _operator(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)

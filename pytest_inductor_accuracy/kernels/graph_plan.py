@@ -1,7 +1,7 @@
 """A compiled graph as plain data, which Inductor's cache can store beside the generated code."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 # Ends the name of a convolution's or a linear layer's value before its bias is added.
 WITHOUT_BIAS = " without bias"
+MAIN_FUNCTION = "call"
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,29 @@ class Ref:
 
 class Role(enum.Enum):
     INPUT = "input"
-    # Its one argument is its value.
+    # Its one argument is its value: a tensor, or a subgraph as a `Computation`.
     CONSTANT = "constant"
     # It does no arithmetic, so its arguments need not be widened. Views are of this kind.
     EXACT = "exact"
     ARITHMETIC = "arithmetic"
     # An operator that writes in place, or the one that makes a private copy for it to write to.
     IN_PLACE = "in place"
-    RANDOM = "random"
-    # Fresh memory, as from torch.empty. It evaluates to NaN, which stands for any value.
+    # Fresh memory, as from torch.empty. Floats evaluate to NaN, which stands for any value.
     UNWRITTEN = "unwritten"
-    # It can be evaluated only once the model's run is over, like a custom operator, which may have
-    # side effects.
+    # It draws from torch's generator, so its results are taken as given.
+    RANDOM = "random"
+    # A custom operator or a collective. It may have side effects, and so is never called again.
     FOREIGN = "foreign"
-    # Nothing here can evaluate it, as with the branches of torch.cond.
+    # Its work is done elsewhere: by subgraphs with plans of their own, or by the collective that it
+    # waits for. It is evaluated only as a part of the whole graph.
+    DELEGATED = "delegated"
+    # Nothing here can evaluate it.
     UNKNOWN = "unknown"
+
+    @property
+    def is_given(self) -> bool:
+        """Whether a kernel that reads its results takes them as they are."""
+        return self in (Role.RANDOM, Role.FOREIGN, Role.DELEGATED, Role.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -89,32 +98,59 @@ class Step:
     writes: tuple[str, ...] = ()
     # The variables of all buffers that it writes to, even as scratch space.
     changes: tuple[str, ...] = ()
-    # To evaluate `operations` in order, start from the kernel's `inputs`, the values `carried` over
-    # from earlier kernels, and the random `draws` that this one made. That gives its `results`.
+    # To evaluate `operations` in order, start from the kernel's `inputs`, and the values `carried`
+    # over from earlier kernels. That gives its `results`.
     inputs: tuple[Holder, ...] = ()
     carried: tuple[Holder, ...] = ()
-    draws: tuple[Holder, ...] = ()
     operations: tuple[str, ...] = ()
     results: tuple[Holder, ...] = ()
+    # For the call of an operation whose results are given: its name, and the variable that it
+    # returns to. The `operations` then lead to its `arguments`, which are checked instead.
+    given: str | None = None
+    returned: str | None = None
+    arguments: tuple[str, ...] = ()
+    # Whether all that the compiler does in this call can be checked.
+    is_complete: bool = False
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether all that it writes can be checked."""
-        return bool(self.results) and len(self.results) + len(self.draws) == len(self.writes)
 
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """What a graph computes."""
 
-@dataclass(frozen=True)
-class GraphPlan:
     operations: Mapping[str, Operation]
     # The graph's outputs, with `Ref`s in them, and the last value of each input that it changes.
     outputs: Any
     updates: Mapping[str, str]
+
+    @property
+    def inputs(self) -> list[str]:
+        """In the order of the arguments."""
+        return [name for name, each in self.operations.items() if each.role is Role.INPUT]
+
+
+@dataclass(frozen=True, eq=False)
+class GraphPlan(Computation):
+    """A computation, and how one function of a wrapper goes about it."""
+
     steps: tuple[Step, ...]
     # For each content, the Python expression that gives its tensor in the wrapper.
     variables: Mapping[str, str]
     backward: bool
+    function: str = MAIN_FUNCTION
 
     @property
-    def inputs(self) -> list[str]:
-        """In the order of the wrapper's arguments."""
-        return [name for name, each in self.operations.items() if each.role is Role.INPUT]
+    def is_subgraph(self) -> bool:
+        return self.function != MAIN_FUNCTION
+
+    def subgraphs(self) -> Iterator[tuple["GraphPlan", Operation]]:
+        """Those that have functions of their own, each with an operation that calls it."""
+        for caller in self.operations.values():
+            for name in caller.inputs if caller.role is Role.DELEGATED else ():
+                source = self.operations[name]
+                if source.role is Role.CONSTANT and isinstance(source.args[0], GraphPlan):
+                    yield source.args[0], caller
+
+    def with_subgraphs(self) -> list["GraphPlan"]:
+        """This plan, and then those of its subgraphs at any depth."""
+        nested = (each for subgraph, _ in self.subgraphs() for each in subgraph.with_subgraphs())
+        return list(dict.fromkeys([self, *nested]))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,26 +11,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import distributed, nn
 
 from ..compiler import compiler_state
 from ..core.boundary import called_back
-from ..core.failure import Failure, FailureKind
 from ..tensors.calls import invoke
 from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import plain_eager
-from .describing import describe_origins
+from .describing import describe_untaken
 from .evaluation import Arithmetic, evaluate_graph
 from .graph_plan import GraphPlan, Step
 from .losses import Losses, Uncheckable
-from .placing import first_departure
+from .outcomes import Outcomes
+from .placing import describe_rewrite
 from .report import KernelFault, KernelReport
-from .rewrites import Capture, Difference, Rewrites
+from .rewrites import Capture, Rewrites
 from .watching.tally import Tally
 from .watching.watch import Graph, Watch
 from .wrapper import observed, source_of, unplanned_steps
-
-log = logging.getLogger(__name__)
 
 # `kernel_resolution` holds for this share of the buffers.
 _RESOLVED_SHARE = 0.95
@@ -86,6 +83,7 @@ class KernelCheck:
         self._tally = self._new_tally()
         # By the graph and the sizes that it was called at.
         self._captures: dict[Any, Capture] = {}
+        self._outcomes = Outcomes()
         self._rewrites_passed: set[Any] = set()
         self._substitute: Arithmetic | None = None
 
@@ -115,6 +113,7 @@ class KernelCheck:
         """Checks the rewrites. Flat outputs that are known to be right in fp64 can spare a run."""
         self.report = self._report(references)
         self._captures.clear()
+        self._outcomes.clear()
         return self.report
 
     def _report(self, references: Sequence[torch.Tensor]) -> KernelReport:
@@ -136,19 +135,21 @@ class KernelCheck:
             generated,
             rewrites_checked=bool(self._rewrites_passed) and not self._has_lost_rewrites,
             is_doubtful=self._losses.met_an_error or generated not in (None, 1),
-            notes=list(self._losses.notes),
+            notes=[*self._losses.notes, *([] if finding else describe_untaken(tally.plans_run))],
         )
 
     def _first_wrong_rewrite(self, references: Sequence[torch.Tensor]) -> KernelFault | None:
         for key in list(self._captures):
-            rewrites = Rewrites(self._captures.pop(key), self._evaluating, self._share_weights)
+            capture = self._captures.pop(key)
+            rewrites = Rewrites(capture, self._evaluating, self._outcomes, self._share_weights)
             try:
                 difference = rewrites.first_difference(references)
             except Exception as error:
                 self.cannot_check(_REWRITES, error)
                 continue
             if difference:
-                return self._wrong_rewrite(rewrites, difference)
+                sources = {p: g.module for g in self.graphs for p in g.plan.with_subgraphs()}
+                return describe_rewrite(rewrites, difference, sources)
             self._rewrites_passed.add(key)
         return None
 
@@ -167,20 +168,24 @@ class KernelCheck:
         if plan is None and not self._losses.met_an_error:  # Another process may have cached it.
             self.cannot_check("the kernels of a graph", Uncheckable("it came without a plan"))
         try:
-            graph = Graph(module, plan or _plan_of_nothing(source_of(module)))
-            start = functools.partial(self._observer, graph)
-            self._patches.enter_context(observed(module, graph.plan.steps, start))
+            plans = (plan or _plan_of_nothing(source_of(module))).with_subgraphs()
+            graphs = {each.function: Graph(module, each) for each in plans}
+            steps = {each.function: each.steps for each in plans}
+            start = functools.partial(self._observer, graphs)
+            self._patches.enter_context(observed(module, steps, start))
         except Exception as error:
             self._has_unwatched_graph = True
             self.cannot_check("the kernels of a graph", error)
         else:
-            self.graphs += [graph] if plan else []
+            self.graphs += [graphs[plan.function]] if plan else []
 
-    def _observer(self, graph: Graph, args: list[Any]) -> Any:
+    def _observer(self, graphs: dict[str, Graph], function: str, args: list[Any]) -> Any:
+        graph = graphs[function]
         if self._substitute is None:
+            self._outcomes.run += not graph.plan.is_subgraph
             with called_back(), plain_eager():
                 self.devices.update(arg.device for arg in args if isinstance(arg, torch.Tensor))
-                return Watch(graph, args, self._tally, self._losses)
+                return Watch(graph, args, self._tally, self._losses, self._outcomes)
         if not graph.plan.operations:
             raise Uncheckable("its backward graph has no plan")
         with torch.no_grad():
@@ -213,6 +218,7 @@ class KernelCheck:
             try:
                 with plain_eager():
                     self._captures[key] = dataclasses.replace(call, args=_kept(call.args))
+                self._outcomes.room += 1
             except Exception as error:
                 self.cannot_check(_REWRITES, error)
 
@@ -224,30 +230,6 @@ class KernelCheck:
         finally:
             self._substitute = None
 
-    def _wrong_rewrite(self, rewrites: Rewrites, difference: Difference) -> KernelFault:
-        backward, kind = difference.value.is_gradient, FailureKind.WRONG_REWRITE
-        failure = Failure(kind, str(difference.value), kernel_fault=kind)
-        sentence = f"a rewrite changed the values of the {'backward ' * backward}graph"
-        evidence = [
-            f"in fp64, {difference.value} of the final graph is {difference.error:.3g} of its RMS"
-            f" away from that of the captured graph; the limit is {difference.limit:.3g}"
-        ]
-        graphs = {id(graph.plan): graph for graph in self.graphs}
-        try:
-            found = first_departure(rewrites, [g.plan for g in self.graphs], backward)
-        except Exception:
-            log.info("cannot place a wrong rewrite", exc_info=True)
-            found = None
-        if found is None:
-            return KernelFault(failure, sentence, evidence[0], "")
-        plan, operation, step = found
-        evidence += [f"it seems to depart at {operation.name}"]
-        evidence += describe_origins([operation.origin])
-        sentence += f", ahead of kernel {step.kernel}" if step else ""
-        source = source_of(graphs[id(plan)].module)
-        failure = dataclasses.replace(failure, kernel=step.kernel if step else None)
-        return KernelFault(failure, sentence, "\n".join(evidence), source)
-
 
 def _plan_of_nothing(source: str) -> GraphPlan:
     """For a graph that has no plan. Its kernel calls still count against the coverage."""
@@ -256,10 +238,14 @@ def _plan_of_nothing(source: str) -> GraphPlan:
 
 
 def _kept(args: Sequence[Any]) -> list[Any]:
-    """The model may change its inputs and buffers later. Any values of its weights will do."""
+    """The model may change its inputs and buffers later. Any values of its weights will do.
+
+    But where there are ranks, weights may be gathered for one call, and then freed.
+    """
     copier = Copier()
+    lasting = () if distributed.is_available() and distributed.is_initialized() else nn.Parameter
     return [
-        copier.copy(arg) if torch.is_tensor(arg) and not isinstance(arg, nn.Parameter) else arg
+        copier.copy(arg) if torch.is_tensor(arg) and not isinstance(arg, lasting) else arg
         for arg in args
     ]
 

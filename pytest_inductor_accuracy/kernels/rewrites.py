@@ -5,26 +5,27 @@ final graphs are reached through the compiled function, so AOTAutograd's own wor
 """
 
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from ..compiler.seeding import seed_everything
 from ..numerics.directions import direction
-from ..numerics.float64 import Float64, in_float64
+from ..numerics.float64 import in_float64
 from ..numerics.rule import Deviation, Yardstick, comparable_numbers
 from ..tensors.copies.copier import Copier
-from ..tensors.eager_internals import without_autocast
+from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
 from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic
+from .captured import CapturedGraph, WideRun
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
+from .outcomes import Outcomes
+from .replaying import Arguments, CapturedCalls, FinalCall, FinalCalls
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
 # of float32, in which Inductor folds some constants.
@@ -36,15 +37,19 @@ _FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
 class Slot(NamedTuple):
-    """An output of a graph, an input that it changes, or the gradient of an input."""
+    """An output of a graph, an input that it changes, the gradient of one, or an argument."""
 
     is_output: bool
     position: int
     is_gradient: bool = False
-    # Of a plain tensor within a subclass.
+    # Of a plain tensor within a subclass, or the name of an argument.
     path: str = ""
+    # For an argument, the operator whose results are given.
+    operator: str = ""
 
     def __str__(self) -> str:
+        if self.operator:
+            return f"argument {self.path} of {self.operator}"
         name = f"{'output' if self.is_output else 'input'} {self.position}{self.path}"
         return "the gradient of " * self.is_gradient + name
 
@@ -72,57 +77,94 @@ class Difference:
     limit: float
 
 
+@dataclass(frozen=True)
+class SharedMemory:
+    """Two arguments of a custom operator that overlap only after compilation."""
+
+    call: Operation
+    written: str
+    other: str
+
+
+@dataclass(frozen=True)
+class SharedSeed:
+    """Two draws of one forward pass that Inductor makes from the same seed."""
+
+    draws: tuple[Operation, Operation]
+
+
 class Rewrites:
     """Compares the two forms of one captured graph."""
 
-    def __init__(self, capture: Capture, substitute: Substitute, share_weights: bool) -> None:
+    def __init__(
+        self, capture: Capture, substitute: Substitute, outcomes: Outcomes, share_weights: bool
+    ) -> None:
         self._capture = capture
         self._substitute = substitute
-        self._share_weights = share_weights and not capture.grad_enabled
+        self._outcomes = outcomes
+        self._devices = {arg.device for arg in capture.args if isinstance(arg, torch.Tensor)}
+        self._on_host = self._devices != set(map(arithmetic.fp64_device, self._devices))
+        self._share_weights = share_weights and not (capture.grad_enabled or self._on_host)
+        # Of the first run of the final graphs.
+        self._final_calls = FinalCalls(outcomes, arithmetic.in_float64)
 
-    def first_difference(self, references: Sequence[torch.Tensor]) -> Difference | None:
+    def first_difference(
+        self, references: Sequence[torch.Tensor]
+    ) -> Difference | SharedMemory | SharedSeed | None:
         """`references` are flat outputs that are right in fp64. Raises if it cannot tell."""
         nodes = self._capture.graph.graph
         if nodes.find_nodes(op="get_attr") and not nodes.find_nodes(op="output")[0].all_input_nodes:
             raise Uncheckable(
                 "it only updates tensors that are built into it, as an optimizer does"
             )
-        final = self.run_final(arithmetic.in_float64)
+        final = self._run_final(self._final_calls)
+        if shared := _shared_seed(self._final_calls.made):
+            return shared
         # A graph that is the whole model need not be run in fp64 once more.
         outputs = [value for name, value in final.items() if name.is_output]
         if len(outputs) == len(final) and all(_is_among(each, references) for each in outputs):
             return None
-        captured = self.run_captured()
-        doubts = _doubts(final, captured)
-        del final, captured
+        captured, calls = self.run_captured()
+        for call, written, other in calls.extra_overlaps:
+            return SharedMemory(call.operation, written, other)
+        doubts, unpaired = _doubts(final, captured), calls.unpaired
+        del final, captured, calls
         for sample, is_final in self._noise() if doubts else ():
-            for name, doubt in doubts.items():
-                doubt.add_noise(sample[name], is_final)
+            for name in doubts.keys() & sample.keys():
+                doubts[name].add_noise(sample[name], is_final)
             doubts = {name: doubt for name, doubt in doubts.items() if doubt.remains}
             if not doubts:
                 return None
-        if doubts and _doubts(self.run_captured(seed=1), self.run_captured()):
-            raise Uncheckable("it draws random numbers")
+        if doubts and unpaired:
+            raise Uncheckable(f"only one of its two forms calls {unpaired[0]}")
         return next((Difference(name, d.error, d.limit) for name, d in doubts.items()), None)
 
-    def run_captured(self, dtype: torch.dtype = torch.float64, seed: int = 0) -> Values:
-        return self._run(self._capture.graph, dtype, seed)
+    def run_captured(self, dtype: torch.dtype = torch.float64) -> tuple[Values, CapturedCalls]:
+        calls = CapturedCalls(self._final_calls, dtype)
+        values = self._run(CapturedGraph(self._capture.graph, calls), dtype, calls)
+        return _argument_values(self._final_calls, calls.arguments) | values, calls
 
     def run_final(self, precision: Arithmetic) -> Values:
-        with self._substitute(precision):
-            return self._run(self._capture.compiled, torch.float64, 0)
+        return self._run_final(FinalCalls(self._outcomes, precision))
+
+    def _run_final(self, calls: FinalCalls) -> Values:
+        with self._substitute(calls):
+            values = self._run(self._capture.compiled, torch.float64, calls)
+        return _argument_values(calls, {each: each.arguments for each in calls.made}) | values
 
     def _noise(self) -> Iterator[tuple[Values, bool]]:
         """What Inductor may rightly do: work in float32, and fold constants in their own dtypes.
 
         With each sample comes whether it is of the final graph.
         """
-        yield self.run_captured(torch.float32), False
+        yield self.run_captured(torch.float32)[0], False
         for number in range(_ROUNDED_SAMPLES):
             yield self.run_final(_RoundedConstants(number)), True
 
-    def _run(self, function: Callable[..., Any], dtype: torch.dtype, seed: int) -> Values:
-        copier = Copier(dtype)
+    def _run(
+        self, function: Callable[..., Any], dtype: torch.dtype, calls: FinalCalls | CapturedCalls
+    ) -> Values:
+        copier = Copier(dtype, torch.device("cpu") if self._on_host else None)
         given = self._capture.args
         args = [arg if self._is_shared(arg) else _copy(arg, copier) for arg in given]
         inputs = {
@@ -132,11 +174,11 @@ class Rewrites:
         }
         # A buffer that the graph writes to may come to require a gradient, but has none of its own.
         leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-        seed_everything(seed)
-        mode = Float64(itertools.repeat(torch.float32), dtype)
+        answering = calls if isinstance(calls, CapturedCalls) else None
         with (
             without_autocast(),
-            in_float64(mode),
+            answering or contextlib.nullcontext(),
+            in_float64(WideRun(dtype, answering, self._on_host)),
             torch.set_grad_enabled(self._capture.grad_enabled),
         ):
             outputs = function(*args)
@@ -145,6 +187,7 @@ class Rewrites:
                 for index, output in enumerate(outputs)
                 if isinstance(output, torch.Tensor)
             }
+            calls.in_backward = True
             values |= _gradients(values, leaves)
         # BatchNorm updates its statistics without a word to autograd, so only the values tell.
         values |= {
@@ -153,7 +196,7 @@ class Rewrites:
             if Slot(False, index) in inputs and _differ(arg, before)
         }
         return {
-            slot._replace(path=path): comparable_numbers(part.detach().reshape(-1))
+            slot._replace(path=path): comparable_numbers(part.detach().to_dense().reshape(-1))
             for slot, value in values.items()
             for path, part in plain_parts(without_nesting(value))
         }
@@ -177,6 +220,8 @@ class _Doubt:
 
     def add_noise(self, sample: torch.Tensor, is_final: bool) -> None:
         """A sample of the final graph shares its fault, and so is measured from that graph."""
+        if sample.shape != self._final.shape:  # Rounding has changed a size that depends on data.
+            return
         stick = Yardstick(self._final, self._final, self._stick.band) if is_final else self._stick
         noise = self._relative(stick.measure(sample))
         self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
@@ -196,11 +241,30 @@ class _RoundedConstants:
         is_constant = operation.role is Role.CONSTANT or operation.target in _FILLS
         if not is_constant or operation.dtype not in ORDINARY_FLOATS or operation.dtype is None:
             return value
+        if in_transform():  # vmap allows no random numbers.
+            return value
         value = value.to_dense().double()
         shape = value.shape if operation.role is Role.CONSTANT else ()
         steps = 2 * torch.rand(shape, generator=self._generator).to(value.device) - 1
         moved = value * (1 + torch.finfo(operation.dtype).eps * steps)
         return torch.where(value.abs() == 1, value, moved)
+
+
+def _argument_values(final: FinalCalls, arguments: Mapping[FinalCall, Arguments]) -> Values:
+    return {
+        Slot(False, position, call.in_backward, name, call.family): numbers
+        for position, call in enumerate(final.made)
+        for name, numbers in arguments.get(call, {}).items()
+    }
+
+
+def _shared_seed(calls: Sequence[FinalCall]) -> SharedSeed | None:
+    users: dict[int, Operation] = {}
+    for call in calls:
+        if call.seed is not None and not call.in_backward:
+            if (first := users.setdefault(call.seed, call.operation)) is not call.operation:
+                return SharedSeed((first, call.operation))
+    return None
 
 
 def _doubts(final: Values, captured: Values) -> dict[Slot, _Doubt]:
@@ -220,7 +284,7 @@ def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     pairs = zip(*(plain_parts(without_nesting(each)) for each in (first, second)), strict=True)
-    return not all(bool((one == other).all()) for (_, one), (_, other) in pairs)
+    return not all(bool((one == other.to(one.device)).all()) for (_, one), (_, other) in pairs)
 
 
 def _copy(arg: Any, copier: Copier) -> Any:

@@ -6,9 +6,10 @@ line numbers, and it calls the very same kernels.
 
 import ast
 import contextlib
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Protocol
@@ -26,7 +27,7 @@ _SPECIAL_ALLOCATOR = re.compile("p2p|pinned")
 _KERNEL_DEFINITION = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
 _CALL = re.compile(r"^ +((?:\w+ = )?(\w+)(?:\.run)?\(.*)", re.MULTILINE)
 _PROLOGUE = """\
-_observer = _start_observer(args)
+_observer = _start_observer({!r}, args)
 if _observer.replaces_call:
     return _observer.outputs
 """
@@ -53,7 +54,7 @@ def source_of(module: ModuleType) -> str:
 
 
 def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
-    """The calls of generated kernels besides the `known` statements, as in a branch of `cond`.
+    """The calls of generated kernels besides the `known` statements.
 
     Nothing watches these steps, so they count against the coverage whenever the wrapper runs.
     """
@@ -64,26 +65,26 @@ def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
 
 @contextlib.contextmanager
 def observed(
-    module: ModuleType, steps: Sequence[Step], start: Callable[[list[Any]], Observer]
+    module: ModuleType,
+    steps: Mapping[str, Sequence[Step]],
+    start: Callable[[str, list[Any]], Observer],
 ) -> Iterator[None]:
-    """`start` gets the wrapper's arguments on each call."""
+    """`steps` are by function. On each call of one, `start` gets its name and its arguments."""
     source = source_of(module)
-    tree = ast.parse(source)
-    definition = next(
-        node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call"
-    )
-    _add_reports(definition, source.split("\n"), steps)
-    definition.body[:0] = _statements(_PROLOGUE, definition.body[0])
-    compiled = compile(ast.Module([definition], []), str(module.__file__), "exec")
-    function = getattr(module, "Runner", module).call
-    original = function.__code__
-    # Inductor holds the function in several places by now, so it is the code that is exchanged.
-    function.__code__ = next(each for each in compiled.co_consts if isinstance(each, CodeType))
-    try:
-        with mock.patch.object(module, "_start_observer", start, create=True):
-            yield
-    finally:
-        function.__code__ = original
+    nodes, lines = ast.walk(ast.parse(source)), source.split("\n")
+    definitions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(module, "_start_observer", start, create=True))
+        for name, own_steps in steps.items():
+            definition = definitions[name]
+            _add_reports(definition, lines, own_steps)
+            definition.body[:0] = _statements(_PROLOGUE.format(name), definition.body[0])
+            compiled = compile(ast.Module([definition], []), str(module.__file__), "exec")
+            function = getattr(getattr(module, "Runner", None), name, None) or getattr(module, name)
+            undo.callback(setattr, function, "__code__", function.__code__)
+            # Inductor holds the function in several places by now, so its code is exchanged.
+            function.__code__ = next(c for c in compiled.co_consts if isinstance(c, CodeType))
+        yield
 
 
 def _add_reports(definition: ast.FunctionDef, lines: Sequence[str], steps: Sequence[Step]) -> None:
@@ -97,24 +98,35 @@ def _add_reports(definition: ast.FunctionDef, lines: Sequence[str], steps: Seque
         by_line = defaultdict(list)
         for statement in body:
             by_line[statement.lineno].append(statement)
-        groups, texts = list(by_line.values()), [lines[number - 1].strip() for number in by_line]
         endings = {}
-        for position, group in enumerate(groups):
-            for index in waiting.get(texts[position], ()):
-                end = position + len(steps[index].statements)
-                if tuple(texts[position:end]) == steps[index].statements:
-                    waiting[texts[position]].remove(index)
+        for number, group in by_line.items():
+            candidates = waiting.get(lines[number - 1].strip(), [])
+            for index in candidates:
+                if last := _last_line(steps[index].statements, lines, number):
+                    candidates.remove(index)
                     rewritten += _statements(f"_observer.before({index}, locals())", group[0])
-                    endings[end - 1] = f"_observer.after({index}, locals())"
+                    ending = max(each for each in by_line if each <= last)
+                    endings[ending] = f"_observer.after({index}, locals())"
                     break
             for statement in group:
                 if isinstance(statement, ast.With):  # Such as the choice of a GPU.
                     statement.body = rewrite(statement.body)
                 rewritten.append(_reporting(statement))
-            rewritten += _statements(endings.get(position, ""), group[-1])
+            rewritten += _statements(endings.get(number, ""), group[-1])
         return rewritten
 
     definition.body = rewrite(definition.body)
+
+
+def is_code(line: str) -> bool:
+    return line.strip()[:1] not in ("", "#")
+
+
+def _last_line(statements: Sequence[str], lines: Sequence[str], first: int) -> int | None:
+    """The number of the line on which these statements end, if they start on the `first`."""
+    numbers = (number for number in range(first, len(lines) + 1) if is_code(lines[number - 1]))
+    found = list(itertools.islice(numbers, len(statements)))
+    return found[-1] if [lines[n - 1].strip() for n in found] == list(statements) else None
 
 
 def _reporting(statement: ast.stmt) -> ast.stmt:

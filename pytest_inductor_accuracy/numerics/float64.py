@@ -9,6 +9,7 @@ import torch
 
 from ..tensors.eager_internals import TorchDispatchMode, schema, tree_map_only
 from ..tensors.subclasses import is_wrapper
+from . import quantised
 from .default_dtype import NARROW, WideConstructors, WideDefault, has_dtype_argument
 from .randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 
@@ -60,6 +61,9 @@ class Float64(TorchDispatchMode):
         if func.overloadpacket is aten.to:  # In inference mode a cast arrives whole, as a view.
             with self:
                 return func.decompose(*args, **kwargs)
+        if plain := quantised.DEFINITIONS.get(str(func.overloadpacket)):
+            with self:
+                return plain(*args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
         if _is_narrowing_cast(func, args, kwargs):

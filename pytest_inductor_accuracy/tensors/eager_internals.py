@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import or_
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
@@ -58,6 +58,40 @@ def in_transform() -> bool:
 
 def schema(operator: Any) -> Any:
     return operator._schema
+
+
+@functools.cache
+def operator_named(name: str) -> Any:
+    """From a name such as "aten.add.Tensor"."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by the names in the operator's schema, with its defaults."""
+    formals = schema(operator).arguments
+    defaults = {each.name: each.default_value for each in formals if each.has_default_value()}
+    return defaults | dict(zip((each.name for each in formals), args, strict=False)) | dict(kwargs)
+
+
+def written_arguments(operator: Any) -> list[str]:
+    formals = schema(operator).arguments
+    return [each.name for each in formals if each.alias_info and each.alias_info.is_write]
+
+
+def traced_result(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """What it would return, in tensors without data. Its kernel is not called."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with plain_eager(), FakeTensorMode() as mode:
+        args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, dict(kwargs)))
+        return operator(*args, **kwargs)
+
+
+def indexing_under_vmap() -> Any:
+    """Inside this, `table[index]` works for an index that vmap has made a scalar."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def replace_tensors(model: torch.nn.Module, new: Callable[[torch.Tensor], torch.Tensor]) -> None:

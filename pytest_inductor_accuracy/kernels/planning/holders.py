@@ -45,12 +45,19 @@ class Holders:
         # For each buffer that is changed in place: when, and the name of its new content.
         self._changes: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self.buffer_of: dict[str, str] = {}
+        # For a content, the values after its holder's that were lowered to it too.
+        self.later_names: dict[str, list[str]] = defaultdict(list)
+
+    def operators_called(self) -> list[Any]:
+        """By the buffers that have been made since the last `note`."""
+        fresh = self._graph.buffers[self._buffers_seen :]
+        return [buffer.op_overload for buffer in fresh if isinstance(buffer, ir.ExternKernel)]
 
     def note(self, node: fx.Node, inputs: Iterable[str], values: dict[str, Any]) -> None:
         if node.target is operator.getitem:
             self._members[node.all_input_nodes[0].name] += values
         for buffer in self._graph.buffers[self._buffers_seen :]:
-            self._makers[buffer.get_name()] = [node.name, *inputs]
+            self._makers[buffer.name] = [node.name, *inputs]
         self._buffers_seen = len(self._graph.buffers)
         for name, tensor in values.items():
             while isinstance(tensor, ir.MutableBox):
@@ -74,7 +81,12 @@ class Holders:
             if isinstance(buffer, ir.Buffer) and buffer.name and buffer.name not in self.buffer_of:
                 content = self._content_at(buffer.name, lowered.moment)
                 # Later nodes with the same buffer did nothing. If that is wrong, it should show.
-                self._found.setdefault(content, Holder(name, content))
+                if self._found.setdefault(content, Holder(name, content)) != Holder(name, content):
+                    self.later_names[content].append(name)
+
+    def maker_of(self, buffer: str) -> str | None:
+        """The value during whose lowering the buffer was made."""
+        return self._makers[buffer][0] if buffer in self._makers else None
 
     def find(self, content: str) -> Holder | None:
         if content not in self._found:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from ...compiler.lowering_names import GraphLowering, V, codecache, config
+from ...compiler.lowering_names import GraphLowering, SubgraphLowering, V, codecache, config
 from ...compiler.patches import Patch
 from ...compiler.patching import Hook, Original, misfit
 from ..graph_plan import GraphPlan
@@ -61,9 +61,9 @@ class Hooks:
         return original()
 
     def _lower_graph(self, original: Original, graph: Any) -> Any:
-        # The subclass is for the branches of control flow, which have no wrapper of their own.
-        if type(graph) is GraphLowering and not (graph.cpp_wrapper or graph.fx_wrapper):
-            setattr(graph, _RECORDING, Recording(graph))
+        parent = vars(graph.parent).get(_RECORDING) if type(graph) is SubgraphLowering else None
+        if (parent or type(graph) is GraphLowering) and not (graph.cpp_wrapper or graph.fx_wrapper):
+            setattr(graph, _RECORDING, Recording(graph, parent))
         return original()
 
     def _lower_node(self, original: Original, graph: Any, node: fx.Node) -> Any:
@@ -82,7 +82,9 @@ class Hooks:
 
     def _call_external(self, original: Original, scheduler: Any, node: Any) -> Any:
         self._tell(V.graph, Recording.external_comes, node)
-        return original()
+        written = original()
+        self._tell(V.graph, Recording.external_is_written)
+        return written
 
     def _schedule_node(self, original: Original, node: Any) -> Any:
         scheduled = original()

@@ -1,41 +1,91 @@
 """Copies the final FX graph without the nodes that only the compiler can call.
 
 A fused pattern, such as oneDNN's convolution with a ReLU, ends as one such node. The nodes that it
-replaced say what it must compute. Another kind merely wraps an operator, to fix its place in time.
+replaced say what it must compute. Other kinds merely wrap an operator, to fix its place in time, or
+to save or restore the generator's state around it.
 """
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
-from ...compiler.lowering_names import Match
+from ...compiler.lowering_names import HigherOrderOperator, Match
 from ...compiler.patching import misfit
+from ..operators import SAVED_STATE, state_before
 
 _DEFINITION = "accuracy_definition"
+# In the meta data of a get_attr node, the tensor or the subgraph that it gets.
+ATTRIBUTE = "accuracy_attribute"
+_map_nodes: Callable[[Any, Callable[[fx.Node], Any]], Any] = fx.map_arg
 
 
 class PlainGraph:
     """Call `add` with each node of the final graph, in order."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: torch.nn.Module, into: fx.Graph | None = None) -> None:
         self._module = module
-        self._graph = fx.Graph()
+        self._graph = into or fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
 
     def add(self, node: fx.Node) -> list[fx.Node]:
         """Return the plain nodes that take its place."""
+        if unwrapped := self._unwrap(node):
+            self.copies[node] = unwrapped[-1]
+            return unwrapped
+        if member := self._nested_member(node):
+            self.copies[node] = member
+            return []
         definition, given = self._definition(node)
         if definition is None:
             self.copies[node] = self._graph.node_copy(node, self.copies.__getitem__)
+            if node.op == "get_attr":
+                self.copies[node].meta[ATTRIBUTE] = self._attribute(node)
             return [self.copies[node]]
+        inner = PlainGraph(definition.owning_module or self._module, self._graph)
         placeholders = definition.find_nodes(op="placeholder")
-        parts = {
-            inner: self.copies[outer] for inner, outer in zip(placeholders, given, strict=True)
-        }
-        self.copies[node] = self._graph.graph_copy(definition, parts)  # type: ignore[assignment]
-        return [parts[inner] for inner in definition.nodes if inner.op == "call_function"]
+        inner.copies = dict(zip(placeholders, map(self.copies.__getitem__, given), strict=True))
+        work = (each for each in definition.nodes if each.op not in ("placeholder", "output"))
+        added = [plain for each in work for plain in inner.add(each)]
+        result = _map_nodes(definition.output_node().args[0], inner.copies.__getitem__)
+        if not isinstance(result, fx.Node):
+            added.append(result := self._call(node, _bundle, *result))
+        self.copies[node] = result
+        return added
+
+    def _unwrap(self, node: fx.Node) -> list[fx.Node] | None:
+        wrapper = str(node.target) if isinstance(node.target, HigherOrderOperator) else None
+        args, kwargs = _map_nodes((node.args, node.kwargs), self.copies.__getitem__)
+        traced = node.meta.get("val")
+        if wrapper == "run_with_rng_state":
+            return [self._call(node, *args[1:], **kwargs, **{SAVED_STATE: args[0]})]
+        if wrapper == "run_and_save_rng_state":
+            draw = self._call(node, *args, **kwargs)
+            state = self._call(node, state_before, draw)
+            state.meta["val"], draw.meta["val"] = traced or (None, None)
+            return [draw, state, self._call(node, _bundle, state, draw)]
+        if wrapper == "with_effects":
+            call = self._call(node, *args[1:], **kwargs)
+            is_single = traced is not None and len(traced) == 2
+            call.meta["val"] = traced and (traced[1] if is_single else traced[1:])
+            return [call, self._call(node, _bundle if is_single else _prepend, args[0], call)]
+        return None
+
+    def _nested_member(self, node: fx.Node) -> fx.Node | None:
+        """For a node that picks a tuple out of a bundle, the node that made that tuple."""
+        if node.target is not operator.getitem or isinstance(node.meta.get("val"), torch.Tensor):
+            return None
+        whole: Any = self.copies[node.all_input_nodes[0]]
+        member = whole.args[node.args[1]] if whole.target is _bundle else None
+        return member if isinstance(member, fx.Node) else None
+
+    def _call(self, place: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        call = self._graph.call_function(target, args, kwargs)
+        call.meta.update(place.meta)
+        return call
 
     def _definition(self, node: fx.Node) -> tuple[fx.Graph | None, list[fx.Node]]:
         """A graph that computes the node, and the nodes that its placeholders stand for."""
@@ -47,9 +97,19 @@ class PlainGraph:
             definition = getattr(match, _DEFINITION, None)
         elif getattr(node.target, "__name__", None) == "control_deps":
             body, *given = nodes_in(node.args[1:])
-            definition = operator.attrgetter(str(body.target))(self._module).graph
-        single = definition is not None and isinstance(definition.output_node().args[0], fx.Node)
-        return definition if single else None, given
+            definition = self._attribute(body).graph
+        return definition, given
+
+    def _attribute(self, node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(self._module)
+
+
+def _bundle(*members: Any) -> tuple[Any, ...]:
+    return members
+
+
+def _prepend(first: Any, rest: Any) -> tuple[Any, ...]:
+    return (first, *rest)
 
 
 def remember(match: Any) -> None:

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from ...tensors.precision import ORDINARY_FLOATS
 from ..graph_plan import Holder, Operation, Role, Step
 
-_NEVER_EVALUATED = (Role.INPUT, Role.RANDOM, Role.FOREIGN, Role.UNKNOWN)
 
 
 class Planner:
@@ -14,12 +14,12 @@ class Planner:
     def __init__(
         self,
         operations: Mapping[str, Operation],
-        find_holder: Callable[[str], Holder | None],
+        holders_of: Callable[[str], list[Holder]],
         given: Iterable[str],
         steps: Iterable[Step],
     ) -> None:
         self._operations = operations
-        self._find_holder = find_holder
+        self._holders_of = holders_of
         self._positions = {name: position for position, name in enumerate(operations)}
         # By value, what the graph's inputs and the steps so far have left in buffers.
         self._earlier = {holder.value: holder for holder in self._holders(given)}
@@ -31,45 +31,55 @@ class Planner:
     def complete(self, step: Step) -> Step:
         inputs = {holder.value: holder for holder in self._holders(step.reads)}
         written = self._holders(step.writes)
-        draws = {h.value: h for h in written if self._is_draw(h.value) and h.value not in inputs}
         self._elsewhere = self._external - {holder.value for holder in written}
-        at_hand = inputs.keys() | draws.keys()
-        computable = self._computable([holder.value for holder in written], at_hand)
-        starts: set[str] = set()
-        operations: set[str] = set()
-        results = []
-        for holder in written:
-            if holder.value not in draws and (route := self._route(holder, at_hand, computable)):
-                results.append(holder)
-                starts |= route[0]
-                operations |= route[1]
+        at_hand, results, arguments = {*inputs}, written, []
+        if step.given:
+            call = self._operations[step.given]
+            at_hand.add(call.name)
+            # Of all that is given, only dropout's output follows from the rest.
+            results = [h for h in written if self._operations[h.value].role is Role.ARITHMETIC]
+            if call.role is not Role.DELEGATED:
+                arguments = [name for name in call.inputs if self._is_comparable(name)]
+        wanted = [*(holder.value for holder in results), *arguments]
+        computable = self._computable(wanted, at_hand)
+        routes = {name: way for name in wanted if (way := self._route(name, at_hand, computable))}
+        starts = {name for way in routes.values() for name in way[0]}
+        operations = {name for way in routes.values() for name in way[1]}
+        checked = [holder for holder in results if holder.value in routes]
+        if step.given:
+            is_complete = routes.keys() == set(wanted)
+        else:
+            is_complete = {holder.content for holder in checked} == set(step.writes)
         completed = dataclasses.replace(
             step,
             inputs=tuple(holder for name, holder in inputs.items() if name in starts),
             carried=tuple(self._earlier[name] for name in sorted(starts - at_hand)),
-            draws=tuple(draws.values()),
             operations=tuple(sorted(operations, key=self._positions.__getitem__)),
-            results=tuple(results),
+            results=tuple(checked),
+            arguments=tuple(filter(routes.__contains__, arguments)),
+            is_complete=is_complete,
         )
         self._earlier |= {holder.value: holder for holder in written}
         return completed
 
     def _holders(self, contents: Iterable[str]) -> list[Holder]:
-        return [holder for holder in map(self._find_holder, contents) if holder]
+        return [holder for content in contents for holder in self._holders_of(content)]
 
-    def _is_draw(self, name: str) -> bool:
+    def _is_comparable(self, name: str) -> bool:
+        """An object such as a process group is not."""
         operation = self._operations[name]
-        source = self._operations[operation.inputs[0]] if operation.inputs else operation
-        is_mask = operation.args[1:] == (1,) and source.target == "aten.native_dropout.default"
-        return is_mask and operation.role is Role.EXACT
+        return operation.dtype is not None or operation.size is not None
 
     def _sources(self, name: str) -> tuple[str, ...] | None:
         """The values that it is computed from, or None if it cannot be computed here."""
         operation = self._operations[name]
         if operation.size is not None:
             return ()
-        unfit = operation.role in _NEVER_EVALUATED or name in self._elsewhere
-        return None if unfit else operation.inputs
+        if operation.role is Role.INPUT or operation.role.is_given or name in self._elsewhere:
+            return None
+        # Integers have no NaN to mark them as unwritten.
+        is_unmarked = operation.role is Role.UNWRITTEN and operation.dtype not in ORDINARY_FLOATS
+        return None if is_unmarked else operation.inputs
 
     def _computable(self, wanted: Iterable[str], at_hand: Collection[str]) -> set[str]:
         """Among the wanted values and their ancestors, those that follow from what is at hand."""
@@ -85,14 +95,14 @@ class Planner:
         return computable
 
     def _route(
-        self, result: Holder, at_hand: Collection[str], computable: Collection[str]
+        self, result: str, at_hand: Collection[str], computable: Collection[str]
     ) -> tuple[set[str], set[str]] | None:
         """The values to start from, and the operations that lead from them to the result.
 
         A kernel may read a buffer that holds no value of the graph, such as the partial sums of a
         split reduction. The route then goes back to what an earlier kernel read.
         """
-        starts, operations, pending = set(), set(), [result.value]
+        starts, operations, pending = set(), set(), [result]
         while pending:
             name = pending.pop()
             if name in at_hand or (name not in computable and name in self._earlier):

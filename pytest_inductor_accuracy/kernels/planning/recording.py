@@ -1,20 +1,29 @@
 """What is noted about one graph while Inductor lowers it and writes its wrapper."""
 
+import dataclasses
+import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 from torch import fx
 
-from ...compiler.lowering_names import LineContext, dependencies, ir, pexpr
-from ..graph_plan import WITHOUT_BIAS, GraphPlan, Holder, Role, Step
-from ..wrapper import unplanned_steps
+from ...compiler.lowering_names import LineContext, OpOverload, dependencies, ir, pexpr
+from ...tensors.eager_internals import schema
+from ..definitions import philox
+from ..graph_plan import MAIN_FUNCTION, WITHOUT_BIAS, GraphPlan, Holder, Operation, Role, Step
+from ..wrapper import is_code, unplanned_steps
 from .holders import Holders
 from .plain_graph import PlainGraph
 from .planner import Planner
+from .roles import IS_CALLED
 from .translation import Translation
+
+# These helpers of Triton kernels take four numbers from one position, or follow eager's generator.
+_OTHER_GENERATORS = re.compile(r"triton_helpers\.(randn?4x|rand_eager)")
+_KERNEL_DEFINITIONS = re.compile(r"\n(?=\w+ = async_compile)")
 
 
 @dataclass(eq=False)
@@ -31,26 +40,41 @@ class _Call:
 class Recording:
     """`hooks` calls these methods in the order in which they stand here. The last sets `plan`."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, parent: "Recording | None" = None) -> None:
+        """A subgraph has a `parent`."""
         self.plan: GraphPlan | None = None
+        self._subgraphs: list[Recording] = []
+        if parent:
+            parent._subgraphs.append(self)
         self._graph = graph
         self._plain = PlainGraph(graph.module)
-        self._translation = Translation(graph.module, self._print_size)
+        self._translation = Translation(self._print_size)
         self._holders = Holders(graph, self._translation.biased, self._print_size)
         self._lowered: dict[fx.Node, Any] = {}
+        # For each node that calls an operation whose results are given, that operation.
+        self._given: dict[str | None, str] = {}
         self._unclaimed: dict[Any, None] = {}
         self._calls: list[_Call] = []
         self._depth = 0
         # The scheduler's node of an external kernel, while its call is being written.
         self._external: Any = None
+        self._external_call: _Call | None = None
 
     def node_lowered(self, node: fx.Node, lowered: Any) -> None:
         if node.graph is not self._graph.module.graph:  # A lowering may have a graph of its own.
             return
         inputs = [self._translation.name_of(self._plain.copies[n]) for n in node.all_input_nodes]
         values: dict[str, fx.Node] = {}
-        for plain in self._plain.add(node):
+        added = self._plain.add(node)
+        called = self._holders.operators_called()
+        for plain in added:
+            plain.meta[IS_CALLED] = plain.target in called
+            if plain.op == "placeholder":  # A subgraph's inputs have its name as a prefix.
+                plain.name = self._graph.qualify_name(node.name)
             values |= self._translation.add(plain)
+        operations = map(self._translation.operations.get, (plain.name for plain in added))
+        if given := next((each for each in operations if each and _is_handed_over(each)), None):
+            self._given[self._plain.copies[node].name] = given.name
         self._lowered[self._plain.copies[node]] = lowered
         tensors = {name: self._lowered.get(at) for name, at in values.items()}
         self._holders.note(self._plain.copies[node], inputs, tensors)
@@ -68,11 +92,16 @@ class Recording:
         if node is self._external:
             kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
             self.call_starts(kernel, None)
+            self._external_call = self._calls[-1]
 
     def freeing_starts(self) -> None:
-        if self._external is not None:
-            self._external = None
-            self.call_ends()
+        """The call of a subgraph frees buffers on its way too. The last mark is what counts."""
+        if self._external_call:
+            self._graph.wrapper_code.writeline(LineContext(self._external_call))
+
+    def external_is_written(self) -> None:
+        self._depth -= self._external_call is not None
+        self._external = self._external_call = None
 
     def call_starts(self, kernel: str, arguments: Iterable[Any] | None) -> None:
         """`arguments` is None for an external kernel."""
@@ -100,47 +129,74 @@ class Recording:
         for number, call in wrapper.line_map:
             if isinstance(call, _Call):
                 stripped = map(str.strip, lines[starts.setdefault(call, number) - 1 : number - 1])
-                call.statements = tuple(line for line in stripped if line and line[0] != "#")
-        known = {statement for call in self._calls for statement in call.statements}
-        self.plan = self._make_plan(unplanned_steps(wrapper.value, known))
+                call.statements = tuple(filter(is_code, stripped))
+        self.plan = self._make_plan(wrapper.value)
 
     @staticmethod
     def remove_marks(wrapper: Any) -> None:
         wrapper.line_map = [entry for entry in wrapper.line_map if type(entry[1]) is not _Call]
 
-    def _make_plan(self, unplanned: Sequence[Step]) -> GraphPlan:
+    def _make_plan(self, source: str) -> GraphPlan:
         operations = self._translation.operations
-        steps = self._bare_steps()
+        plans = {id(each._graph.module): each.plan for each in self._subgraphs}
+        for name, module in self._translation.subgraphs.items():
+            if plan := plans.get(id(module)):
+                operations[name] = dataclasses.replace(operations[name], args=(plan,))
+        steps, unaccounted = self._bare_steps()
         given = [
             name for name, each in operations.items() if each.role is Role.INPUT and each.dtype
         ]
         shared = self._shared_and_changed()
 
-        def find_holder(content: str) -> Holder | None:
+        def holders_of(content: str) -> list[Holder]:
             buffer = self._holders.buffer_of.get(content, content)
             holder = None if buffer in shared else self._holders.find(content)
-            if holder and (whole := holder.value.removesuffix(WITHOUT_BIAS)) != holder.value:
+            if holder is None:
+                return []
+            if (whole := holder.value.removesuffix(WITHOUT_BIAS)) != holder.value:
                 operations[whole] = self._translation.biased[whole]
-            return holder
+            # A loop may return the buffer that it has written to. Nothing could evaluate that.
+            later = filter(self._is_part_of_given, self._holders.later_names.get(content, ()))
+            return [holder, *(Holder(name, content) for name in later)]
 
-        planner = Planner(operations, find_holder, given, steps)
+        planner = Planner(operations, holders_of, given, steps)
         contents = {*given, *(content for step in steps for content in step.reads + step.writes)}
+        steps = [_without_unknown_draws(planner.complete(s), operations, source) for s in steps]
+        is_subgraph = hasattr(self._graph, "parent")
+        if not is_subgraph:
+            unaccounted += unplanned_steps(source, set(self._statements()))
         return GraphPlan(
             operations,
             self._translation.outputs,
             self._translation.updates,
-            (*map(planner.complete, steps), *unplanned),
+            (*steps, *unaccounted),
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
+            self._graph.name if is_subgraph else MAIN_FUNCTION,
         )
 
-    def _bare_steps(self) -> list[Step]:
-        """The calls that leave something behind, each with what it reads and writes."""
+    def _statements(self) -> Iterable[str]:
+        yield from (statement for call in self._calls for statement in call.statements)
+        for subgraph in self._subgraphs:
+            yield from subgraph._statements() if subgraph.plan else ()
+
+    def _is_part_of_given(self, name: str) -> bool:
+        operation = self._translation.operations[name]
+        return operation.target is operator.getitem and operation.inputs[0] in self._given.values()
+
+    def _bare_steps(self) -> tuple[list[Step], list[Step]]:
+        """The calls that matter, each with what it reads and writes.
+
+        Then come steps that nothing watches, for the buffers that are used but that no call wrote.
+        """
         graph, buffer_of = self._graph, self._holders.buffer_of
-        lasting = {*self._parts(graph.get_output_names()), *graph.graph_inputs}
+        returned = self._parts(graph.get_output_names())
+        lasting = {*returned, *graph.graph_inputs}
         read_later: set[str] = set()
+        accounted: set[str] = set()
         steps = []
         for call in reversed(self._calls):
+            accounted.update(name for node in call.nodes for name in node.get_buffer_names())
             if any(isinstance(node.node, ir.MultiOutput) for node in call.nodes):
                 read_later.update(self._parts(self._reads(call)))
                 continue
@@ -150,10 +206,21 @@ class Recording:
             writes = [c for buffer, c in last.items() if c in read_later or buffer in lasting]
             reads = [c for c in self._parts(self._reads(call)) if c not in made]
             read_later.update(reads)
-            if writes:
+            buffer = None if call.generated or not call.nodes else call.nodes[-1].node.name
+            given = self._given.get(self._holders.maker_of(buffer)) if buffer else None
+            if writes or given:
                 touched = (tuple(reads), tuple(writes), tuple(last))
-                steps.append(Step(call.kernel, call.generated, call.statements, *touched))
-        return steps[::-1]
+                step = Step(call.kernel, call.generated, call.statements, *touched)
+                steps.append(dataclasses.replace(step, given=given, returned=given and buffer))
+        strays = filter(self._has_content, sorted({*read_later, *returned} - accounted))
+        return steps[::-1], [Step(f"what writes {name}", generated=True) for name in strays]
+
+    def _has_content(self, name: str) -> bool:
+        """Whether it is a buffer of this graph, other than fresh memory."""
+        buffer = self._graph.name_to_buffer.get(name)
+        if not isinstance(buffer, ir.Operation) or isinstance(buffer, ir.NopKernel):
+            return False
+        return not buffer.is_no_op()
 
     def _reads(self, call: _Call) -> Iterable[str]:
         reads = (read for node in call.nodes for read in node.read_writes.reads)
@@ -186,9 +253,9 @@ class Recording:
         """Buffers whose contents cannot be told apart, as they change under two names."""
         changed, shared = set(self._holders.buffer_of.values()), set()
         for buffer in self._graph.buffers:
-            if isinstance(buffer, ir.ExternKernel):
+            if isinstance(buffer, ir.ExternKernel) and _may_return_an_argument(buffer):
                 group = {buffer.get_name(), *buffer.get_inputs_that_alias_output()}
-                if len(group) > 1 and not isinstance(buffer, ir.MultiOutput) and group & changed:
+                if len(group) > 1 and group & changed:
                     shared |= group
         return shared
 
@@ -207,3 +274,23 @@ class Recording:
 def _is_member(user: Any, whole: str) -> bool:
     node: Any = getattr(user, "node", None)
     return isinstance(node, ir.MultiOutput) and node.input_name(0) == whole
+
+
+def _is_handed_over(operation: Operation) -> bool:
+    return operation.role.is_given and operation.role is not Role.UNKNOWN
+
+
+def _may_return_an_argument(kernel: Any) -> bool:
+    if isinstance(kernel, ir.MultiOutput) or not kernel.has_tensor_output():
+        return False
+    called = kernel.op_overload
+    return not isinstance(called, OpOverload) or any(r.alias_info for r in schema(called).returns)
+
+
+def _without_unknown_draws(step: Step, operations: Mapping[str, Operation], source: str) -> Step:
+    if not any(operations[name].target in philox.DEFINITIONS.values() for name in step.operations):
+        return step
+    own = (each for each in _KERNEL_DEFINITIONS.split(source) if each.startswith(f"{step.kernel} ="))
+    if not any(map(_OTHER_GENERATORS.search, own)):
+        return step
+    return dataclasses.replace(step, results=(), is_complete=False)

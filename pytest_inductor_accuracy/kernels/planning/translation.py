@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...compiler.lowering_names import OpOverload, OpOverloadPacket
-from ...tensors.eager_internals import schema
-from ...tensors.precision import ORDINARY_FLOATS
+from ...compiler.lowering_names import HigherOrderOperator, OpOverload, OpOverloadPacket
+from ...tensors.eager_internals import named_arguments, schema, written_arguments
+from .. import operators
+from ..definitions import definition_of, philox
 from ..evaluation import references_in
-from ..graph_plan import WITHOUT_BIAS, Operation, Origin, Ref, Role
-from . import onednn
+from ..graph_plan import WITHOUT_BIAS, Computation, Operation, Origin, Ref, Role
+from . import layouts
 from .origins import origin_of
-from .plain_graph import nodes_in
+from .plain_graph import ATTRIBUTE, PlainGraph, nodes_in
+from .roles import is_view, role_of
 
 aten = torch.ops.aten
 _map_nodes: Callable[[Any, Callable[[fx.Node], Ref]], Any] = fx.map_arg  # type: ignore[assignment]
-_OWN_NAMESPACES = ("aten", "prims", "inductor")
+_OPERATORS = (OpOverload, OpOverloadPacket, HigherOrderOperator)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# These only select elements. Leaving them narrow spares a float64 copy of a whole table.
-_SELECTIONS = (aten.embedding.default, aten.index.Tensor, operator.getitem)
 # With MKL, and for a GPU's convolutions, a later kernel adds the bias. For each such operator: the
 # bias's position among the arguments, and the dimension that it runs along.
 _BIASES = {"aten.convolution": (2, 1), "mkl._mkl_linear": (3, -1)}
@@ -35,15 +34,18 @@ class Translation:
     to a private copy, which later nodes then read in place of the original.
     """
 
-    def __init__(self, module: fx.GraphModule, print_size: Callable[[Any], str]) -> None:
+    def __init__(self, print_size: Callable[[Any], str | None]) -> None:
         self.operations: dict[str, Operation] = {}
         self.outputs: Any = ()
         # For a value with a bias, another definition: as that bias added to the value without it.
         self.biased: dict[str, Operation] = {}
-        self._module = module
+        # By the name of the constant that holds it.
+        self.subgraphs: dict[str, fx.GraphModule] = {}
         self._print_size = print_size
         self._names: dict[fx.Node, str] = {}
         self._bases: dict[fx.Node, fx.Node] = {}
+        # For each node that writes, the arguments that it writes to.
+        self._written: dict[fx.Node, list[fx.Node]] = {}
         self._origin = Origin()
 
     @property
@@ -64,37 +66,49 @@ class Translation:
         if node.op == "placeholder":
             self._define(node, Role.INPUT)
         elif node.op == "get_attr":
-            value = operator.attrgetter(str(node.target))(self._module)
-            known = isinstance(value, torch.Tensor)
-            role = Role.CONSTANT if known else Role.UNKNOWN
-            self._define(node, role, str(node.target), (value,) * known)
-        elif written := _written_by(node):
+            self._add_constant(node, node.meta[ATTRIBUTE])
+        elif written := self._written_by(node):
             return self._add_write(node, written)
         else:
             self._add_call(node)
         return {self._names[node]: node}
 
+    def _add_constant(self, node: fx.Node, value: Any) -> None:
+        if isinstance(value, fx.GraphModule):
+            self.subgraphs[node.name], value = value, _computation_of(value)
+        known = isinstance(value, torch.Tensor | Computation)
+        role = Role.CONSTANT if known else Role.UNKNOWN
+        self._define(node, role, str(node.target), (value,) * known)
+
     def _add_call(self, node: fx.Node) -> None:
-        target, source = node.target, node.args[0] if node.args else None
+        target: Any = node.target
+        source, role = node.args[0] if node.args else None, role_of(node)
         args, kwargs = _map_nodes((node.args, node.kwargs), self._ref)
         if isinstance(source, fx.Node):
-            if _is_view(target) or (target is operator.getitem and _is_view(source.target)):
+            if is_view(target) or (target is operator.getitem and is_view(source.target)):
                 self._bases[node] = source
             if target is aten.as_strided.default:
                 root = self._root(source)
-                args = (self._replay(source, {root: self._laid_out(root)}), *args[1:])
+                args = (self._replay(source, {root: self._laid_out(root, True)}), *args[1:])
             elif target is aten.view.dtype:
-                args = (self._emit(Role.EXACT, aten.to.dtype, (args[0], _dtype(source))), args[1])
+                target, args = operators.reinterpret, (args[0], _dtype(source), args[1])
             elif target is operator.getitem and source.target is aten.native_dropout.default:
                 self._add_dropout(node, source)
                 return
+            elif target is operator.getitem and _returns_nothing(source) and source in self._written:
+                # The node stands for an operator that returned what it now writes in place.
+                self._bases[node] = self._written[source][args[1]]
+                self._written[node] = []
+                self._ref(node)
+                return
+        if target is operators.state_before:
+            role = Role.RANDOM
+        elif str(target) in philox.DEFINITIONS:
+            kwargs = {**kwargs, "in_cpp": node.meta["val"].is_cpu}
+            target, role = philox.DEFINITIONS[str(target)], Role.ARITHMETIC
         place = _BIASES.get(str(target).removesuffix(".default"))
         if place and args[place[0]] is not None:
             self._offer_bias_apart(node, args, *place)
-        role = _role(target)
-        if role is Role.ARITHMETIC and "empty" in str(target):
-            # Integers have no NaN to mark them with.
-            role = Role.UNWRITTEN if _dtype(node) in ORDINARY_FLOATS else Role.FOREIGN
         self._define(node, role, target, args, kwargs)
 
     def _offer_bias_apart(self, node: fx.Node, args: Any, position: int, channel: int) -> None:
@@ -114,28 +128,53 @@ class Translation:
         self._names[node] = mask.name
         if node.args[1] == 0:
             args = (mask, *_map_nodes(dropout.args, self._ref))
-            self._define(node, Role.ARITHMETIC, _drop_out, args)
+            self._define(node, Role.ARITHMETIC, operators.drop_out, args)
 
     def _add_write(self, node: fx.Node, written: list[fx.Node]) -> dict[str, fx.Node]:
-        copies = {root: self._laid_out(root) for root in map(self._root, written)}
+        self._written[node] = written
+        strided = {self._root(each) for each in written if self._needs_exact_layout(each)}
+        copies = {root: self._laid_out(root, root in strided) for root in map(self._root, written)}
         private = {each: self._replay(each, copies) for each in written}
         args, kwargs = _map_nodes(
             (node.args, node.kwargs), lambda each: private.get(each) or self._ref(each)
         )
-        role = _role(node.target)
-        self._define(
-            node, Role.IN_PLACE if role is Role.ARITHMETIC else role, node.target, args, kwargs
-        )
+        role, is_wait = role_of(node), operators.is_wait(node.target)
+        role = Role.IN_PLACE if role is Role.ARITHMETIC else role
+        self._define(node, role, _after if is_wait else node.target, args, kwargs)
         for root, copy in copies.items():
             after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
             self._names[root] = after.name
-        returns = schema(node.target).returns
-        if len(returns) == 1 and returns[0].alias_info is not None:
+        returns = schema(node.target).returns if isinstance(node.target, OpOverload) else ()
+        if is_wait or (len(returns) == 1 and returns[0].alias_info is not None):
             self._bases[node] = written[0]
         # Views of what was written are made again when they are next used.
         for view in [view for view in self._bases if self._root(view) in copies]:
             self._names.pop(view, None)
         return {self._names[root]: root for root in copies}
+
+    def _written_by(self, node: fx.Node) -> list[fx.Node]:
+        if operators.is_wait(node.target):  # Only then does its argument hold the result.
+            return node.all_input_nodes
+        if isinstance(node.target, OpOverload):
+            given = named_arguments(node.target, node.args, node.kwargs)
+            return nodes_in([given.get(name) for name in written_arguments(node.target)])
+        # The inputs of a subgraph are the last arguments of the operator that calls it.
+        operands: list[Any] = []
+        fx.node.map_aggregate(node.args, operands.append)
+        called = (each for each in node.all_input_nodes if each.name in self.subgraphs)
+        bodies = (self.operations[each.name].args[0] for each in called)
+        changed = (
+            operands[index - len(body.inputs)]
+            for body in bodies
+            for index, name in enumerate(body.inputs)
+            if name in body.updates
+        )
+        return list(dict.fromkeys(changed))
+
+    def _needs_exact_layout(self, view: fx.Node) -> bool:
+        if view not in self._bases:
+            return False
+        return view.target is aten.as_strided.default or self._needs_exact_layout(self._bases[view])
 
     def _ref(self, node: fx.Node) -> Ref:
         if node not in self._names:
@@ -152,16 +191,29 @@ class Translation:
         return roots.get(view) or self._view_again(view, self._replay(self._bases[view], roots))
 
     def _view_again(self, view: fx.Node, base: Ref) -> Ref:
-        if _written_by(view):  # It returns its argument.
+        if view in self._written:  # It returns its argument.
             return base
         args, kwargs = _map_nodes((view.args[1:], view.kwargs), self._ref)
         return self._emit(Role.EXACT, view.target, (base, *args), kwargs, dtype=_dtype(view))
 
-    def _laid_out(self, node: fx.Node) -> Ref:
-        """A copy with the strides that the graph was traced with. Inductor may choose others."""
-        order = _dimension_order(node.meta.get("val"))
-        role = Role.UNKNOWN if order is None else Role.IN_PLACE
-        return self._emit(role, _copy_in_order, (self._ref(node), order), dtype=_dtype(node))
+    def _laid_out(self, node: fx.Node, exactly: bool) -> Ref:
+        """A copy with the strides that the graph was traced with. Inductor may choose others.
+
+        Its offset and its gaps matter only to as_strided, which needs it `exactly`.
+        """
+        traced, value, dtype = node.meta.get("val"), self._ref(node), _dtype(node)
+        order = layouts.dimension_order(traced)
+        if order is None and isinstance(traced, torch.Tensor):
+            if not exactly:
+                order = layouts.usual_order(traced)
+            elif place := layouts.fixed_place(traced):
+                empty = (value, [place[0]])
+                storage = self._emit(Role.UNWRITTEN, aten.new_empty.default, empty, dtype=dtype)
+                args = (storage, value, *place[1:])
+                return self._emit(Role.IN_PLACE, layouts.copy_into, args, dtype=dtype)
+        if order is None:
+            return self._emit(Role.UNKNOWN, "as_strided of a view with symbolic sizes", (value,))
+        return self._emit(Role.IN_PLACE, layouts.copy_in_order, (value, order), dtype=dtype)
 
     def _define(
         self, node: fx.Node, role: Role, target: Any = "", args: Any = (), kwargs: Any = None
@@ -183,8 +235,8 @@ class Translation:
     ) -> Ref:
         name = name or f"step {len(self.operations)}"  # No FX node has a space in its name.
         kwargs = dict(kwargs or {})
-        if isinstance(target, OpOverload | OpOverloadPacket) or role is Role.UNKNOWN:
-            target = onednn.PLAIN_VERSIONS.get(str(target), str(target))
+        if isinstance(target, _OPERATORS) or role is Role.UNKNOWN:
+            target = definition_of(target) or str(target)
         inputs = references_in((args, kwargs))
         self.operations[name] = Operation(
             name, role, target, tuple(args), kwargs, inputs, dtype, size, self._origin
@@ -192,63 +244,21 @@ class Translation:
         return Ref(name)
 
 
-def _role(target: Any) -> Role:
-    if target in _SELECTIONS or _is_view(target):
-        return Role.EXACT
-    if str(target) in onednn.PLAIN_VERSIONS:
-        return Role.ARITHMETIC
-    if isinstance(target, OpOverloadPacket):  # Some passes leave the choice of overload open.
-        roles = {_role(getattr(target, name)) for name in target.overloads()}
-        return roles.pop() if len(roles) == 1 and not str(target).endswith("_") else Role.UNKNOWN
-    if not isinstance(target, OpOverload):
-        # Arithmetic on sizes uses Python's own functions, and a few such as torch.sym_max.
-        plain = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
-        return Role.EXACT if plain else Role.UNKNOWN
-    if target.namespace not in _OWN_NAMESPACES:
-        return Role.FOREIGN if target.namespace not in onednn.NAMESPACES else Role.UNKNOWN
-    # Attention is tagged as random whatever its dropout rate. On the CPU that is always zero.
-    draws = torch.Tag.nondeterministic_seeded in target.tags and "_for_cpu" not in target.__name__
-    return Role.RANDOM if draws else Role.ARITHMETIC
+def _computation_of(module: fx.GraphModule) -> Computation:
+    plain, translation = PlainGraph(module), Translation(lambda size: None)
+    for node in module.graph.nodes:
+        for copy in plain.add(node):
+            translation.add(copy)
+    return Computation(translation.operations, translation.outputs, translation.updates)
 
 
-def _is_view(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target.is_view
-
-
-def _written_by(node: fx.Node) -> list[fx.Node]:
-    if not isinstance(node.target, OpOverload):
-        return []
-    formals = schema(node.target).arguments
-    given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | node.kwargs
-    written = (f.name for f in formals if f.alias_info is not None and f.alias_info.is_write)
-    return nodes_in([given.get(name) for name in written])
+def _returns_nothing(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and not schema(node.target).returns
 
 
 def _dtype(node: fx.Node) -> torch.dtype | None:
     value = node.meta.get("val")
     return value.dtype if isinstance(value, torch.Tensor) else None
-
-
-def _dimension_order(traced: Any) -> tuple[int, ...] | None:
-    """Outermost first. None unless the tensor fills its storage from the start, without gaps."""
-    if not isinstance(traced, torch.Tensor):
-        return None
-    if not statically_known_true(traced.storage_offset() == 0):
-        return None
-    order = [dim for dim, size in enumerate(traced.shape) if statically_known_true(size == 1)]
-    span: Any = 1
-    while rest := [dim for dim in range(traced.ndim) if dim not in order]:
-        inner = [dim for dim in rest if statically_known_true(traced.stride(dim) == span)]
-        if not inner:
-            return None
-        order.insert(0, inner[0])
-        span = span * traced.shape[inner[0]]
-    return tuple(order)
-
-
-def _copy_in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
-    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
-    return copy.copy_(tensor)
 
 
 def _add_bias(values: torch.Tensor, bias: torch.Tensor, channel: int) -> torch.Tensor:
@@ -257,7 +267,3 @@ def _add_bias(values: torch.Tensor, bias: torch.Tensor, channel: int) -> torch.T
 
 def _after(value: Any, *earlier: Any) -> Any:
     return value
-
-
-def _drop_out(mask: torch.Tensor, values: torch.Tensor, rate: float, training: Any) -> Any:
-    return values if training is False else values * mask / ((1 - rate) or 1)

@@ -117,12 +117,12 @@ class Judge:
         # An external kernel is eager's own, and most pass without being run a second time.
         narrow = evaluate(results, apply) if generated else None
         for name, reference in evaluate(results, in_float64):
-            observed = results[name]
+            observed = results[name].to(reference.device)
             if reference.shape != observed.shape:
                 raise NotImplementedError(f"{name} is held in a buffer of another shape")
             if gaps and observed.is_floating_point():
                 observed = observed.masked_fill(reference.isnan(), torch.nan)
-            eager = next(narrow)[1] if narrow else reference.to(observed.dtype)
+            eager = next(narrow)[1].to(reference.device) if narrow else reference.to(observed.dtype)
             if not observed.numel():
                 continue
             # Autocast casts every weight. Of a cast that is exact, a part gives the resolution.
@@ -142,7 +142,9 @@ class Judge:
     def passes_in_float32(self, results: Mapping[str, torch.Tensor], evaluate: Evaluate) -> bool:
         """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
         return all(
-            rule.is_within_floor(results[name], expected, rule.FLOORS[self.precision_of(name)])
+            rule.is_within_floor(
+                results[name].to(expected.device), expected, rule.FLOORS[self.precision_of(name)]
+            )
             for name, expected in evaluate(results, in_float32)
         )
 
@@ -150,7 +152,7 @@ class Judge:
         self, assessment: BufferAssessment, evaluate: Evaluate, generated: bool
     ) -> BufferAssessment:
         def sample(arithmetic: Arithmetic) -> torch.Tensor:
-            return next(evaluate([assessment.value], arithmetic))[1]
+            return next(evaluate([assessment.value], arithmetic))[1].to(assessment.observed.device)
 
         if not generated:
             eager = _flat(sample(apply)).to(assessment.numbers.dtype)

@@ -9,7 +9,7 @@ import torch
 
 from ...numerics.rule import FLOORS
 from ..evaluation import Arithmetic, evaluate, needed_for
-from ..graph_plan import Holder, Operation, Role, Step
+from ..graph_plan import GraphPlan, Holder, Operation, Role, Step
 from ..report import KernelFault
 from .judging import BufferAssessment, Judge
 
@@ -37,6 +37,10 @@ class KernelCall:
     def kind(self) -> tuple[Any, ...]:
         """The same for the calls that each repetition of a layer makes."""
         return self.step.kernel, len(self.results), *((t.shape, t.dtype) for t in self.inputs)
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(operation.role is Role.UNWRITTEN for operation in self.operations)
 
     def precision_of(self, result: str) -> torch.dtype:
         """The coarsest float dtype that the graph has on this call's way to that result."""
@@ -78,6 +82,8 @@ class Tally:
     calls: Counter[tuple[bool, bool]] = field(default_factory=Counter)
     resolutions: list[float] = field(default_factory=list)
     finding: KernelFault | None = None
+    # Of the graphs and the subgraphs that have run.
+    plans_run: dict[GraphPlan, None] = field(default_factory=dict)
     # The resolutions of the calls that have passed, by their bits and by their kind.
     _by_bits: dict[Any, list[float]] = field(default_factory=dict)
     _by_kind: dict[Any, list[float]] = field(default_factory=dict)
@@ -90,20 +96,21 @@ class Tally:
         checked, missed = (sum(self.calls[kind, was] for kind in kinds) for was in (True, False))
         return checked / (checked + missed) if checked + missed else None
 
-    def judge_call(self, call: KernelCall) -> tuple[Holder, BufferAssessment] | None:
-        """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
-        judge = Judge(
+    def judge_of(self, call: KernelCall) -> Judge:
+        return Judge(
             lambda name: self.given_precision or call.precision_of(name), self.given_multiplier
         )
-        bits = (id(call.step), *call.checksums)
+
+    def judge_call(self, call: KernelCall) -> tuple[Holder, BufferAssessment] | None:
+        """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
+        judge, bits = self.judge_of(call), (id(call.step), *call.checksums)
         resolutions = None if None in bits else self._by_bits.get(bits)
         if resolutions is None and self._passes_like_its_kind(call, judge):
             resolutions = self._by_kind[call.kind]
         if resolutions is None:
             resolutions = []
-            gaps = any(operation.role is Role.UNWRITTEN for operation in call.operations)
             for holders, results in call.rounds():
-                assessed = judge(results, call.evaluate, call.step.generated, gaps)
+                assessed = judge(results, call.evaluate, call.step.generated, call.has_gaps)
                 if assessed.wrong:
                     return holders[assessed.wrong.value], assessed.wrong
                 resolutions += assessed.resolutions

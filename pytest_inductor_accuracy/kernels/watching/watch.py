@@ -1,5 +1,6 @@
 """Follows one call of a generated wrapper, and checks each kernel as soon as it has run."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -12,17 +13,19 @@ import torch
 from ...core.boundary import called_back
 from ...core.failure import Failure, FailureKind
 from ...tensors.copies.copier import Copier
-from ...tensors.eager_internals import plain_eager
+from ...tensors.eager_internals import plain_eager, tree_leaves
 from ...tensors.leaves import tensors_in
 from ...tensors.subclasses import has_plain_storage
 from ..describing import Replay, describe_place, describe_result, origins_of
-from ..evaluation import needed_for
-from ..graph_plan import GraphPlan, Holder, Step
+from ..evaluation import apply, needed_for
+from ..graph_plan import GraphPlan, Holder, Role, Step
 from ..losses import Losses
+from ..outcomes import Outcome, Outcomes
 from ..report import KernelFault
 from ..wrapper import Scope, source_of
 from . import memory
 from .checksums import checksum
+from .handover import Handover
 from .judging import BufferAssessment
 from .tally import KernelCall, Tally
 
@@ -56,8 +59,12 @@ class Watch:
     replaces_call = False
     outputs = None
 
-    def __init__(self, graph: Graph, args: list[Any], tally: Tally, losses: Losses) -> None:
+    def __init__(
+        self, graph: Graph, args: list[Any], tally: Tally, losses: Losses, outcomes: Outcomes
+    ) -> None:
         self._graph, self._plan, self._tally, self._losses = graph, graph.plan, tally, losses
+        self._outcomes = outcomes
+        tally.plans_run[graph.plan] = None
         given = dict(zip(self._plan.inputs, args, strict=False))
         # By content. A buffer that a kernel reuses in place has lost its variable by then.
         self._buffers = {name: given[name] for name in given if name in graph.last_read}
@@ -69,6 +76,9 @@ class Watch:
         self._known: dict[str, Any] | None = None
         self._checksums: list[Any] = []
         self._saved: dict[str, Any] = {}
+        self._handover: Handover | None = None
+        # The outcomes of collectives that the wrapper has yet to wait for.
+        self._awaited: list[Outcome] = []
         self._steps_unseen = dict(enumerate(self._plan.steps))
 
     @called_back()
@@ -82,18 +92,21 @@ class Watch:
 
     @called_back()
     def before(self, step: int, scope: Scope) -> None:
-        self._known = None
-        self._carefully(self._take_inputs, self._plan.steps[step], scope)
+        self._known = self._handover = None
+        coming = self._plan.steps[step]
+        if self._carefully(self._take_inputs, coming, scope) and self._is_handed_over(coming):
+            if not self._carefully(self._check_arguments, coming, scope):
+                self._known = None
 
     @called_back()
     def after(self, step: int, scope: Scope) -> None:
         if not self._tally.finding:
             ran = self._steps_unseen.pop(step)
-            actions = (self._inspect_guards, self._keep_results, self._judge)
+            actions = (self._inspect_guards, self._keep_results, self._judge, self._keep_outcome)
             done = [self._carefully(action, ran, scope) for action in actions]
             is_checked = all(done) and self._known is not None and ran.is_complete
-            self._tally.count(ran, is_checked or self._tally.finding is not None)
-        self._known, self._saved = None, {}
+            self._count(ran, is_checked or self._tally.finding is not None)
+        self._known, self._handover, self._saved = None, None, {}
         for content in self._plan.steps[step].reads:
             if self._graph.last_read[content] == step:
                 self._buffers.pop(content, None)
@@ -105,11 +118,24 @@ class Watch:
     def returning(self, outputs: Any, scope: Scope) -> Any:
         # Some calls may not have been found in the wrapper.
         for step in () if self._tally.finding else self._steps_unseen.values():
-            self._tally.count(step, checked=False)
+            self._count(step, checked=False)
+        if self._plan.is_subgraph:  # Its caller may have other views of the same memory.
+            return outputs
         others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
         with plain_eager():
             memory.release([tensor for _, tensor in tensors_in(outputs)], others)
         return outputs
+
+    def _is_handed_over(self, step: Step) -> bool:
+        """Whether it calls a custom operator, a collective or a random operator."""
+        return bool(step.given) and not self._is_delegated(step)
+
+    def _is_delegated(self, step: Step) -> bool:
+        return step.given is not None and self._plan.operations[step.given].role is Role.DELEGATED
+
+    def _count(self, step: Step, checked: bool) -> None:
+        if not self._is_delegated(step):  # The kernels of a subgraph count for themselves.
+            self._tally.count(step, checked)
 
     def _carefully(self, action: Any, step: Step, scope: Scope) -> bool:
         """Whether the action succeeded. An error in it lowers the coverage, and fails no kernel."""
@@ -153,36 +179,76 @@ class Watch:
                 self._report(step, FailureKind.STRAY_WRITE, variable, summary, replay)
                 return
 
-    def _judge(self, step: Step, scope: Scope) -> None:
-        if self._known is None or not step.results:
+    def _check_arguments(self, step: Step, scope: Scope) -> None:
+        call = self._call(step, scope)
+        values = dict(call.evaluate(step.arguments, apply))
+        evaluate = functools.partial(self._evaluate, scope=scope)
+        self._handover = Handover(step, self._plan.operations[str(step.given)], values, evaluate)
+        for name, value, passed, asked in self._handover.differences():
+            evidence = f"it gets {_brief(passed)}, and the graph has {_brief(asked)}"
+            if value and _brief(passed) == _brief(asked):
+                wrong = self._tally.judge_of(call)({value: passed}, call.evaluate, True, True).wrong
+                if wrong is None:
+                    continue
+                evidence = describe_result(wrong, name)[2]
+            kind, summary = FailureKind.WRONG_ARGUMENT, f"is given a wrong argument {name}"
+            self._report(step, kind, name, summary, None, evidence, [str(step.given)])
             return
-        known = self._known
-        known |= {holder.value: self._value(holder, scope) for holder in step.draws}
-        operations = []
+
+    def _keep_outcome(self, step: Step, scope: Scope) -> None:
+        if self._is_delegated(step):
+            arrived = {_memory_of(scope[name]) for name in step.changes if name in scope}
+            for outcome in list(self._awaited):
+                if arrived & set(map(_memory_of, tree_leaves((outcome.result, outcome.written)))):
+                    self._awaited.remove(outcome)
+                    outcome.take_copies()
+        if (handover := self._handover) is None:
+            return
+        operation = self._plan.operations[str(step.given)]
+        if (place := self._outcomes.place_for(operation, handover.args)) is not None:
+            place.append(outcome := handover.outcome(self._returned(step, scope)))
+            if handover.is_under_way:
+                self._awaited.append(outcome)
+            else:
+                outcome.take_copies()
+
+    def _returned(self, step: Step, scope: Scope) -> Any:
+        returned = scope.get(str(step.returned))
+        return returned[1] if step.kernel.endswith("run_and_save_rng_state") else returned
+
+    def _call(self, step: Step, scope: Scope) -> KernelCall:
+        """As yet without its results."""
+        known, operations = dict(self._known or {}), []
         for operation in map(self._plan.operations.__getitem__, step.operations):
             if operation.size is None:
                 operations.append(operation)
             else:
                 known[operation.name] = self._evaluate(operation.size, scope)
+        return KernelCall(step, operations, known, {}, ())
+
+    def _judge(self, step: Step, scope: Scope) -> None:
+        if self._known is None or not step.results:
+            return
+        call = self._call(step, scope)
+        known = call.known
         sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
         sums = [
             self._left[c][0] if c in self._left else checksum(self._buffer(c, scope))
             for c in step.writes
         ]
-        call = KernelCall(
-            step,
-            operations,
-            known,
-            {holder: self._value(holder, scope) for holder in step.results},
-            (*self._checksums, *sizes, *sums),
-        )
+        if step.given:
+            known[step.given] = self._returned(step, scope)
+            sums += map(checksum, tree_leaves(known[step.given]))
+        results = {holder: self._value(holder, scope) for holder in step.results}
+        call = dataclasses.replace(call, results=results, checksums=(*self._checksums, *sizes, *sums))
         if wrong := self._tally.judge_call(call):
             self._report_result(step, *wrong)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
+        is_settled = step.results or (self._handover and not self._handover.is_under_way)
         for content in self._graph.last_read.keys() & set(step.writes):
             buffer = self._buffers[content] = self._buffer(content, scope)
-            if isinstance(buffer, torch.Tensor) and step.results:
+            if isinstance(buffer, torch.Tensor) and is_settled:
                 self._left[content] = checksum(buffer), step
         for holder in self._graph.last_carried:
             if holder.content in step.writes:
@@ -255,6 +321,11 @@ def _expression(holder: Holder, variable: str) -> str:
     if holder.layout is not None:
         variable = f"{variable}.as_strided({holder.layout} + {variable}.storage_offset())"
     return f"{variable} / ({holder.divisor})" if holder.divisor else variable
+
+
+def _brief(value: Any) -> str:
+    is_tensor = isinstance(value, torch.Tensor)
+    return f"a {value.dtype} tensor of shape {list(value.shape)}" if is_tensor else repr(value)
 
 
 def _memory_of(value: Any) -> int:

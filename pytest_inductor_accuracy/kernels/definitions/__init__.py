@@ -1,0 +1,20 @@
+"""Plain versions of the operators that torch cannot run in float64, or that call subgraphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...numerics import quantised
+from . import control_flow, flex, onednn
+
+# By the operator's name, with or without that of its overload.
+_DEFINITIONS: dict[str, Callable[..., Any]] = {
+    **control_flow.DEFINITIONS,
+    **flex.DEFINITIONS,
+    **onednn.DEFINITIONS,
+    **quantised.DEFINITIONS,
+}
+
+
+def definition_of(operator: Any) -> Callable[..., Any] | None:
+    name = str(operator)
+    return _DEFINITIONS.get(name) or _DEFINITIONS.get(".".join(name.split(".")[:2]))

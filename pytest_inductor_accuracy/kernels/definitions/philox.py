@@ -1,0 +1,67 @@
+"""Inductor's own random numbers, each of which is a function of a seed and its position.
+
+The generator is Philox4x32-10, from "Parallel Random Numbers: As Easy as 1, 2, 3" by Salmon and
+others. C++ and Triton differ in how they turn its bits into floats.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_ROUNDS = 10
+_MULTIPLIERS = (np.uint64(0xD2511F53), np.uint64(0xCD9E8D57))
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_WORD, _HALF = 0xFFFFFFFF, np.uint64(32)
+# The largest float32 that keeps 2**31 - 1 times itself below 1.
+_TO_UNIT = np.nextafter(np.float32(2.0**-31), np.float32(0))
+_TRITONS_LEAST_UNIFORM = 1e-7
+
+
+def floats(size: Sequence[int], seed: torch.Tensor, mode: str, *, in_cpp: bool, **_: Any) -> Any:
+    """`mode` is "rand" or "randn"."""
+    first, second = (_uniform(word, in_cpp) for word in _words(int(seed), math.prod(size), in_cpp))
+    if mode == "randn":
+        if in_cpp:
+            first, second = 1 - first, 1 - second
+        else:
+            first = np.maximum(first, np.float32(_TRITONS_LEAST_UNIFORM))
+        radius = np.sqrt(-2 * np.log(first.astype(np.float64)))
+        first = (radius * np.cos(2 * math.pi * second.astype(np.float64))).astype(np.float32)
+    return torch.from_numpy(first).view(tuple(size)).to(seed.device)
+
+
+def integers(low: int, high: int, size: Sequence[int], seed: torch.Tensor, *, in_cpp: bool) -> Any:
+    first, second = (w.astype(np.uint64) for w in _words(int(seed), math.prod(size), in_cpp))
+    numbers = ((first | (second << _HALF)) % np.uint64(high - low)).astype(np.int64) + low
+    return torch.from_numpy(numbers).view(tuple(size)).to(seed.device)
+
+
+# A kernel's operations are evaluated in several precisions, one after the other.
+@functools.lru_cache(maxsize=2)
+def _words(seed: int, count: int, in_cpp: bool) -> tuple[Any, Any]:
+    """The first two of the four words for each position. C++ uses only half of the seed."""
+    keys = [seed & _WORD, 0 if in_cpp else (seed >> 32) & _WORD]
+    words = [np.arange(count, dtype=np.uint32), *[np.zeros(count, np.uint32)] * 3]
+    for _ in range(_ROUNDS):
+        left, right = (words[2 * side].astype(np.uint64) * _MULTIPLIERS[side] for side in (0, 1))
+        words = [
+            (right >> _HALF).astype(np.uint32) ^ words[1] ^ np.uint32(keys[0]),
+            right.astype(np.uint32),
+            (left >> _HALF).astype(np.uint32) ^ words[3] ^ np.uint32(keys[1]),
+            left.astype(np.uint32),
+        ]
+        keys = [(key + step) & _WORD for key, step in zip(keys, _KEY_STEPS, strict=True)]
+    return words[0], words[1]
+
+
+def _uniform(word: Any, in_cpp: bool) -> Any:
+    signed = word.view(np.int32)
+    positive = signed & 0x7FFFFFFF if in_cpp else np.where(signed < 0, ~signed, signed)
+    return positive.astype(np.float32) * _TO_UNIT
+
+
+DEFINITIONS = {"prims.inductor_random.default": floats, "prims.inductor_randint.default": integers}
