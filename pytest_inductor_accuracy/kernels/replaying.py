@@ -66,7 +66,6 @@ class FinalCalls:
         self.made: list[FinalCall] = []
         self.in_backward = False
         self._repetitions: Counter[int] = Counter()
-        self._seeds: list[int] = []
 
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operation.target is state_before:
@@ -89,7 +88,9 @@ class FinalCalls:
     def draws(self) -> list[FinalCall]:
         """In the model's order. Inductor moves its own draws about, but not their seeds."""
         draws = [each for each in self.made if each.operation.role is not Role.FOREIGN]
-        places = {seed: place for place, seed in enumerate(self._seeds)}
+        seeds = (seed for each in draws if each.family == _SEEDS for seed in each.drawn.tolist())
+        places = {seed: place for place, seed in enumerate(seeds)}
+        draws = [each for each in draws if each.family != _SEEDS]
         own = [each for each in draws if each.seed is not None]
         own.sort(key=lambda each: (each.in_backward, places.get(each.seed or 0, 0)), reverse=True)
         return [each if each.seed is None else own.pop() for each in draws]
@@ -109,10 +110,7 @@ class FinalCalls:
         outcome = self._outcomes.find(operation, (args, kwargs), self._repetitions[id(operation)])
         self._repetitions[id(operation)] += 1
         outcome = outcome or _invented(operator, args, kwargs)
-        if family == _SEEDS:
-            self._seeds += outcome.result.tolist()
-        else:
-            self.made.append(FinalCall(operation, family, arguments, outcome, self.in_backward))
+        self.made.append(FinalCall(operation, family, arguments, outcome, self.in_backward))
         return _delivered(outcome, operator, named)
 
 
