@@ -2,6 +2,8 @@
 
 python -m benchmarks.detection                  # all tables
 python -m benchmarks.detection --only kernels   # faults in Inductor's own kernels and graphs
+python -m benchmarks.detection --only constructs --held-aside   # the same in unusual models
+python -m benchmarks.detection --only constructs --model early_exit --mode training
 python -m benchmarks.detection --only faults --dtype float32 --model resnet50
 """
 
@@ -15,13 +17,16 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import faults, kernel_detection
+from benchmarks.constructs import held_aside, models
+from benchmarks.constructs.construct import Construct
 from benchmarks.faults import Fault, injector
+from benchmarks.kernel_detection import Outcome, Unfinished
 from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.check.pipeline import prepare
@@ -101,18 +106,65 @@ def cells_of(options: argparse.Namespace, **config: Any) -> list[Cell]:
     ]
 
 
-def process_pool(options: argparse.Namespace) -> ProcessPoolExecutor:
+def process_pool(jobs: int) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    ours = faults, kernel_detection, models
     context.set_forkserver_preload(
-        [faults.__name__, open_cell.__module__, "timm", "transformers.modeling_utils"]
+        [*(module.__name__ for module in ours), "timm", "transformers.modeling_utils"]
     )
-    return ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1)
+    return ProcessPoolExecutor(jobs, context, max_tasks_per_child=1)
+
+
+def measure_kernels(
+    cells: Sequence[tuple[Job, Construct | None]], jobs: int
+) -> list[Outcome | Unfinished]:
+    """Each cell has a pool of its own, since a process that dies breaks its whole pool."""
+
+    def measure(cell: tuple[Job, Construct | None]) -> Outcome | Unfinished:
+        try:
+            with process_pool(1) as pool:
+                return pool.submit(kernel_detection.measure, *cell).result()
+        except BrokenExecutor:
+            return Unfinished(cell[0].cell, "its process died")
+
+    with ThreadPoolExecutor(jobs) as threads:
+        return list(threads.map(measure, cells))
 
 
 def report_kernel_faults(options: argparse.Namespace) -> None:
-    with process_pool(options) as pool:
-        outcomes = pool.map(kernel_detection.inject_faults, cells_of(options, dtype="amp_bf16"))
-        kernel_detection.print_table(list(outcomes))
+    cells = [(Job(cell), None) for cell in cells_of(options, dtype="amp_bf16")]
+    kernel_detection.print_table(measure_kernels(cells, options.jobs))
+
+
+def report_constructs(options: argparse.Namespace) -> None:
+    sets = {"The constructs": models.CONSTRUCTS, "The constructs held aside": held_aside.CONSTRUCTS}
+    for title, constructs in sets.items():
+        cells = [
+            (job, construct)
+            for construct in constructs
+            for job in construct.jobs()
+            if construct.name in options.constructs and job.cell.config.mode in options.mode
+        ]
+        if cells:
+            outcomes = measure_kernels(cells, options.jobs)
+            print(f"{title}\n")
+            kernel_detection.print_cells(outcomes)
+            print()
+            kernel_detection.print_table(outcomes)
+            print()
+
+
+def choose_models(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Divides the names after --model into constructs and built-in models."""
+    usual, held = ([each.name for each in it.CONSTRUCTS] for it in (models, held_aside))
+    named = options.model or [*MODELS, *usual]
+    options.constructs = [name for name in named if name in usual + held]
+    options.model = [name for name in named if name not in options.constructs]
+    if options.only == "constructs" and named != [*MODELS, *usual] and options.model:
+        parser.error(f"{options.model[0]} is not a construct. Choose from {', '.join(usual)}.")
+    if options.only not in (None, "constructs") and not options.model:
+        parser.error("those models need --only constructs")
+    options.constructs += held if options.held_aside else []
 
 
 def report_faults(options: argparse.Namespace) -> None:
@@ -123,7 +175,7 @@ def report_faults(options: argparse.Namespace) -> None:
         for cell in cells_of(options, dtype=dtype, backend=faults.BACKEND, protocol=protocol)
     ]
     trials: list[Trial] = []
-    with process_pool(options) as pool:
+    with process_pool(options.jobs) as pool:
         for cell, done in zip(cells, pool.map(inject_faults, cells), strict=True):
             trials += done
             print(f"{cell.id}: {sum(t.caught for t in done)} of {len(done)}", file=sys.stderr)
@@ -187,6 +239,7 @@ def run_inductor(options: argparse.Namespace, seed: int) -> list[Record]:
 
 REPORTS = {
     "kernels": report_kernel_faults,
+    "constructs": report_constructs,
     "faults": report_faults,
     "false-alarms": report_false_alarms,
 }
@@ -197,7 +250,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", choices=list(REPORTS))
-    parser.add_argument("--model", nargs="+", default=MODELS)
+    parser.add_argument("--model", nargs="+", help="built-in models, or constructs")
+    parser.add_argument("--held-aside", action="store_true", help="add the constructs held aside")
     parser.add_argument(
         "--dtype", nargs="+", default=list(LAYER_ERRORS), choices=list(LAYER_ERRORS)
     )
@@ -208,9 +262,11 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
+    choose_models(parser, options)
     for name in [options.only] if options.only else REPORTS:
-        REPORTS[name](options)
-        print()
+        if options.model or name == "constructs":
+            REPORTS[name](options)
+            print()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Small models with control flow, random draws, custom operators and quantised weights."""
