@@ -3,7 +3,7 @@
 1. `open_subject` sets torch up, and builds the model.
 2. `prepare` plans the calls, and makes the eager and reference runs.
 3. `compile_and_compare` makes the compiled run, compares it, and words the result.
-4. If that passes, `compare_bits` and `explore` may go on, with further compiled runs.
+4. If that passes, `compare_bits`, `check_own_generator` and `explore` may compile it again.
 5. A pass becomes `unchecked` if too little could have been found.
 """
 
@@ -31,6 +31,7 @@ from .bitwise import compare_bits
 from .capture import what_was_compiled
 from .check_options import CheckOptions
 from .compare.verdict import with_comparison
+from .explore.generator import check_own_generator
 from .explore.outcome import explore, name_added_calls
 from .explore.trials import NoteVariation
 from .phases import Announce, CheckEnded, Evidence, announce_nothing, blaming, phase
@@ -94,6 +95,9 @@ def check_loaded(
             if options.config.bitwise and result.status is Status.PASS:
                 assert isinstance(check, StrictCheck)
                 result = compare_bits(check, result)
+            if options.config.explore and result.status is Status.PASS:
+                assert isinstance(check, StrictCheck)
+                result = check_own_generator(check, result)
             del check
             if options.config.explore and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)

@@ -168,7 +168,9 @@ def patched_settings(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def has_lowering(operator: Any) -> bool:
     """Whether Inductor generates code for the operator, rather than a call of it."""
-    lowerings, fallbacks = (private("torch._inductor.lowering", n) for n in ("lowerings", "fallbacks"))
+    lowerings, fallbacks = (
+        private("torch._inductor.lowering", n) for n in ("lowerings", "fallbacks")
+    )
     return operator in lowerings and operator not in fallbacks
 
 
@@ -176,6 +178,16 @@ def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     """What Inductor puts in the operator's place, if it uses its own generator."""
     table = private("torch._inductor.decomposition", "fast_random_decomps")()
     return table.get(operator)  # type: ignore[no-any-return]
+
+
+def own_draws(count: int, seed: torch.Tensor) -> torch.Tensor:
+    """Uniform numbers from a kernel with Inductor's own generator."""
+
+    @hands_over
+    def draw(seed: torch.Tensor) -> Any:
+        return torch.ops.prims.inductor_random([count], seed, "rand")
+
+    return call_compiler(torch.compile(draw, options={"fallback_random": False}), seed)  # type: ignore[no-any-return]
 
 
 def max_autotune_options() -> dict[str, Any]:

@@ -1,28 +1,41 @@
 """Runs the graph that Dynamo captured in a wide dtype, with plain versions of its subgraphs."""
 
+import functools
 import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
 from ..numerics.float64 import Float64
+from ..tensors.eager_internals import plain_eager, tensor_arguments
+from ..tensors.subclasses import is_wrapper, plain_parts, rewrapped
 from . import operators
 from .arithmetic import where_fp64_is
 from .definitions import control_flow, flex
 from .planning.origins import origin_of
 from .replaying import CapturedCalls
+from .ties import Ties
 
-_DEFINITIONS = {**control_flow.DEFINITIONS, **flex.DEFINITIONS}
+Definitions = Mapping[str, Callable[..., Any]]
+PLAIN: Definitions = {**control_flow.DEFINITIONS, **flex.DEFINITIONS}
+WITH_CUT_GRADIENTS: Definitions = {
+    **PLAIN,
+    "while_loop": control_flow.while_loop_with_cut_gradients,
+}
 
 
 class WideRun(Float64):
     """Enter it after `calls`, to which it leaves the operators that those answer."""
 
-    def __init__(self, dtype: torch.dtype, calls: CapturedCalls | None, on_host: bool) -> None:
+    def __init__(
+        self, dtype: torch.dtype, calls: CapturedCalls | None, ties: Ties, on_host: bool
+    ) -> None:
         super().__init__(itertools.repeat(torch.float32), dtype)
-        self._calls, self._on_host = calls, on_host
+        self._calls, self._ties, self._on_host = calls, ties, on_host
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -30,28 +43,77 @@ class WideRun(Float64):
             args, kwargs = where_fp64_is((args, kwargs))
         if self._calls and self._calls.answers(func, args, kwargs):
             return func(*args, **kwargs)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        # A subclass may narrow what it holds, so its own calls must come here too. DTensor does
+        # not, and would remember the wide dtypes for the user's later calls.
+        wrappers = filter(is_wrapper, tensor_arguments(args, kwargs)) if types else ()
+        if any(not hasattr(each, "device_mesh") for each in wrappers):
+            return NotImplemented
+        run = functools.partial(super().__torch_dispatch__, func, types, args, kwargs)
+        return self._ties.settle(func, args, run)
 
 
 class CapturedGraph(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, calls: CapturedCalls) -> None:
+    def __init__(
+        self, module: fx.GraphModule, calls: CapturedCalls, definitions: Definitions
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._calls = calls
+        self._calls, self._definitions = calls, definitions
 
     def __call__(self, *args: Any) -> Any:
-        return CapturedGraph(self.module, self._calls).run(*args)  # type: ignore[arg-type]
+        return self.run(*args)
 
     def run_node(self, n: fx.Node) -> Any:
         self._calls.origin = origin_of(n)
-        if n.op == "call_function" and (definition := _DEFINITIONS.get(str(n.target))):
+        if n.op == "call_function" and (definition := self._definitions.get(str(n.target))):
             args, kwargs = self.fetch_args_kwargs_from_env(n)
             return definition(*map_aggregate(args, self._runnable), **kwargs)
         if n.op == "call_method" and n.target == "view" and isinstance(n.args[-1], torch.dtype):
             source = n.all_input_nodes[0]
             traced = source.meta["example_value"].dtype
             return operators.reinterpret(self.env[source], traced, n.args[-1])
-        return super().run_node(n)
+        try:
+            return super().run_node(n)
+        except Exception:
+            if not any(
+                is_wrapper(x) for x in map(self.env.get, n.all_input_nodes) if torch.is_tensor(x)
+            ):
+                raise
+            return self._run_as_traced(n)
+
+    def _run_as_traced(self, node: fx.Node) -> Any:
+        """Quantised weights run Python code that refuses float64.
+
+        So the node is traced in its own dtypes, and the operators that it comes to are run wide.
+        """
+        examples = {each: each.meta.get("example_value") for each in node.all_input_nodes}
+        examples = {each: value for each, value in examples.items() if torch.is_tensor(value)}
+        wide = [part for each in examples for _, part in plain_parts(self.env[each])]
+        traced = [part for example in examples.values() for _, part in plain_parts(example)]
+
+        def run(*parts: torch.Tensor) -> Any:
+            remaining = iter(parts)
+
+            def rebuilt(example: torch.Tensor) -> torch.Tensor:
+                return rewrapped(example, rebuilt) if is_wrapper(example) else next(remaining)
+
+            values = self.env | {each: rebuilt(example) for each, example in examples.items()}
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            return getattr(self, node.op)(node.target, args, kwargs)
+
+        with plain_eager():
+            narrow = [
+                torch.empty_like(part, dtype=like.dtype, device=like.device)
+                for part, like in zip(wide, traced, strict=True)
+            ]
+            graph = make_fx(run, tracing_mode="fake")(*narrow)
+        return graph(*wide)
 
     def _runnable(self, value: Any) -> Any:
-        return CapturedGraph(value, self._calls) if isinstance(value, fx.GraphModule) else value
+        is_graph = isinstance(value, fx.GraphModule)
+        return CapturedGraph(value, self._calls, self._definitions) if is_graph else value
+
+
+def has_while_loop(module: torch.nn.Module) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return any(str(node.target) == "while_loop" for graph in graphs for node in graph.nodes)

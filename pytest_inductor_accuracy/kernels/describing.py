@@ -1,5 +1,6 @@
 """Words the evidence for a wrong kernel."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from .graph_plan import GraphPlan, Origin, Role, Step
 from .watching.judging import BufferAssessment
 from .watching.memory import holds_poison
 
+# The forward and the backward graph number the same branch differently.
+_NUMBERS = re.compile(r"_\d+")
 _MOST_OPERATORS = 12
 _MOST_PLACES = 4
 
@@ -74,7 +77,7 @@ def describe_origins(origins: Sequence[Origin]) -> list[str]:
 def describe_untaken(run: Collection[GraphPlan]) -> list[str]:
     """A note for each branch or loop body that these graphs have, and that never ran."""
     notes = (
-        f"the branch {subgraph.function} was never taken, so it was not checked"
+        f"the branch {_NUMBERS.sub('', subgraph.function)} was never taken, so it was not checked"
         + (f", at {caller.origin.line}" if caller.origin.line else "")
         for plan in run
         for subgraph, caller in plan.subgraphs()

@@ -18,6 +18,7 @@ from ..core.boundary import called_back
 from ..tensors.calls import invoke
 from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import plain_eager
+from .definitions import philox
 from .describing import describe_untaken
 from .evaluation import Arithmetic, evaluate_graph
 from .graph_plan import GraphPlan, Step
@@ -126,6 +127,12 @@ class KernelCheck:
             nothing = KernelReport.of_nothing("a graph's wrapper could not be watched")
             notes = [*nothing.notes, *self._losses.notes]
             return dataclasses.replace(nothing, notes=notes, is_doubtful=True)
+        if (
+            tally.finding
+            and tally.finding.drew_on
+            and not philox.is_inductors(tally.finding.drew_on)
+        ):
+            return KernelReport.of_nothing("Inductor's own generator is not the one that we know")
         finding = tally.finding or self._first_wrong_rewrite(references)
         generated = tally.coverage(only_generated=True)
         return KernelReport(
@@ -151,6 +158,7 @@ class KernelCheck:
                 sources = {p: g.module for g in self.graphs for p in g.plan.with_subgraphs()}
                 return describe_rewrite(rewrites, difference, sources)
             self._rewrites_passed.add(key)
+            self._losses.remark(*rewrites.remarks)
         return None
 
     def cannot_check(self, what: str, error: Exception) -> None:

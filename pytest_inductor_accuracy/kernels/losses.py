@@ -26,6 +26,9 @@ class Losses:
         self.notes: list[str] = []
         self.met_an_error = False
 
+    def remark(self, *notes: str) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
+
     def add(self, what: str, error: Exception) -> None:
         if isinstance(error, Misfit):
             raise error

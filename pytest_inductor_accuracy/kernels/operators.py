@@ -47,13 +47,17 @@ def is_random(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     given = named_arguments(operator, args, kwargs)
-    return not any(isinstance(off := given.get(name), int | float) and not off for name in _SWITCHES)
+    return not any(
+        isinstance(off := given.get(name), int | float) and not off for name in _SWITCHES
+    )
 
 
 def family_of(operator: Any) -> str:
     """The same for an operator's overloads, and for its variants such as `_like` or in place."""
     namespace, name = str(operator).split(".")[:2]
-    return f"{namespace}.{re.sub('(_like|_functional|_out|_)$', '', name)}".replace("_autograd.", ".")
+    return f"{namespace}.{re.sub('(_like|_functional|_out|_)$', '', name)}".replace(
+        "_autograd.", "."
+    )
 
 
 def leaves_of_arguments(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,9 @@ def describe_rewrite(
     if isinstance(fault, Difference):
         return _describe_difference(rewrites, fault, modules)
     operations = [fault.call] if isinstance(fault, SharedMemory) else list(fault.draws)
-    plan = next(each for each in modules if each.operations.get(operations[0].name) is operations[0])
+    plan = next(
+        each for each in modules if each.operations.get(operations[0].name) is operations[0]
+    )
     step = _step_of(plan, operations[0])
     kernel = step.kernel if step else None
     if isinstance(fault, SharedMemory):

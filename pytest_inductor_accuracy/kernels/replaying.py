@@ -78,11 +78,6 @@ class FinalCalls:
             family = f"aten.{args[2] if operation.target is philox.floats else 'randint'}"
             draw = FinalCall(operation, family, {}, Outcome(value, {}), self.in_backward, seed)
             self.made.append(draw)
-        elif operation.target == "aten.permute.default":
-            # Inductor makes a `rand_like` in the order of the memory, and then permutes it.
-            for draw in (each for each in self.made if each.seed is not None):
-                if draw.outcome.result is args[0] and draw.operation.origin == operation.origin:
-                    draw.outcome.result = value
         return value
 
     def draws(self) -> list[FinalCall]:
@@ -204,27 +199,32 @@ class CapturedCalls(Onlooker):
             if each.in_backward == self.in_backward and each.drawn.numel() == shape.numel()
         )
         place = (self.origin.module, self.origin.line)
-        draw = min(
-            fitting,
-            key=lambda each: (each.operation.origin.module, each.operation.origin.line) != place,
-            default=None,
-        )
+
+        def misfits(draw: FinalCall) -> tuple[bool, bool]:
+            origin = draw.operation.origin
+            return (origin.module, origin.line) != place, draw.family != family
+
+        draw = min(fitting, key=misfits, default=None)
         if draw is None:
             return None
-        if draw.family == family:
+        if draw.family == family and draw.seed is None:
             self.arguments[draw] = _comparable(func, named)
-            if draw.seed is None:
-                return draw.outcome
-            return Outcome(draw.drawn.reshape(shape), {})
+            return draw.outcome
+        if draw.family == family:
+            if "_like" in str(func) or draw.drawn.shape != shape:
+                return None  # Inductor draws in the order of the memory, as its decomposition says.
+            self.arguments[draw] = {}
+            return draw.outcome
         if family != _BERNOULLI or draw.family not in (_DROPOUT, "aten.rand"):
             return None
-        # On the CPU, eager's dropout draws its mask with bernoulli_.
+        # Inductor makes a mask from `rand`, and on the CPU eager's dropout uses bernoulli_.
+        chance = named.get("p", args[0])
+        if draw.family == "aten.rand" and draw.operation.origin.operator == _DROPOUT:
+            with self:
+                return Outcome(torch.rand_like(args[0]) > 1 - chance, {})
         self.arguments[draw] = {}
-        mask, chance = draw.drawn.reshape(shape), named.get("p", args[0])
-        if draw.seed is not None:
-            is_dropout = draw.operation.origin.operator == _DROPOUT
-            mask = mask.double() > 1 - chance if is_dropout else mask.double() < chance
-        return Outcome(mask.to(args[0].dtype), {})
+        mask = draw.drawn.reshape(shape)
+        return Outcome(mask if draw.family == _DROPOUT else (mask.double() < chance).double(), {})
 
 
 def _delivered(
@@ -241,7 +241,8 @@ def _delivered(
 
     targets = leaves_of_arguments({name: named.get(name) for name in written_arguments(operator)})
     targets = {name: each for name, each in targets.items() if isinstance(each, torch.Tensor)}
-    fresh = dict(zip(targets, tree_leaves(outcome.result), strict=False))
+    # A functional form returns last what the other one writes.
+    fresh = dict(zip(reversed(targets), reversed(tree_leaves(outcome.result)), strict=False))
     for name, target in targets.items():
         if (content := (outcome.written or fresh).get(name)) is not None:
             target.copy_(content)
@@ -250,7 +251,7 @@ def _delivered(
         return None
     if returns[0].alias_info and targets:
         return named[written_arguments(operator)[0]]
-    result = outcome.result
+    result = outcome.result[0] if fresh and not outcome.written else outcome.result
     if result is None and outcome.written:
         changed = list(outcome.written.values())
         result = changed if str(returns[0].type).startswith("List") else changed[0]
@@ -263,7 +264,11 @@ def _invented(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
 
     def invent(traced: torch.Tensor) -> torch.Tensor:
         values = torch.rand(tuple(traced.shape), generator=generator, dtype=torch.float32)
-        return (values < 0.5 if traced.dtype == torch.bool else values).to(traced.dtype).to(traced.device)
+        return (
+            (values < 0.5 if traced.dtype == torch.bool else values)
+            .to(traced.dtype)
+            .to(traced.device)
+        )
 
     traced = traced_result(operator, args, kwargs)
     with plain_eager():
@@ -275,7 +280,9 @@ def _comparable(operator: Any, named: dict[str, Any]) -> Arguments:
     if torch.Tag.nondeterministic_seeded in operator.tags and operator.namespace == "aten":
         # A mask does not depend on dropout's input, nor a fill on what it overwrites.
         ignored = ["input", "self"] if "_like" in str(operator) else ["input"]
-        named = {n: v for n, v in named.items() if n not in (*ignored, *written_arguments(operator))}
+        named = {
+            n: v for n, v in named.items() if n not in (*ignored, *written_arguments(operator))
+        }
     with plain_eager():
         return {
             name: comparable_numbers(leaf.detach().to_dense().reshape(-1)).clone()

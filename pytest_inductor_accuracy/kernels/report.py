@@ -21,6 +21,8 @@ class KernelFault:
     replay: Replay | None = None
     # For a wrong result: the kernel's, eager's and the reference's.
     values: tuple[torch.Tensor, ...] = ()
+    # The device, if the result was held to our own version of Inductor's generator.
+    drew_on: torch.device | None = None
 
     @property
     def kernel(self) -> str | None:

@@ -20,12 +20,13 @@ from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
 from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic
-from .captured import CapturedGraph, WideRun
+from .captured import PLAIN, WITH_CUT_GRADIENTS, CapturedGraph, WideRun, has_while_loop
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
 from .outcomes import Outcomes
 from .replaying import Arguments, CapturedCalls, FinalCall, FinalCalls
+from .ties import Ties
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
 # of float32, in which Inductor folds some constants.
@@ -33,6 +34,10 @@ AGREEMENT = 1e-6
 # Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
 _MULTIPLIER = 10.0
 _ROUNDED_SAMPLES = 3
+_CUT_GRADIENTS = (
+    "torch.while_loop gives wrong gradients here, in eager too: none flows through a carried tensor"
+    " that needs no gradient at the start. Call requires_grad_() on it"
+)
 _FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
@@ -105,6 +110,10 @@ class Rewrites:
         self._devices = {arg.device for arg in capture.args if isinstance(arg, torch.Tensor)}
         self._on_host = self._devices != set(map(arithmetic.fp64_device, self._devices))
         self._share_weights = share_weights and not (capture.grad_enabled or self._on_host)
+        self._definitions = PLAIN
+        self._ties = Ties()
+        # What the user should know, though it is no fault of the compiler.
+        self.remarks: list[str] = []
         # Of the first run of the final graphs.
         self._final_calls = FinalCalls(outcomes, arithmetic.in_float64)
 
@@ -128,6 +137,12 @@ class Rewrites:
         for call, written, other in calls.extra_overlaps:
             return SharedMemory(call.operation, written, other)
         doubts, unpaired = _doubts(final, captured), calls.unpaired
+        if doubts and self._capture.grad_enabled and has_while_loop(self._capture.graph):
+            self._definitions = WITH_CUT_GRADIENTS
+            if len(fewer := _doubts(final, self.run_captured()[0])) < len(doubts):
+                doubts, self.remarks = fewer, [_CUT_GRADIENTS]
+            else:
+                self._definitions = PLAIN
         del final, captured, calls
         for sample, is_final in self._noise() if doubts else ():
             for name in doubts.keys() & sample.keys():
@@ -141,7 +156,9 @@ class Rewrites:
 
     def run_captured(self, dtype: torch.dtype = torch.float64) -> tuple[Values, CapturedCalls]:
         calls = CapturedCalls(self._final_calls, dtype)
-        values = self._run(CapturedGraph(self._capture.graph, calls), dtype, calls)
+        values = self._run(
+            CapturedGraph(self._capture.graph, calls, self._definitions), dtype, calls
+        )
         return _argument_values(self._final_calls, calls.arguments) | values, calls
 
     def run_final(self, precision: Arithmetic) -> Values:
@@ -178,7 +195,7 @@ class Rewrites:
         with (
             without_autocast(),
             answering or contextlib.nullcontext(),
-            in_float64(WideRun(dtype, answering, self._on_host)),
+            in_float64(WideRun(dtype, answering, self._ties, self._on_host)),
             torch.set_grad_enabled(self._capture.grad_enabled),
         ):
             outputs = function(*args)
@@ -261,9 +278,10 @@ def _argument_values(final: FinalCalls, arguments: Mapping[FinalCall, Arguments]
 def _shared_seed(calls: Sequence[FinalCall]) -> SharedSeed | None:
     users: dict[int, Operation] = {}
     for call in calls:
-        if call.seed is not None and not call.in_backward:
-            if (first := users.setdefault(call.seed, call.operation)) is not call.operation:
-                return SharedSeed((first, call.operation))
+        if call.seed is None or call.in_backward:
+            continue
+        if (first := users.setdefault(call.seed, call.operation)) is not call.operation:
+            return SharedSeed((first, call.operation))
     return None
 
 

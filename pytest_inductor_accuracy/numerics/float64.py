@@ -17,9 +17,11 @@ aten = torch.ops.aten
 # How far float32 arithmetic may be off ahead of a cast, as a share of the value and of the RMS.
 _NUDGE = 8 * torch.finfo(torch.float32).eps
 _NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
-_CONVOLUTIONS = (
-    *(torch.conv1d, torch.conv2d, torch.conv3d),
-    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+_CONVOLUTIONS = tuple(
+    getattr(owner, f"conv{kind}{dims}d")
+    for owner in (torch, aten)  # An exported model calls ATen's.
+    for kind in ("", "_transpose")
+    for dims in (1, 2, 3)
 )
 
 
@@ -119,7 +121,7 @@ class _WideConvolutions(WideConstructors):
     """Widens a convolution's arguments early: torch rejects mixed dtypes before it dispatches."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _CONVOLUTIONS:
+        if getattr(func, "overloadpacket", func) in _CONVOLUTIONS:
             args, kwargs = tree_map_only(torch.Tensor, self.default.widen, (args, kwargs))
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -66,6 +66,11 @@ def operator_named(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
+def overload_for(packet: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """The one that a call of the operator as a whole comes to."""
+    return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+
+
 def named_arguments(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments by the names in the operator's schema, with its defaults."""
     formals = schema(operator).arguments

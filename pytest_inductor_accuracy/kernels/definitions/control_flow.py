@@ -28,6 +28,22 @@ def _while_loop(goes_on: Function, body: Function, carried: Any, constants: Any,
     return last
 
 
+def while_loop_with_cut_gradients(
+    goes_on: Function, body: Function, carried: Any, *rest: Any
+) -> Any:
+    """In torch 2.14, no gradient flows through a carried value that needed none at the start."""
+    cut = [
+        index
+        for index, each in enumerate(carried)
+        if torch.is_tensor(each) and not each.requires_grad
+    ]
+
+    def cut_body(*args: Any) -> Any:
+        return body(*(each.detach() if index in cut else each for index, each in enumerate(args)))
+
+    return _while_loop(goes_on, cut_body, carried, *rest)
+
+
 def _while_loop_with_history(
     goes_on: Function, body: Function, carried: Any, constants: Any, **_: Any
 ) -> Any:

@@ -28,7 +28,9 @@ def _attention(
     wide = torch.promote_types(query.dtype, torch.float32)
     key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
     keys = key.to(wide).mT
-    b, h, i, j = (torch.arange(n, device=query.device) for n in (batch, heads, length, len(key[0, 0])))
+    b, h, i, j = (
+        torch.arange(n, device=query.device) for n in (batch, heads, length, len(key[0, 0]))
+    )
     parts = []
     for rows in i.split(max(1, _MOST_SCORES // (batch * heads * len(j)))):
         scores = query[:, :, rows].to(wide) @ keys * scale

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ...numerics.quantised import dequantize, quantize
-from ...tensors.eager_internals import named_arguments, operator_named
+from ...tensors.eager_internals import named_arguments, operator_named, overload_for
 from ...tensors.precision import ORDINARY_FLOATS
 
 NAMESPACES = ("mkldnn", "mkl", "onednn")
@@ -58,7 +58,7 @@ def _mkl_linear(
 
 def _quantised(name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     """A quantised convolution or linear layer, with whatever sum and activation are fused in."""
-    given = named_arguments(operator_named(name), args, kwargs)
+    given = named_arguments(overload_for(operator_named(name), args, kwargs), args, kwargs)
 
     def first(*names: str) -> Any:
         return next((given[each] for each in names if given.get(each) is not None), None)
@@ -104,8 +104,10 @@ DEFINITIONS: dict[str, Callable[..., torch.Tensor]] = {
     "mkl._mkl_linear": _mkl_linear,
     **{
         name: functools.partial(_quantised, name)
-        for operator in ("qconv_pointwise", "qconv2d_pointwise", "qlinear_pointwise")
-        for overload in ("default", "tensor", "binary", "binary_tensor")
-        for name in [f"onednn.{operator}.{overload}"]
+        for name in (
+            "onednn.qconv_pointwise",
+            "onednn.qconv2d_pointwise",
+            "onednn.qlinear_pointwise",
+        )
     },
 }

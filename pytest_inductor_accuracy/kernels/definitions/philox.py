@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...compiler import internals
+
+_ANY_SEED, _ENOUGH_DRAWS = -0x123456789ABCDEF, 100
 _ROUNDS = 10
 _MULTIPLIERS = (np.uint64(0xD2511F53), np.uint64(0xCD9E8D57))
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -38,6 +41,13 @@ def integers(low: int, high: int, size: Sequence[int], seed: torch.Tensor, *, in
     first, second = (w.astype(np.uint64) for w in _words(int(seed), math.prod(size), in_cpp))
     numbers = ((first | (second << _HALF)) % np.uint64(high - low)).astype(np.int64) + low
     return torch.from_numpy(numbers).view(tuple(size)).to(seed.device)
+
+
+def is_inductors(device: torch.device) -> bool:
+    """Whether the installed Inductor still draws in this way. That takes a compilation."""
+    seed = torch.tensor(_ANY_SEED, device=device)
+    ours = floats([_ENOUGH_DRAWS], seed, "rand", in_cpp=seed.is_cpu)
+    return bool(ours.equal(internals.own_draws(_ENOUGH_DRAWS, seed)))
 
 
 # A kernel's operations are evaluated in several precisions, one after the other.

@@ -1,6 +1,7 @@
 """Finds which value of the graph each of Inductor's buffers holds."""
 
 import contextlib
+import dataclasses
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -125,8 +126,7 @@ class Holders:
                 continue
             if not isinstance(stored, ir.Loops):
                 yield name, stored
-            formula = stored.data if isinstance(stored, ir.ComputedBuffer) else stored
-            if isinstance(formula, ir.Pointwise) and not isinstance(formula, ir.Scatter):
+            if (formula := _formula_of(stored)) is not None:
                 yield name, formula
 
     def _as_copy(self, content: str, candidates: Iterable[str]) -> Holder | None:
@@ -169,3 +169,15 @@ class Holders:
                 divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
                 return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
         return None
+
+
+def _formula_of(tensor: Any) -> ir.IRNode | None:
+    """The tensor as it was computed element by element, before Inductor chose to store it."""
+    if isinstance(tensor, ir.MutableBox | ir.ComputedBuffer):
+        return _formula_of(tensor.data)
+    if isinstance(tensor, ir.BaseView) and not isinstance(tensor, ir.ReinterpretView):
+        inner = _formula_of(tensor.data)
+        return None if inner is None else dataclasses.replace(tensor, data=inner)
+    return (
+        tensor if isinstance(tensor, ir.Pointwise) and not isinstance(tensor, ir.Scatter) else None
+    )

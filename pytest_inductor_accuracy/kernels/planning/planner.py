@@ -7,7 +7,6 @@ from ...tensors.precision import ORDINARY_FLOATS
 from ..graph_plan import Holder, Operation, Role, Step
 
 
-
 class Planner:
     """Completes the steps of one graph. Call `complete` with each, in the order that they run."""
 

@@ -290,7 +290,9 @@ def _may_return_an_argument(kernel: Any) -> bool:
 def _without_unknown_draws(step: Step, operations: Mapping[str, Operation], source: str) -> Step:
     if not any(operations[name].target in philox.DEFINITIONS.values() for name in step.operations):
         return step
-    own = (each for each in _KERNEL_DEFINITIONS.split(source) if each.startswith(f"{step.kernel} ="))
+    own = (
+        each for each in _KERNEL_DEFINITIONS.split(source) if each.startswith(f"{step.kernel} =")
+    )
     if not any(map(_OTHER_GENERATORS.search, own)):
         return step
     return dataclasses.replace(step, results=(), is_complete=False)

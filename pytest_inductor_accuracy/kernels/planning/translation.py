@@ -95,7 +95,9 @@ class Translation:
             elif target is operator.getitem and source.target is aten.native_dropout.default:
                 self._add_dropout(node, source)
                 return
-            elif target is operator.getitem and _returns_nothing(source) and source in self._written:
+            elif (
+                target is operator.getitem and _returns_nothing(source) and source in self._written
+            ):
                 # The node stands for an operator that returned what it now writes in place.
                 self._bases[node] = self._written[source][args[1]]
                 self._written[node] = []

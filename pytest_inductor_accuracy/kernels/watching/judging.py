@@ -117,12 +117,13 @@ class Judge:
         # An external kernel is eager's own, and most pass without being run a second time.
         narrow = evaluate(results, apply) if generated else None
         for name, reference in evaluate(results, in_float64):
-            observed = results[name].to(reference.device)
+            reference = _dense(reference, reference)
+            observed = _dense(results[name], reference)
             if reference.shape != observed.shape:
                 raise NotImplementedError(f"{name} is held in a buffer of another shape")
             if gaps and observed.is_floating_point():
                 observed = observed.masked_fill(reference.isnan(), torch.nan)
-            eager = next(narrow)[1].to(reference.device) if narrow else reference.to(observed.dtype)
+            eager = _dense(next(narrow)[1], reference) if narrow else reference.to(observed.dtype)
             if not observed.numel():
                 continue
             # Autocast casts every weight. Of a cast that is exact, a part gives the resolution.
@@ -143,7 +144,9 @@ class Judge:
         """A cheaper and stricter test: all results are within the floor of a float32 evaluation."""
         return all(
             rule.is_within_floor(
-                results[name].to(expected.device), expected, rule.FLOORS[self.precision_of(name)]
+                _dense(results[name], expected),
+                _dense(expected, expected),
+                rule.FLOORS[self.precision_of(name)],
             )
             for name, expected in evaluate(results, in_float32)
         )
@@ -152,7 +155,7 @@ class Judge:
         self, assessment: BufferAssessment, evaluate: Evaluate, generated: bool
     ) -> BufferAssessment:
         def sample(arithmetic: Arithmetic) -> torch.Tensor:
-            return next(evaluate([assessment.value], arithmetic))[1].to(assessment.observed.device)
+            return _dense(next(evaluate([assessment.value], arithmetic))[1], assessment.observed)
 
         if not generated:
             eager = _flat(sample(apply)).to(assessment.numbers.dtype)
@@ -173,6 +176,11 @@ class Judge:
         return BufferAssessment(
             name, observed, numbers, _flat(reference), eager, compute, multiplier
         )
+
+
+def _dense(tensor: torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
+    """On the other one's device, which is the host if the kernel's has no float64."""
+    return (tensor if tensor.layout == torch.strided else tensor.to_dense()).to(beside.device)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import plain_eager, tree_leaves
 from ...tensors.leaves import tensors_in
 from ...tensors.subclasses import has_plain_storage
+from ..definitions import philox
 from ..describing import Replay, describe_place, describe_result, origins_of
 from ..evaluation import apply, needed_for
 from ..graph_plan import GraphPlan, Holder, Role, Step
@@ -94,9 +95,10 @@ class Watch:
     def before(self, step: int, scope: Scope) -> None:
         self._known = self._handover = None
         coming = self._plan.steps[step]
-        if self._carefully(self._take_inputs, coming, scope) and self._is_handed_over(coming):
-            if not self._carefully(self._check_arguments, coming, scope):
-                self._known = None
+        has_inputs = self._carefully(self._take_inputs, coming, scope)
+        has_arguments = has_inputs and self._is_handed_over(coming)
+        if has_arguments and not self._carefully(self._check_arguments, coming, scope):
+            self._known = None
 
     @called_back()
     def after(self, step: int, scope: Scope) -> None:
@@ -240,9 +242,11 @@ class Watch:
             known[step.given] = self._returned(step, scope)
             sums += map(checksum, tree_leaves(known[step.given]))
         results = {holder: self._value(holder, scope) for holder in step.results}
-        call = dataclasses.replace(call, results=results, checksums=(*self._checksums, *sizes, *sums))
+        call = dataclasses.replace(
+            call, results=results, checksums=(*self._checksums, *sizes, *sums)
+        )
         if wrong := self._tally.judge_call(call):
-            self._report_result(step, *wrong)
+            self._report_result(step, *wrong, results[wrong[0]].device)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
         is_settled = step.results or (self._handover and not self._handover.is_under_way)
@@ -254,7 +258,9 @@ class Watch:
             if holder.content in step.writes:
                 self._carried[holder] = self._value(holder, scope).clone()
 
-    def _report_result(self, step: Step, holder: Holder, assessment: BufferAssessment) -> None:
+    def _report_result(
+        self, step: Step, holder: Holder, assessment: BufferAssessment, device: torch.device
+    ) -> None:
         variable = self._plan.variables[holder.content]
         kind, summary, evidence = describe_result(assessment, variable)
         if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
@@ -263,6 +269,8 @@ class Watch:
         operations = [each.name for each in needed_for(ran, [holder.value])] or [holder.value]
         replay = Replay(step, self._saved, _expression(holder, variable), assessment)
         self._report(step, kind, variable, summary, replay, evidence, operations)
+        if self._tally.finding and any(each.target in philox.DEFINITIONS.values() for each in ran):
+            self._tally.finding = dataclasses.replace(self._tally.finding, drew_on=device)
 
     def _report(
         self,
