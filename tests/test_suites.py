@@ -230,6 +230,22 @@ def test_an_encoder_decoder_keeps_no_cache_between_runs(protocol):
     assert result.status is Status.PASS
 
 
+@pytest.mark.parametrize(
+    ("config", "drops"),
+    [({}, True), ({"device": "cuda"}, False), ({"protocol": "upstream"}, False)],
+)
+@torch.no_grad()
+def test_a_language_model_drops_elements_in_strict_training_on_the_cpu(config, drops):
+    shape = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 32, "num_attention_heads": 2}
+    recipe = catalog.Recipe(architecture="OPTForCausalLM", config=shape | {"layerdrop": 0.5})
+    workload = huggingface.build(recipe, Configuration(mode="training", scale="small", **config))
+    model = workload.model.train()
+    assert (model.config.dropout, model.config.layerdrop) == (0.1 if drops else 1e-30, 0)
+    if "protocol" not in config:  # The upstream protocol lowers the rates too late for the layers.
+        first, second = (invoke(model, workload.inputs).logits for _ in range(2))
+        assert first.equal(second) != drops
+
+
 def test_numbered_layers_are_repeats_too():
     config = transformers.BertConfig(hidden_size=24, intermediate_size=8, num_hidden_layers=4)
     model = transformers.BertModel(config)

@@ -9,6 +9,7 @@ import torch
 from .. import catalog
 from ..core.boundary import hands_over
 from ..core.configuration import Configuration
+from ..core.device_types import device_type
 from ..core.errors import CannotRunHere
 from ..core.job import Job
 from ..core.workload import Loaded, Workload
@@ -64,7 +65,8 @@ def build(recipe: catalog.Recipe, config: Configuration) -> Workload:
     labels = recipe.labels or config.training
     if config.protocol == "upstream":
         return Workload(model, make_inputs(model, first, length, labels), loss=_first_output)
-    silence_dropout(model)
+    if not _really_drops(config):
+        silence_dropout(model)
     if not config.pretrained:
         calibration_length = length if recipe.fixed_length else _CALIBRATION_LENGTH
         give_signal(model, make_inputs(model, _CALIBRATION_BATCH, calibration_length, labels))
@@ -125,14 +127,14 @@ def _from_config(recipe: catalog.Recipe, cell: Configuration) -> Any:
     # Most layers read their dropout rate when they are built, so lower the rates first. The
     # upstream protocol lowers them only afterwards, as the upstream harness does.
     if cell.protocol == "strict":
-        _silence_dropout_settings(config)
+        _limit_dropout(config, cell)
     if recipe.architecture.endswith("Classification"):
         if cell.protocol == "strict":
             config.num_labels = max(config.num_labels, _FEWEST_CLASSES)
         if getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = 0  # Decoders classify at the last token ahead of the padding.
     model = invoke(model_class(recipe.architecture), (config,))
-    _silence_dropout_settings(model.config)
+    _limit_dropout(model.config, cell)
     return model
 
 
@@ -150,17 +152,29 @@ def _pretrained(recipe: catalog.Recipe, cell: Configuration) -> Any:
     if recipe.checkpoint is None:
         name = (config.architectures or ["AutoModel"])[0]
     _set_cache(config, cell)
-    _silence_dropout_settings(config)
+    _limit_dropout(config, cell)
     checkpoint = recipe.checkpoint or recipe.architecture
     return model_class(name).from_pretrained(checkpoint, config=config, dtype=torch.float32)
 
 
-def _silence_dropout_settings(config: Any) -> None:
+def _really_drops(cell: Configuration) -> bool:
+    """Whether dropout keeps the model's own rates.
+
+    On an accelerator, that would cost the fp64 reference. Fused attention makes a mask that no fp64
+    kernel repeats, and a reference that moves to the CPU draws from another generator.
+    """
+    on_the_host = not device_type(cell.device).is_accelerator
+    return cell.protocol == "strict" and cell.training and on_the_host
+
+
+def _limit_dropout(config: Any, cell: Configuration) -> None:
     for part in _parts(config):
         for name, value in vars(part).items():
             if "drop" in name and isinstance(value, float) and value:
-                whole_layers = "layerdrop" in name or "path" in name
-                setattr(part, name, 0.0 if whole_layers else NEGLIGIBLE_DROPOUT)
+                if "layerdrop" in name or "path" in name:
+                    setattr(part, name, 0.0)  # A layer that is dropped would go unchecked.
+                elif not _really_drops(cell):
+                    setattr(part, name, NEGLIGIBLE_DROPOUT)
 
 
 def _set_cache(config: Any, cell: Configuration) -> None:
