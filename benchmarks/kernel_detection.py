@@ -35,7 +35,6 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.workload import Loaded
 
 # How many kernel calls of each model get each fault. Each cell also gets one wrong rewrite.
 _FAULTS = {
@@ -84,7 +83,7 @@ def measure(job: Job, construct: Construct | None = None) -> Outcome | Unfinishe
     use_fast_build(lambda: None)
     try:
         if construct:
-            with open_cell(job, lambda job: Loaded(construct.build())) as subject:
+            with open_cell(job, lambda job: construct.load()) as subject:
                 return _inject_faults(job.cell, subject)
         with open_cell(job) as subject:
             if job.cell.config.training:
@@ -153,7 +152,7 @@ class _Injector:
 
     def damaged(self, kind: str, wrappers: Wrappers, compiler: Compiler) -> Iterator[Trial]:
         for damage in kernel_faults.damages(wrappers.sites, kind, f"{self.cell.id} {kind}"):
-            wrappers.damage, site = damage, damage.site
+            wrappers.damage, site, known = damage, damage.site, len(set(wrappers.sources))
             try:
                 run = self.check.run_compiled(compiler)
             except CheckEnded as ended:
@@ -166,6 +165,8 @@ class _Injector:
             if damage.done:
                 where = f"{damage.kind} at {site.file}:{site.line}"
                 yield self._trial(kind, where, run, {site.kernel})
+            elif len(set(wrappers.sources)) > known:
+                raise RuntimeError("each run compiles another wrapper, so no fault can be planted")
 
     def rewritten(self) -> Iterator[Trial]:
         for attempt in range(_ATTEMPTS):

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.workload import Workload
+from pytest_inductor_accuracy.core.workload import Loaded, Workload
 
 INFERENCE = ("inference",)
 OWN_GENERATOR = {"fallback_random": False}
@@ -37,6 +39,11 @@ class Construct:
     @property
     def name(self) -> str:
         return self.build.__name__
+
+    def load(self) -> Loaded:
+        workload = self.build()
+        # Each copy of an exported model is compiled anew, into a wrapper that has no fault yet.
+        return Loaded(workload, is_lent=isinstance(workload.model, torch.fx.GraphModule))
 
     def jobs(self) -> Iterator[Job]:
         for mode in self.modes:

@@ -172,8 +172,9 @@ class RecurrentMemory(nn.Module):
     def forward(self, ids: Tensor) -> Any:
         def step(carry: list[Tensor], now: list[Tensor]) -> tuple[list[Tensor], Tensor]:
             q, k, v = now[0].sigmoid(), now[1].sigmoid(), now[2].tanh()
-            memory, total = 0.9 * carry[0] + k * v, 0.9 * carry[1] + k
-            return [memory, total], q * memory / total
+            memory, total = carry[0] + k * v, carry[1] + k
+            # torch refuses a scan whose backward pass needs a value that is also a new carry.
+            return [0.9 * memory, 0.9 * total], q * memory / total
 
         x, state = self.embed(ids), [self.memory, self.total]
         steps = [each.contiguous() for each in self.qkv(x).transpose(0, 1).chunk(3, -1)]
