@@ -1,5 +1,6 @@
 """What the kernel check catches of faults in Inductor's real output, and what end to end does."""
 
+import functools
 import itertools
 import random
 import sys
@@ -53,7 +54,7 @@ class Trial:
     kind: str
     caught: bool
     named: bool
-    # None if the cell has no comparison end to end.
+    # None if the cell has no comparison end to end, or fails that without a fault.
     caught_end_to_end: bool | None
 
 
@@ -107,7 +108,7 @@ def _inject_faults(cell: Cell, subject: Subject) -> Outcome:
     wrappers, compiler = Wrappers(), check.compiler()
     with wrappers.collecting(), compiler.active():
         injector = _Injector(cell, check, check.run_compiled(compiler))
-        clean = injector.judge(injector.clean)
+        clean = injector.without_fault
         trials = [
             trial
             for kind, count in _FAULTS[cell.config.mode].items()
@@ -144,6 +145,10 @@ class _Injector:
     @property
     def draws_as_eager(self) -> bool:
         return bool(self.check.subject.options.inductor_config.get("fallback_random", True))
+
+    @functools.cached_property
+    def without_fault(self) -> Comparison:
+        return self.judge(self.clean)
 
     def judge(self, run: CompiledRun) -> Comparison:
         return (
@@ -199,8 +204,14 @@ class _Injector:
         if not named:
             said = finding.sentence if finding else "nothing"
             print(f"  {self.cell.id}: for {where}, in {kernels}, it found {said}", file=sys.stderr)
-        end_to_end = bool(found.mismatches) if self.draws_as_eager else None
-        return Trial(kind, found.fails, named, end_to_end)
+        # What fails without the fault too has not caught it.
+        clean = self.without_fault
+        end_to_end = (
+            bool(found.mismatches) if self.draws_as_eager and not clean.mismatches else None
+        )
+        alarm = clean.kernels.finding
+        is_new = finding is not None and (alarm is None or finding.sentence != alarm.sentence)
+        return Trial(kind, is_new or bool(end_to_end), named and is_new, end_to_end)
 
 
 def print_table(cells: Sequence[Outcome | Unfinished]) -> None:
