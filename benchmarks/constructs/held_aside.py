@@ -39,11 +39,12 @@ def alternating_refiner() -> Workload:
 class MixerBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.spatial, self.feed = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH), FeedForward()
+        # With a convolution here, torch 2.14.1 gets the gradients of the region wrong.
+        self.spatial, self.feed = nn.Linear(16, 16), FeedForward()
 
     @torch.compiler.nested_compile_region
     def forward(self, x: Tensor) -> Any:
-        return self.feed(x + self.spatial(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        return self.feed(x + self.spatial(x.mT).mT)
 
 
 class PatchMixer(nn.Module):
@@ -54,10 +55,10 @@ class PatchMixer(nn.Module):
         self.pool, self.head = layers.Attention(0.1), head()
 
     def forward(self, images: Tensor) -> Any:
-        x = self.patches(images).permute(0, 2, 3, 1).contiguous()
+        x = self.patches(images).flatten(2).mT.contiguous()
         for layer in self.blocks:
             x = x + layers.drop_path(layer(x), 0.2, self.training)
-        return self.head(checkpoint(self.pool, x.flatten(1, 2), use_reentrant=False).mean(1))
+        return self.head(checkpoint(self.pool, x, use_reentrant=False).mean(1))
 
 
 def patch_mixer() -> Workload:
@@ -103,7 +104,8 @@ def packed_encoder() -> Workload:
 
 def dynamic_int8_encoder() -> Workload:
     x = layers.features()
-    model = nn.Sequential(block(), FeedForward(), head())
+    # If the input itself is a residual, torch 2.14.1 overwrites it under freezing.
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), block(), FeedForward(), head())
     return Workload(layers.quantised_by_pt2e(model, x, is_dynamic=True), (x,))
 
 

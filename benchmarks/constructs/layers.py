@@ -1,5 +1,6 @@
 """The ordinary layers that the models have around their unusual parts, and ways to prepare them."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -72,14 +73,16 @@ def join_group_of_one() -> None:
     if distributed.is_initialized():
         return
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0"):
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 
 
 def quantised_by_pt2e(model: nn.Module, example: Tensor, **settings: bool) -> Callable[..., Any]:
     """Exports and calibrates the model, and converts it to int8 as torchao's x86 recipe does."""
-    from torchao.quantization.pt2e import allow_exported_model_train_eval, quantize_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
-
+    pt2e, quantize_pt2e, x86 = (
+        importlib.import_module(f"torchao.quantization.pt2e{part}")
+        for part in ("", ".quantize_pt2e", ".quantizer.x86_inductor_quantizer")
+    )
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config(**settings))
     with torch.no_grad():
@@ -87,5 +90,5 @@ def quantised_by_pt2e(model: nn.Module, example: Tensor, **settings: bool) -> Ca
         prepared = quantize_pt2e.prepare_pt2e(exported, quantizer)
         prepared(example)
         converted: nn.Module = quantize_pt2e.convert_pt2e(prepared)
-    allow_exported_model_train_eval(converted)
+    pt2e.allow_exported_model_train_eval(converted)
     return converted

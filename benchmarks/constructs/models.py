@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.constructs import construct, layers, operators
 from benchmarks.constructs.construct import INFERENCE, OWN_GENERATOR, SCALAR_OUTPUTS, Construct
 from benchmarks.constructs.layers import HEADS, VOCABULARY, WIDTH, FeedForward, block, head
+from benchmarks.constructs.quantised import pt2e_convnet, torchao_encoder
 from pytest_inductor_accuracy.core.configuration import AS_GIVEN
 from pytest_inductor_accuracy.core.workload import Workload
 
@@ -66,9 +67,12 @@ class RecurrentTagger(nn.Module):
             state = state + gate.sigmoid() * (candidate.tanh() - state)
             return state, state.clone()
 
+        def tag(sequence: Tensor, *extra: Any) -> Any:
+            return self.head(self.mix(sequence))
+
         drives = self.from_input(self.stem(x)).transpose(0, 1)
         _, states = scan(step, x.new_zeros(len(x), WIDTH), drives)
-        return map_rows(lambda sequence: self.head(self.mix(sequence)), states.transpose(0, 1))
+        return map_rows(tag, states.transpose(0, 1))
 
 
 def recurrent_tagger() -> Workload:
@@ -179,7 +183,8 @@ class ParallelFeedForward(nn.Module):
     def forward(self, x: Tensor) -> Any:
         normed = self.norm(x)
         partial = self.down(operators.swiglu(self.gate(normed), self.up(normed), 1.702))
-        return x + collectives.all_reduce(partial, "sum", distributed.group.WORLD)
+        group: Any = distributed.group.WORLD
+        return x + collectives.all_reduce(partial, "sum", group)
 
 
 def tensor_parallel() -> Workload:
@@ -223,29 +228,6 @@ class CachedDecoder(nn.Module):
 def cached_decoder() -> Workload:
     first, later = ((layers.tokens(length=4), torch.arange(at, at + 4)) for at in (6, 10))
     return Workload(CachedDecoder(), first, [later])
-
-
-def pt2e_convnet() -> Workload:
-    stack: list[nn.Module] = []
-    for given, made in ((3, 16), (16, 16), (16, 32), (32, 32), (32, WIDTH)):
-        stack += [nn.Conv2d(given, made, 3, padding=1), nn.BatchNorm2d(made), nn.ReLU()]
-        stack += [nn.MaxPool2d(2)] if made == given else []
-    model = nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), FeedForward(), head())
-    images = torch.randn(4, 3, 16, 16)
-    return Workload(layers.quantised_by_pt2e(model, images), (images,))
-
-
-def torchao_encoder() -> Workload:
-    from torchao import float8
-    from torchao import quantization as ao
-
-    model = nn.Sequential(block(), FeedForward(), FeedForward(), FeedForward(), head()).bfloat16()
-    ao.quantize_(model[0], ao.Int8WeightOnlyConfig(set_inductor_config=False))
-    ao.quantize_(model[1], ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
-    ao.quantize_(model[2], ao.Float8WeightOnlyConfig(set_inductor_config=False))
-    # Without a GPU, torchao casts activations to float8 only in this emulated form.
-    float8.convert_to_float8_training(model[3], config=float8.Float8LinearConfig(emulate=True))
-    return Workload(model, (layers.features().bfloat16(),))
 
 
 class Recommender(nn.Module):
