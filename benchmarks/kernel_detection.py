@@ -1,5 +1,6 @@
 """What the kernel check catches of faults in Inductor's real output, and what end to end does."""
 
+import functools
 import itertools
 import random
 import sys
@@ -35,7 +36,6 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.errors import describe_error
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.workload import Loaded
 
 # How many kernel calls of each model get each fault. Each cell also gets one wrong rewrite.
 _FAULTS = {
@@ -54,7 +54,7 @@ class Trial:
     kind: str
     caught: bool
     named: bool
-    # None if the cell has no comparison end to end.
+    # None if the cell has no comparison end to end, or fails that without a fault.
     caught_end_to_end: bool | None
 
 
@@ -84,7 +84,7 @@ def measure(job: Job, construct: Construct | None = None) -> Outcome | Unfinishe
     use_fast_build(lambda: None)
     try:
         if construct:
-            with open_cell(job, lambda job: Loaded(construct.build())) as subject:
+            with open_cell(job, lambda job: construct.load()) as subject:
                 return _inject_faults(job.cell, subject)
         with open_cell(job) as subject:
             if job.cell.config.training:
@@ -108,7 +108,7 @@ def _inject_faults(cell: Cell, subject: Subject) -> Outcome:
     wrappers, compiler = Wrappers(), check.compiler()
     with wrappers.collecting(), compiler.active():
         injector = _Injector(cell, check, check.run_compiled(compiler))
-        clean = injector.judge(injector.clean)
+        clean = injector.without_fault
         trials = [
             trial
             for kind, count in _FAULTS[cell.config.mode].items()
@@ -146,6 +146,10 @@ class _Injector:
     def draws_as_eager(self) -> bool:
         return bool(self.check.subject.options.inductor_config.get("fallback_random", True))
 
+    @functools.cached_property
+    def without_fault(self) -> Comparison:
+        return self.judge(self.clean)
+
     def judge(self, run: CompiledRun) -> Comparison:
         return (
             self.check.compare(run) if self.draws_as_eager else Comparison([], kernels=run.kernels)
@@ -153,7 +157,7 @@ class _Injector:
 
     def damaged(self, kind: str, wrappers: Wrappers, compiler: Compiler) -> Iterator[Trial]:
         for damage in kernel_faults.damages(wrappers.sites, kind, f"{self.cell.id} {kind}"):
-            wrappers.damage, site = damage, damage.site
+            wrappers.damage, site, known = damage, damage.site, len(set(wrappers.sources))
             try:
                 run = self.check.run_compiled(compiler)
             except CheckEnded as ended:
@@ -166,6 +170,8 @@ class _Injector:
             if damage.done:
                 where = f"{damage.kind} at {site.file}:{site.line}"
                 yield self._trial(kind, where, run, {site.kernel})
+            elif len(set(wrappers.sources)) > known:
+                raise RuntimeError("each run compiles another wrapper, so no fault can be planted")
 
     def rewritten(self) -> Iterator[Trial]:
         for attempt in range(_ATTEMPTS):
@@ -198,8 +204,14 @@ class _Injector:
         if not named:
             said = finding.sentence if finding else "nothing"
             print(f"  {self.cell.id}: for {where}, in {kernels}, it found {said}", file=sys.stderr)
-        end_to_end = bool(found.mismatches) if self.draws_as_eager else None
-        return Trial(kind, found.fails, named, end_to_end)
+        # What fails without the fault too has not caught it.
+        clean = self.without_fault
+        end_to_end = (
+            bool(found.mismatches) if self.draws_as_eager and not clean.mismatches else None
+        )
+        alarm = clean.kernels.finding
+        is_new = finding is not None and (alarm is None or finding.sentence != alarm.sentence)
+        return Trial(kind, is_new or bool(end_to_end), named and is_new, end_to_end)
 
 
 def print_table(cells: Sequence[Outcome | Unfinished]) -> None:
