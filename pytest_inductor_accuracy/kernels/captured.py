@@ -86,8 +86,8 @@ class CapturedGraph(fx.Interpreter):
 
         So the node is traced in its own dtypes, and the operators that it comes to are run wide.
         """
-        examples = {each: each.meta.get("example_value") for each in node.all_input_nodes}
-        examples = {each: value for each, value in examples.items() if torch.is_tensor(value)}
+        tensors = (each for each in node.all_input_nodes if torch.is_tensor(self.env[each]))
+        examples = {each: each.meta["example_value"] for each in tensors}
         wide = [part for each in examples for _, part in plain_parts(self.env[each])]
         traced = [part for example in examples.values() for _, part in plain_parts(example)]
 

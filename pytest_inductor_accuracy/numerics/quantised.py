@@ -16,7 +16,8 @@ def quantize(
     values: torch.Tensor, scale: Any, zero: Any, least: Any, most: Any, dtype: torch.dtype
 ) -> torch.Tensor:
     wide = torch.promote_types(values.dtype, torch.float32)
-    return ((values.to(wide) * (1.0 / scale)).round() + zero).clamp(least, most).to(dtype)
+    steps: torch.Tensor = (values.to(wide) * (1.0 / scale)).round() + zero
+    return steps.clamp(least, most).to(dtype)
 
 
 def _quantize_channels(
@@ -55,8 +56,9 @@ def _scaled_mm(
     product = (left.to(scale_a.dtype) * scale_a) @ (right.to(scale_b.dtype) * scale_b)
     product = product if bias is None else product + bias
     dtype = out_dtype or left.dtype
-    is_scaled = scale_result is not None and dtype not in ORDINARY_FLOATS
-    return (product / scale_result if is_scaled else product).to(dtype)
+    if scale_result is not None and dtype not in ORDINARY_FLOATS:
+        product = product / scale_result
+    return product.to(dtype)
 
 
 def _int8_weight_mm(values: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> Any:

@@ -113,4 +113,7 @@ def _listed(
     return dense[:, :, rows // height][..., columns // width]
 
 
-DEFINITIONS = {"flex_attention": _attention, "flex_attention_backward": _attention_backward}
+DEFINITIONS: dict[str, Callable[..., Any]] = {
+    "flex_attention": _attention,
+    "flex_attention_backward": _attention_backward,
+}

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -99,7 +99,7 @@ class Translation:
                 target is operator.getitem and _returns_nothing(source) and source in self._written
             ):
                 # The node stands for an operator that returned what it now writes in place.
-                self._bases[node] = self._written[source][args[1]]
+                self._bases[node] = self._written[source][cast(int, node.args[1])]
                 self._written[node] = []
                 self._ref(node)
                 return

@@ -215,7 +215,7 @@ class Watch:
                 outcome.take_copies()
 
     def _returned(self, step: Step, scope: Scope) -> Any:
-        returned = scope.get(str(step.returned))
+        returned: Any = scope.get(str(step.returned))
         return returned[1] if step.kernel.endswith("run_and_save_rng_state") else returned
 
     def _call(self, step: Step, scope: Scope) -> KernelCall:
