@@ -13,7 +13,7 @@ from .. import operators
 from ..definitions import definition_of, philox
 from ..evaluation import references_in
 from ..graph_plan import WITHOUT_BIAS, Computation, Operation, Origin, Ref, Role
-from . import layouts
+from . import private_copies
 from .origins import origin_of
 from .plain_graph import ATTRIBUTE, PlainGraph, nodes_in
 from .roles import is_view, role_of
@@ -204,18 +204,18 @@ class Translation:
         Its offset and its gaps matter only to as_strided, which needs it `exactly`.
         """
         traced, value, dtype = node.meta.get("val"), self._ref(node), _dtype(node)
-        order = layouts.dimension_order(traced)
+        order = private_copies.dimension_order(traced)
         if order is None and isinstance(traced, torch.Tensor):
             if not exactly:
-                order = layouts.usual_order(traced)
-            elif place := layouts.fixed_place(traced):
+                order = private_copies.usual_order(traced)
+            elif place := private_copies.fixed_place(traced):
                 empty = (value, [place[0]])
                 storage = self._emit(Role.UNWRITTEN, aten.new_empty.default, empty, dtype=dtype)
                 args = (storage, value, *place[1:])
-                return self._emit(Role.IN_PLACE, layouts.copy_into, args, dtype=dtype)
+                return self._emit(Role.IN_PLACE, private_copies.copy_into, args, dtype=dtype)
         if order is None:
             return self._emit(Role.UNKNOWN, "as_strided of a view with symbolic sizes", (value,))
-        return self._emit(Role.IN_PLACE, layouts.copy_in_order, (value, order), dtype=dtype)
+        return self._emit(Role.IN_PLACE, private_copies.copy_in_order, (value, order), dtype=dtype)
 
     def _define(
         self, node: fx.Node, role: Role, target: Any = "", args: Any = (), kwargs: Any = None
