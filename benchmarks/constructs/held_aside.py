@@ -39,7 +39,6 @@ def alternating_refiner() -> Workload:
 class MixerBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        # With a convolution here, torch 2.14.1 gets the gradients of the region wrong.
         self.spatial, self.feed = nn.Linear(16, 16), FeedForward()
 
     @torch.compiler.nested_compile_region
@@ -57,7 +56,8 @@ class PatchMixer(nn.Module):
     def forward(self, images: Tensor) -> Any:
         x = self.patches(images).flatten(2).mT.contiguous()
         for layer in self.blocks:
-            x = x + layers.drop_path(layer(x), 0.2, self.training)
+            # With a residual around the region, torch 2.14.1 gets the gradients wrong.
+            x = layer(x)
         return self.head(checkpoint(self.pool, x, use_reentrant=False).mean(1))
 
 
@@ -105,7 +105,7 @@ def packed_encoder() -> Workload:
 def dynamic_int8_encoder() -> Workload:
     x = layers.features()
     # If the input itself is a residual, torch 2.14.1 overwrites it under freezing.
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), block(), FeedForward(), head())
+    model = nn.Sequential(nn.LayerNorm(WIDTH), block(), FeedForward(), head())
     return Workload(layers.quantised_by_pt2e(model, x, is_dynamic=True), (x,))
 
 
@@ -197,7 +197,7 @@ CONSTRUCTS = (
         torch_config=SCALAR_OUTPUTS,
         why=construct.LOOP_COUNTS,
     ),
-    Construct(patch_mixer, ("nested_compile_region", "checkpoint", "dropout", "drop path")),
+    Construct(patch_mixer, ("nested_compile_region", "checkpoint", "dropout")),
     Construct(
         packed_encoder,
         ("flex attention", "mutating operator"),
