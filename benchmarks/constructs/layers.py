@@ -1,5 +1,6 @@
 """The ordinary layers that the models have around their unusual parts, and ways to prepare them."""
 
+import dataclasses
 import importlib
 import os
 import sys
@@ -84,7 +85,10 @@ def quantised_by_pt2e(model: nn.Module, example: Tensor, **settings: bool) -> Ca
         for part in ("", ".quantize_pt2e", ".quantizer.x86_inductor_quantizer")
     )
     quantizer = x86.X86InductorQuantizer()
-    quantizer.set_global(x86.get_default_x86_inductor_quantization_config(**settings))
+    recipe = x86.get_default_x86_inductor_quantization_config(**settings)
+    # On a processor without VNNI, oneDNN's sums of full 8-bit products saturate, which is an error.
+    weight = dataclasses.replace(recipe.weight, quant_min=-64, quant_max=63)
+    quantizer.set_global(dataclasses.replace(recipe, weight=weight))
     with torch.no_grad():
         exported = torch.export.export(model.eval(), (example,)).module()
         prepared = quantize_pt2e.prepare_pt2e(exported, quantizer)

@@ -69,12 +69,16 @@ def leaves_of_arguments(named: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def written_tensors(operator: Any, named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    leaves = leaves_of_arguments({name: named.get(name) for name in written_arguments(operator)})
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+
 def overlaps(operator: Any, named: Mapping[str, Any]) -> Aliases:
     """The pairs of an argument that the operator writes to, and another in the same memory."""
-    changed = leaves_of_arguments({name: named.get(name) for name in written_arguments(operator)})
-    tensors = {name: t for name, t in leaves_of_arguments(named).items() if torch.is_tensor(t)}
-    written = {name: tensors.pop(name) for name in changed if name in tensors}
-    return find_aliases(written, tensors)
+    written, leaves = written_tensors(operator, named), leaves_of_arguments(named)
+    read = {name: t for name, t in leaves.items() if torch.is_tensor(t) and name not in written}
+    return find_aliases(written, read)
 
 
 def drop_out(mask: torch.Tensor, values: torch.Tensor, rate: float, training: Any) -> Any:

@@ -112,9 +112,10 @@ class FinalCalls:
 class CapturedCalls(Onlooker):
     """While the captured graph runs, answers its calls with the outcomes of the final ones."""
 
-    def __init__(self, final: FinalCalls, dtype: torch.dtype) -> None:
+    def __init__(self, final: FinalCalls, dtype: torch.dtype, seed: int) -> None:
+        """`seed` is for the results of calls that the final graphs do not make."""
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._seed = dtype, seed
         self._calls = [each for each in final.made if each.operation.role is Role.FOREIGN]
         self._draws = final.draws()
         self.in_backward = False
@@ -124,11 +125,12 @@ class CapturedCalls(Onlooker):
         self.arguments: dict[FinalCall, Arguments] = {}
         # Arguments that share memory only in the real run.
         self.extra_overlaps: list[tuple[FinalCall, str, str]] = []
-        self._unanswered: list[str] = []
+        # The operators that only the captured graph calls.
+        self.unanswered: list[str] = []
 
     @property
-    def unpaired(self) -> list[str]:
-        """The operators that only one of the two graphs calls."""
+    def unused(self) -> list[FinalCall]:
+        """The calls that only the final graphs make."""
         drawn = [each.drawn for each in self._draws if each in self.arguments]
 
         def is_repetition(call: FinalCall) -> bool:
@@ -137,7 +139,8 @@ class CapturedCalls(Onlooker):
             return call.seed is not None or any(map(call.drawn.equal, drawn))
 
         spare = (each for each in (*self._calls, *self._draws) if each not in self.arguments)
-        return [*self._unanswered, *(each.family for each in spare if not is_repetition(each))]
+        unused = (each for each in spare if not is_repetition(each))
+        return sorted(unused, key=lambda each: each.in_backward)
 
     def answers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if not hasattr(func, "overloadpacket"):
@@ -163,8 +166,8 @@ class CapturedCalls(Onlooker):
                 for take_apart in filter(None, (internals.decomposition_of(func), func.decompose)):
                     if (result := take_apart(*args, **kwargs)) is not NotImplemented:
                         return result
-            self._unanswered.append(family_of(func))
-            outcome = _invented(func, args, kwargs)
+            self.unanswered.append(family_of(func))
+            outcome = _invented(func, args, kwargs, self._seed)
         result = _delivered(outcome, func, named, self._dtype)
         if family_of(func) != _DROPOUT:
             return result
@@ -181,8 +184,6 @@ class CapturedCalls(Onlooker):
         )
         if call is None:
             return None
-        if call in self.arguments and _distance(call.arguments, self.arguments[call]) > _SAME_CALL:
-            self._unanswered.append(call.family)  # An earlier call took this one's outcome.
         self.arguments[call] = arguments
         ours = {frozenset(pair) for pair in operators.overlaps(func, named)}
         extra = (pair for pair in sorted(call.outcome.overlaps) if frozenset(pair) not in ours)
@@ -239,8 +240,7 @@ def _delivered(
         tensor = where_fp64_is(tensor)
         return tensor.to(dtype if tensor.dtype in ORDINARY_FLOATS else tensor.dtype, copy=True)
 
-    targets = leaves_of_arguments({name: named.get(name) for name in written_arguments(operator)})
-    targets = {name: each for name, each in targets.items() if isinstance(each, torch.Tensor)}
+    targets = operators.written_tensors(operator, named)
     # A functional form returns last what the other one writes.
     fresh = dict(zip(reversed(targets), reversed(tree_leaves(outcome.result)), strict=False))
     for name, target in targets.items():
@@ -258,21 +258,23 @@ def _delivered(
     return tree_map_only(torch.Tensor, widen, result)
 
 
-def _invented(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
+def _invented(operator: Any, args: Any, kwargs: dict[str, Any], seed: int = 0) -> Outcome:
     """For a call that the real run did not make. It is the same each time."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def invent(traced: torch.Tensor) -> torch.Tensor:
+        """Integers are 0 or 1, as they may be indices."""
         values = torch.rand(tuple(traced.shape), generator=generator, dtype=torch.float32)
-        return (
-            (values < 0.5 if traced.dtype == torch.bool else values)
-            .to(traced.dtype)
-            .to(traced.device)
+        return (values if traced.is_floating_point() else values < 0.5).to(
+            traced.device, traced.dtype
         )
 
-    traced = traced_result(operator, args, kwargs)
+    traced = (
+        traced_result(operator, args, kwargs),
+        operators.written_tensors(operator, named_arguments(operator, args, kwargs)),
+    )
     with plain_eager():
-        return Outcome(tree_map_only(torch.Tensor, invent, traced), {})
+        return Outcome(*tree_map_only(torch.Tensor, invent, traced))
 
 
 def _comparable(operator: Any, named: dict[str, Any]) -> Arguments:

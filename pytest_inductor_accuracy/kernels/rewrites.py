@@ -98,6 +98,11 @@ class SharedSeed:
     draws: tuple[Operation, Operation]
 
 
+class _Unpaired(NamedTuple):
+    operator: str
+    in_backward: bool
+
+
 class Rewrites:
     """Compares the two forms of one captured graph."""
 
@@ -136,7 +141,8 @@ class Rewrites:
         captured, calls = self.run_captured()
         for call, written, other in calls.extra_overlaps:
             return SharedMemory(call.operation, written, other)
-        doubts, unpaired = _doubts(final, captured), calls.unpaired
+        doubts = _doubts(final, captured)
+        obstacle = self._unpaired_call(captured, calls) if doubts else None
         if doubts and self._capture.grad_enabled and has_while_loop(self._capture.graph):
             self._definitions = WITH_CUT_GRADIENTS
             if len(fewer := _doubts(final, self.run_captured()[0])) < len(doubts):
@@ -150,12 +156,23 @@ class Rewrites:
             doubts = {name: doubt for name, doubt in doubts.items() if doubt.remains}
             if not doubts:
                 return None
-        if doubts and unpaired:
-            raise Uncheckable(f"only one of its two forms calls {unpaired[0]}")
-        return next((Difference(name, d.error, d.limit) for name, d in doubts.items()), None)
+        for slot, doubt in sorted(doubts.items(), key=lambda each: each[0].is_gradient):
+            # What differs in the backward pass cannot explain a difference in the forward pass.
+            if obstacle and (slot.is_gradient or not obstacle.in_backward):
+                raise Uncheckable(f"only one of its two forms calls {obstacle.operator}")
+            return Difference(slot, doubt.error, doubt.limit)
+        return None
 
-    def run_captured(self, dtype: torch.dtype = torch.float64) -> tuple[Values, CapturedCalls]:
-        calls = CapturedCalls(self._final_calls, dtype)
+    def _unpaired_call(self, captured: Values, calls: CapturedCalls) -> _Unpaired | None:
+        """One whose results matter, and which the other graph cannot be given."""
+        if calls.unanswered and _doubts(self.run_captured(seed=1)[0], captured):
+            return _Unpaired(calls.unanswered[0], in_backward=False)
+        return next((_Unpaired(each.family, each.in_backward) for each in calls.unused), None)
+
+    def run_captured(
+        self, dtype: torch.dtype = torch.float64, seed: int = 0
+    ) -> tuple[Values, CapturedCalls]:
+        calls = CapturedCalls(self._final_calls, dtype, seed)
         values = self._run(
             CapturedGraph(self._capture.graph, calls, self._definitions), dtype, calls
         )

@@ -87,7 +87,7 @@ class Recording:
         self._external = node
 
     def node_scheduled(self, node: Any) -> None:
-        if not isinstance(node.node, ir.NopKernel):
+        if not node.node.is_no_op():
             self._unclaimed[node] = None
         if node is self._external:
             kernel = getattr(node.node, "python_kernel_name", None) or type(node.node).__name__
@@ -206,21 +206,28 @@ class Recording:
             writes = [c for buffer, c in last.items() if c in read_later or buffer in lasting]
             reads = [c for c in self._parts(self._reads(call)) if c not in made]
             read_later.update(reads)
-            buffer = None if call.generated or not call.nodes else call.nodes[-1].node.name
-            given = self._given.get(self._holders.maker_of(buffer)) if buffer else None
+            given = (
+                None if call.generated or not call.nodes else self._given_by(call.nodes[-1].node)
+            )
             if writes or given:
                 touched = (tuple(reads), tuple(writes), tuple(last))
                 step = Step(call.kernel, call.generated, call.statements, *touched)
-                steps.append(dataclasses.replace(step, given=given, returned=given and buffer))
+                returned_to = given and call.nodes[-1].node.name
+                steps.append(dataclasses.replace(step, given=given, returned=returned_to))
         strays = filter(self._has_content, sorted({*read_later, *returned} - accounted))
         return steps[::-1], [Step(f"what writes {name}", generated=True) for name in strays]
+
+    def _given_by(self, kernel: Any) -> str | None:
+        """The operation with given results that this external kernel stands for, if any."""
+        name = self._given.get(self._holders.maker_of(kernel.name))
+        # Assertions on the sizes of its results are made along with an operator's call.
+        is_call = kernel.op_overload is not None or kernel.get_subgraphs()
+        return name if is_call else None
 
     def _has_content(self, name: str) -> bool:
         """Whether it is a buffer of this graph, other than fresh memory."""
         buffer = self._graph.name_to_buffer.get(name)
-        if not isinstance(buffer, ir.Operation) or isinstance(buffer, ir.NopKernel):
-            return False
-        return not buffer.is_no_op()
+        return isinstance(buffer, ir.Operation) and not buffer.is_no_op()
 
     def _reads(self, call: _Call) -> Iterable[str]:
         reads = (read for node in call.nodes for read in node.read_writes.reads)

@@ -152,7 +152,8 @@ class Translation:
         # Views of what was written are made again when they are next used.
         for view in [view for view in self._bases if self._root(view) in copies]:
             self._names.pop(view, None)
-        return {self._names[root]: root for root in copies}
+        returned = {} if node in self._bases else {node.name: node}
+        return {self._names[root]: root for root in copies} | returned
 
     def _written_by(self, node: fx.Node) -> list[fx.Node]:
         if operators.is_wait(node.target):  # Only then does its argument hold the result.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...tensors.eager_internals import named_arguments, operator_named, written_arguments
+from ...tensors.eager_internals import named_arguments, operator_named
 from .. import operators
 from ..evaluation import fill_in
 from ..graph_plan import Operation, Ref, Role, Step
@@ -30,6 +30,7 @@ class Handover:
     ) -> None:
         """`values` has those of the step's `arguments`."""
         self._operator = operator_named(str(operation.target))
+        self._is_random = operation.role is Role.RANDOM
         # What is not at hand stays a `Ref`.
         self._values = {name: values.get(name, Ref(name)) for name in operation.inputs}
         self._asked = named_arguments(self._operator, operation.args, operation.kwargs)
@@ -55,10 +56,8 @@ class Handover:
 
     def outcome(self, returned: Any) -> Outcome:
         """Its tensors are still the wrapper's own."""
-        changed = {name: self._passed.get(name) for name in written_arguments(self._operator)}
-        leaves = operators.leaves_of_arguments(changed)
-        written = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-        if not self._passed.keys() & changed.keys() and returned is None:
+        written = operators.written_tensors(self._operator, self._passed)
+        if returned is None and not written and self._is_random:
             # Inductor may call the in-place form of a random operator, on a copy.
             returned = self._passed.get("self")
         return Outcome(returned, written, self._overlaps)

@@ -67,7 +67,8 @@ def release(leaving: list[torch.Tensor], others: list[torch.Tensor]) -> None:
     for tensor in filter(_guards_of, others):
         sharers.get(tensor.untyped_storage().data_ptr(), []).append(tensor)
     for tensors in sharers.values():
-        plain = tensors[0].untyped_storage().clone()
+        whole = tensors[0].new_empty(0, dtype=torch.uint8).set_(tensors[0].untyped_storage())
+        plain = whole.clone().untyped_storage()
         for tensor in tensors:
             tensor.set_(plain, tensor.storage_offset(), tensor.shape, tensor.stride())
 
