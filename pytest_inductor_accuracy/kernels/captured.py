@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,11 +22,30 @@ from .replaying import CapturedCalls
 from .ties import Ties
 
 Definitions = Mapping[str, Callable[..., Any]]
-PLAIN: Definitions = {**control_flow.DEFINITIONS, **flex.DEFINITIONS}
-WITH_CUT_GRADIENTS: Definitions = {
-    **PLAIN,
-    "while_loop": control_flow.while_loop_with_cut_gradients,
-}
+_PLAIN: Definitions = {**control_flow.DEFINITIONS, **flex.DEFINITIONS}
+_CUT_GRADIENTS = (
+    "torch.while_loop gives wrong gradients here, in eager too: none flows through a carried tensor"
+    " that needs no gradient at the start. Call requires_grad_() on it"
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to run a captured graph. The final graphs are right if they agree with any."""
+
+    definitions: Definitions = field(default_factory=lambda: _PLAIN)
+    pairs_draws_by_place: bool = True
+    # What the user should know if it is the one that agrees.
+    remark: str | None = None
+
+
+def other_readings(module: torch.nn.Module, has_draws: bool) -> Iterator[Reading]:
+    if has_draws:
+        yield Reading(pairs_draws_by_place=False)
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    if any(str(node.target) == "while_loop" for graph in graphs for node in graph.nodes):
+        loop = control_flow.while_loop_with_cut_gradients
+        yield Reading({**_PLAIN, "while_loop": loop}, remark=_CUT_GRADIENTS)
 
 
 class WideRun(Float64):
@@ -112,8 +132,3 @@ class CapturedGraph(fx.Interpreter):
     def _runnable(self, value: Any) -> Any:
         is_graph = isinstance(value, fx.GraphModule)
         return CapturedGraph(value, self._calls, self._definitions) if is_graph else value
-
-
-def has_while_loop(module: torch.nn.Module) -> bool:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return any(str(node.target) == "while_loop" for graph in graphs for node in graph.nodes)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..core.failure import FailureKind
 from ..core.plumbing.text import list_some
 from ..numerics.figures import describe_element, float_evidence, off_by
@@ -47,9 +49,17 @@ def describe_result(assessment: BufferAssessment, buffer: str) -> tuple[FailureK
             summary = f"leaves {buffer} {off_by(own.rmse, limit, stick.rms)}"
         else:
             summary = f"has an element of {buffer} at {limit.margin(own):.3g} times its limit"
-    if poisoned := holds_poison(assessment.observed):
+    if poisoned := holds_poison(assessment.observed[~_is_gap(assessment)]):
         return FailureKind.UNWRITTEN_BUFFER, f"leaves {poisoned} of {elements} unwritten", evidence
     return FailureKind.WRONG_KERNEL, summary, evidence
+
+
+def _is_gap(assessment: BufferAssessment) -> torch.Tensor:
+    """Where the kernel was not meant to write, as in the rows that a loop has yet to reach."""
+    reference, observed = assessment.reference, assessment.observed
+    if len(reference) != observed.numel():
+        return torch.zeros_like(observed, dtype=torch.bool)
+    return reference.isnan().view(observed.shape)
 
 
 def origins_of(plan: GraphPlan, operations: Iterable[str]) -> list[Origin]:

@@ -158,7 +158,7 @@ class KernelCheck:
                 sources = {p: g.module for g in self.graphs for p in g.plan.with_subgraphs()}
                 return describe_rewrite(rewrites, difference, sources)
             self._rewrites_passed.add(key)
-            self._losses.remark(*rewrites.remarks)
+            self._losses.remark(rewrites.reading.remark)
         return None
 
     def cannot_check(self, what: str, error: Exception) -> None:

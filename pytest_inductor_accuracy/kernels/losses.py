@@ -26,8 +26,9 @@ class Losses:
         self.notes: list[str] = []
         self.met_an_error = False
 
-    def remark(self, *notes: str) -> None:
-        self.notes += [note for note in notes if note not in self.notes]
+    def remark(self, note: str | None) -> None:
+        if note and note not in self.notes:
+            self.notes.append(note)
 
     def add(self, what: str, error: Exception) -> None:
         if isinstance(error, Misfit):

@@ -112,10 +112,13 @@ class FinalCalls:
 class CapturedCalls(Onlooker):
     """While the captured graph runs, answers its calls with the outcomes of the final ones."""
 
-    def __init__(self, final: FinalCalls, dtype: torch.dtype, seed: int) -> None:
-        """`seed` is for the results of calls that the final graphs do not make."""
+    def __init__(self, final: FinalCalls, dtype: torch.dtype, seed: int, by_place: bool) -> None:
+        """`seed` is for the results of calls that the final graphs do not make.
+
+        Draws are paired in their order, or if `by_place` first by their line in the model.
+        """
         super().__init__()
-        self._dtype, self._seed = dtype, seed
+        self._dtype, self._seed, self._by_place = dtype, seed, by_place
         self._calls = [each for each in final.made if each.operation.role is Role.FOREIGN]
         self._draws = final.draws()
         self.in_backward = False
@@ -203,9 +206,10 @@ class CapturedCalls(Onlooker):
 
         def misfits(draw: FinalCall) -> tuple[bool, bool]:
             origin = draw.operation.origin
-            return (origin.module, origin.line) != place, draw.family != family
+            is_elsewhere = bool(origin.line) and (origin.module, origin.line) != place
+            return is_elsewhere, draw.family != family
 
-        draw = min(fitting, key=misfits, default=None)
+        draw = min(fitting, key=misfits, default=None) if self._by_place else next(fitting, None)
         if draw is None:
             return None
         if draw.family == family and draw.seed is None:

@@ -20,7 +20,7 @@ from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
 from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic
-from .captured import PLAIN, WITH_CUT_GRADIENTS, CapturedGraph, WideRun, has_while_loop
+from .captured import CapturedGraph, Reading, WideRun, other_readings
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
@@ -34,10 +34,6 @@ AGREEMENT = 1e-6
 # Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
 _MULTIPLIER = 10.0
 _ROUNDED_SAMPLES = 3
-_CUT_GRADIENTS = (
-    "torch.while_loop gives wrong gradients here, in eager too: none flows through a carried tensor"
-    " that needs no gradient at the start. Call requires_grad_() on it"
-)
 _FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
@@ -115,10 +111,8 @@ class Rewrites:
         self._devices = {arg.device for arg in capture.args if isinstance(arg, torch.Tensor)}
         self._on_host = self._devices != set(map(arithmetic.fp64_device, self._devices))
         self._share_weights = share_weights and not (capture.grad_enabled or self._on_host)
-        self._definitions = PLAIN
+        self.reading = Reading()
         self._ties = Ties()
-        # What the user should know, though it is no fault of the compiler.
-        self.remarks: list[str] = []
         # Of the first run of the final graphs.
         self._final_calls = FinalCalls(outcomes, arithmetic.in_float64)
 
@@ -142,13 +136,12 @@ class Rewrites:
         for call, written, other in calls.extra_overlaps:
             return SharedMemory(call.operation, written, other)
         doubts = _doubts(final, captured)
+        has_draws = bool(self._final_calls.draws())
+        for reading in other_readings(self._capture.graph, has_draws) if doubts else ():
+            values, its_calls = self.run_captured(reading=reading)
+            if _gravity(its_doubts := _doubts(final, values)) < _gravity(doubts):
+                self.reading, captured, calls, doubts = reading, values, its_calls, its_doubts
         obstacle = self._unpaired_call(captured, calls) if doubts else None
-        if doubts and self._capture.grad_enabled and has_while_loop(self._capture.graph):
-            self._definitions = WITH_CUT_GRADIENTS
-            if len(fewer := _doubts(final, self.run_captured()[0])) < len(doubts):
-                doubts, self.remarks = fewer, [_CUT_GRADIENTS]
-            else:
-                self._definitions = PLAIN
         del final, captured, calls
         for sample, is_final in self._noise() if doubts else ():
             for name in doubts.keys() & sample.keys():
@@ -170,11 +163,12 @@ class Rewrites:
         return next((_Unpaired(each.family, each.in_backward) for each in calls.unused), None)
 
     def run_captured(
-        self, dtype: torch.dtype = torch.float64, seed: int = 0
+        self, dtype: torch.dtype = torch.float64, seed: int = 0, reading: Reading | None = None
     ) -> tuple[Values, CapturedCalls]:
-        calls = CapturedCalls(self._final_calls, dtype, seed)
+        reading = reading or self.reading
+        calls = CapturedCalls(self._final_calls, dtype, seed, reading.pairs_draws_by_place)
         values = self._run(
-            CapturedGraph(self._capture.graph, calls, self._definitions), dtype, calls
+            CapturedGraph(self._capture.graph, calls, reading.definitions), dtype, calls
         )
         return _argument_values(self._final_calls, calls.arguments) | values, calls
 
@@ -310,6 +304,10 @@ def _doubts(final: Values, captured: Values) -> dict[Slot, _Doubt]:
             if doubt.remains:
                 doubts[name] = doubt
     return doubts
+
+
+def _gravity(doubts: Mapping[Slot, _Doubt]) -> float:
+    return sum(min(doubt.error, 1.0) for doubt in doubts.values())
 
 
 def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:

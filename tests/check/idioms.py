@@ -42,6 +42,19 @@ def scatters():
     return Stateful(forward, linear=nn.Linear(12, 12), table=nn.Embedding(5, 12)), randn(20, 12)
 
 
+def writes_to_parts_of_storages():
+    def forward(self, x):
+        values = self.linear(x)
+        self.offset.add_(values.detach())
+        self.gapped[1:].copy_(values.detach()[1:])
+        torch._foreach_mul_([self.first, self.second], 1.5)
+        return (values + self.offset + self.gapped) * self.first + self.second
+
+    state = {"offset": randn(3, 6, 8)[1], "gapped": randn(6, 16)[:, ::2]}
+    state |= {"first": randn(6, 8), "second": randn(8)}
+    return Stateful(forward, linear=nn.Linear(8, 8), **state), randn(6, 8)
+
+
 def writes_in_place():
     def forward(self, x):
         keys = self.linear(x)
@@ -85,6 +98,7 @@ IDIOMS = [
     standardised_weights,
     scatters,
     writes_in_place,
+    writes_to_parts_of_storages,
     constants_and_masks,
     graph_break,
 ]

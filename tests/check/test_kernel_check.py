@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch._inductor import config, lowering
+from torch._inductor import config
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.select_algorithm import extern_kernels
 
@@ -14,9 +14,10 @@ from benchmarks import kernel_faults
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.kernels.planning.recording import Recording
 from pytest_inductor_accuracy.kernels.watching import memory
+from tests.check.faults import wrong_lowering
 from tests.check.generated_code import after_the_tanh_kernel, editing_generated_code
 from tests.check.idioms import IDIOMS
-from tests.checking import Stateful, check, compiling, randn
+from tests.checking import check, compiling, randn
 
 aten = torch.ops.aten
 HALF = {"backend": "inductor", "dtype": "amp_bf16", "threads": 1}
@@ -38,10 +39,7 @@ def check_damped(**changes):
 
 
 def wrong_tanh(factor=1.02):
-    right = lowering.lowerings[aten.tanh.default]
-    return mock.patch.dict(
-        lowering.lowerings, {aten.tanh.default: lambda x: lowering.mul(right(x), factor)}
-    )
+    return wrong_lowering(aten.tanh.default, factor)
 
 
 @pytest.mark.parametrize("idiom", IDIOMS)
@@ -219,25 +217,6 @@ def test_a_failure_with_sound_kernels_still_fails_and_says_so():
     assert result.notes == [
         "every kernel and rewrite is within bounds, so the model may be amplifying rounding errors"
     ]
-
-
-def test_a_custom_operator_is_not_repeated_during_the_run_and_lowers_the_coverage():
-    calls = []
-
-    @torch.library.custom_op("kernel_check_tests::counted", mutates_args=())
-    def counted(x: torch.Tensor) -> torch.Tensor:
-        calls.append(x.dtype)
-        return x.cos()
-
-    counted.register_fake(torch.empty_like)
-    counts = []
-    for kernel_check in (False, True):
-        calls.clear()
-        model = Stateful(lambda self, x: counted(x.sin()).exp())
-        result = check(model, randn(50), backend="inductor", kernel_check=kernel_check)
-        counts.append(calls.count(torch.float32))
-    assert counts[0] == counts[1]
-    assert (result.status, result.kernel_coverage) == (Status.PASS, pytest.approx(2 / 3))
 
 
 def test_a_graph_that_cannot_be_planned_runs_and_is_unchecked():

@@ -14,6 +14,7 @@ from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.kernels import standalone
 from pytest_inductor_accuracy.kernels.standalone import check_kernels
 from pytest_inductor_accuracy.kernels.watching.tally import Tally
+from tests.check.faults import wrong_lowering
 
 aten = torch.ops.aten
 JOB = """
@@ -37,9 +38,7 @@ print(*sorted({name.split(".")[1] for name in sys.modules if "inductor_accuracy.
 
 
 def wrong_tanh(factor):
-    right = lowering.lowerings[aten.tanh.default]
-    wrong = {aten.tanh.default: lambda x: lowering.mul(right(x), factor)}
-    return mock.patch.dict(lowering.lowerings, wrong)
+    return wrong_lowering(aten.tanh.default, factor)
 
 
 def test_it_finds_a_wrong_kernel_with_nothing_imported_from_the_end_to_end_check():

@@ -1,5 +1,6 @@
 """A pass needs enough to have been checked, and each wrong result that once slipped by fails."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -17,7 +18,6 @@ from pytest_inductor_accuracy.core.variation import RESIZED, Change
 from pytest_inductor_accuracy.kernels import rewrites
 from pytest_inductor_accuracy.kernels.watching.checksums import checksum
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
-from pytest_inductor_accuracy.tensors.devices import _Cpu
 from tests.check.generated_code import editing_generated_code
 from tests.checking import check, randn
 from tests.seeded import given, st
@@ -118,10 +118,7 @@ def test_the_kernels_of_a_variation_are_checked_through_the_twin_too():
 
 
 def test_kernels_that_nothing_watched_count_on_a_variation_too():
-    with (
-        mock.patch.object(Residual, "forward", lambda self, x: branching(x)),
-        pytest.raises(AssertionError, match=r"^unchecked"),
-    ):
+    with hiding_the_tanh_kernel(), pytest.raises(AssertionError, match=r"^unchecked"):
         explore_one_row()
 
 
@@ -163,8 +160,10 @@ def test_where_zeros_would_pass_only_the_kernel_check_makes_a_pass():
     assert passed.resolution > 1 and passed.kernel_coverage == 1
 
 
-def branching(x):
-    return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+def hiding_the_tanh_kernel():
+    """Its call is then not the statement that the plan has."""
+    call = re.compile(r"^ +cpp_\w*tanh.*", re.MULTILINE)
+    return editing_generated_code(lambda source: call.sub(r"\g<0>  # Hidden.", source))
 
 
 @pytest.mark.parametrize(
@@ -177,22 +176,14 @@ def branching(x):
     ],
 )
 def test_kernels_that_nothing_watched_count_where_end_to_end_is_coarse(keywords, status):
-    assert check(branching, randn(64), backend="inductor", **keywords).status is status
+    with hiding_the_tanh_kernel():
+        assert check(torch.tanh, randn(64), backend="inductor", **keywords).status is status
 
 
 def test_an_external_call_that_cannot_be_checked_does_not_make_a_cell_unchecked():
-    result = check(nn.Dropout(), randn(64).requires_grad_(), backend="inductor", mode="training")
-    assert result.status is Status.PASS
-    result = check(
-        lambda x: x.sin() + torch.rand(64), randn(64), backend="inductor", dtype="bfloat16"
-    )
+    with editing_generated_code(lambda source: source.replace("out=buf", "out= buf")):
+        result = check(Residual(), randn(16, 64), backend="inductor", dtype="bfloat16")
     assert result.status is Status.PASS and result.kernel_coverage < 0.9
-
-
-def test_a_device_without_fp64_is_unchecked_in_half_precision(monkeypatch):
-    monkeypatch.setattr(_Cpu, "has_fp64", False)
-    result = check(Residual(), randn(16, 64), backend="inductor", dtype="amp_bf16")
-    assert (result.status, result.kernel_coverage) == (Status.UNCHECKED, 0)
 
 
 def test_other_bits_are_not_taken_for_bits_that_passed():

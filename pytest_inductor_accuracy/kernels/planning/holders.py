@@ -131,7 +131,8 @@ class Holders:
 
     def _as_copy(self, content: str, candidates: Iterable[str]) -> Holder | None:
         """A copy in another layout, a slice of a concatenation, or the start of a scatter."""
-        copy = getattr(self._graph.name_to_buffer[content], "data", None)
+        buffer = self._graph.name_to_buffer[content]
+        copy = getattr(buffer, "data", None)
         if not isinstance(copy, ir.Pointwise):
             return None
         wanted = self._formulas.number_of(copy)
@@ -143,6 +144,14 @@ class Holders:
         for name, form in self._forms(candidates):
             if is_copy_of(form):
                 return Holder(name, content)
+        # A linear layer's lowering flattens its input, which may take a copy.
+        for name, form in self._forms(candidates) if buffer.get_layout().is_contiguous() else ():
+            sizes, flat = form.get_size(), copy.get_size()
+            if self._graph.sizevars.statically_known_equals(form.get_numel(), copy.get_numel()):
+                reindex = ir.View.dynamic_reshape_indexer(sizes, flat)
+                if is_copy_of(ir.View(data=form, size=flat, reindex=reindex)):
+                    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+                    return Holder(name, content, self._print_layout(sizes, strides, 0))
         # One lowering may copy a copy.
         multiple = self._formulas.as_multiple(copy)
         source = self._graph.name_to_buffer.get(multiple.buffer) if multiple else None
@@ -161,14 +170,14 @@ class Holders:
                 continue
             multiple = self._formulas.as_multiple(form, but_for_bias)
             if multiple and multiple.buffer == content and self._is_first(content, name):
-                sizes, strides, offset = multiple.layout
-                listed = (
-                    f"[{', '.join(map(self._print_size, part))}]" for part in (sizes, strides)
-                )
-                layout = ", ".join([*listed, self._print_size(offset)])
+                layout = self._print_layout(*multiple.layout)
                 divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
                 return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
         return None
+
+    def _print_layout(self, sizes: Iterable[Any], strides: Iterable[Any], offset: Any) -> str:
+        listed = (f"[{', '.join(map(self._print_size, part))}]" for part in (sizes, strides))
+        return ", ".join([*listed, self._print_size(offset)])
 
 
 def _formula_of(tensor: Any) -> ir.IRNode | None:

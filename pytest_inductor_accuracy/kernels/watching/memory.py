@@ -75,7 +75,7 @@ def release(leaving: list[torch.Tensor], others: list[torch.Tensor]) -> None:
 
 def holds_poison(tensor: torch.Tensor) -> int:
     """How many elements no kernel has written."""
-    if tensor.element_size() not in (2, 4, 8):
+    if tensor.element_size() not in (2, 4, 8) or not tensor.numel():
         return 0
     words = tensor.contiguous().view(-1).view(torch.int16).view(tensor.numel(), -1)
     return int((words == POISON).all(dim=1).sum())
