@@ -16,6 +16,8 @@ from pytest_inductor_accuracy.check.explore.search import Budget, Search, single
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.variation import RESIZED, Change
 from pytest_inductor_accuracy.kernels import rewrites
+from pytest_inductor_accuracy.kernels.graph_plan import Role
+from pytest_inductor_accuracy.kernels.planning import translation
 from pytest_inductor_accuracy.kernels.watching.checksums import checksum
 from pytest_inductor_accuracy.tensors.copies.copier import Copier
 from tests.check.generated_code import editing_generated_code
@@ -181,9 +183,14 @@ def test_kernels_that_nothing_watched_count_where_end_to_end_is_coarse(keywords,
 
 
 def test_an_external_call_that_cannot_be_checked_does_not_make_a_cell_unchecked():
-    with editing_generated_code(lambda source: source.replace("out=buf", "out= buf")):
+    right = translation.role_of
+
+    def role_of(node):
+        return Role.UNKNOWN if node.target is torch.ops.aten.addmm.default else right(node)
+
+    with mock.patch.object(translation, "role_of", role_of):
         result = check(Residual(), randn(16, 64), backend="inductor", dtype="bfloat16")
-    assert result.status is Status.PASS and result.kernel_coverage < 0.9
+    assert result.status is Status.PASS and result.kernel_coverage == 0.5
 
 
 def test_other_bits_are_not_taken_for_bits_that_passed():
