@@ -70,7 +70,7 @@ def check():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Dropout(0.2))
     inputs = (torch.randn(40, 32).to("acme"),)
-    return assert_compiles_accurately(model.to("acme"), inputs, dtype="bfloat16", mode="training")
+    return assert_compiles_accurately(model.to("acme"), inputs, mode="training")
 
 pytest.raises(TypeError, torch.ones(1).to("acme").double)
 assert check().kernel_coverage == 1

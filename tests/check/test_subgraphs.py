@@ -152,6 +152,8 @@ def test_plain_flex_attention_is_torchs_own_in_both_passes(monkeypatch):
 
     output, logsumexp, _ = flex_operators.sdpa_dense(*tensors, softcap, listed, 0.3, {})
     directions = randn(*output.shape, seed=3).double(), torch.zeros_like(logsumexp)
-    args = (*tensors, output, logsumexp, *directions, softcap, None, listed, 0.3, {}, (), ())
+    scalars = torch.zeros((), requires_grad=True), *[torch.tensor(0)] * 4
+    graphs = flex_operators.create_fw_bw_graph(softcap, scalars, ())
+    args = (*tensors, output, logsumexp, *directions, *graphs, listed, 0.3, {}, (), ())
     ours = flex.DEFINITIONS["flex_attention_backward"](*args)
     torch.testing.assert_close(ours, flex_operators.sdpa_dense_backward(*args))

@@ -220,9 +220,10 @@ class Recording:
     def _given_by(self, kernel: Any) -> str | None:
         """The operation with given results that this external kernel stands for, if any."""
         name = self._given.get(self._holders.maker_of(kernel.name))
+        if name is None or self._translation.operations[name].role is Role.DELEGATED:
+            return name
         # Assertions on the sizes of its results are made along with an operator's call.
-        is_call = kernel.op_overload is not None or kernel.get_subgraphs()
-        return name if is_call else None
+        return None if kernel.op_overload is None else name
 
     def _has_content(self, name: str) -> bool:
         """Whether it is a buffer of this graph, other than fresh memory."""
