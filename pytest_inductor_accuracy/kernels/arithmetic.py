@@ -59,8 +59,16 @@ class _Wide:
         is_cast = operation.target == _CAST and args[1] in ORDINARY_FLOATS
         if is_cast and self._widen(args[0].dtype) == self._widen(args[1]):
             return args[0]
-        args, kwargs = map_aggregate((args, kwargs), self._widen)
-        return apply(operation, args, dict(kwargs))
+        wide_args, wide_kwargs = map_aggregate((args, kwargs), self._widen)
+        try:
+            return apply(operation, wide_args, dict(wide_kwargs))
+        except RuntimeError as error:
+            may_lack_fp64 = operation.role is Role.ARITHMETIC and isinstance(operation.target, str)
+            if not may_lack_fp64 or isinstance(error, torch.OutOfMemoryError):
+                raise
+        # Some operators, such as the product with int4 weights, go no further than float32.
+        args, kwargs = map_aggregate((wide_args, wide_kwargs), _in_float32)
+        return tree_map_only(torch.Tensor, self._widen, apply(operation, args, dict(kwargs)))
 
     def _widen_tensor(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.is_mkldnn:
@@ -125,3 +133,9 @@ class Jittered:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in ORDINARY_FLOATS
+
+
+def _in_float32(value: Any) -> Any:
+    if value is torch.float64:
+        return torch.float32
+    return value.float() if _is_float(value) else value

@@ -15,10 +15,10 @@ from ..numerics.float64 import Float64
 from ..tensors.eager_internals import plain_eager, tensor_arguments
 from ..tensors.subclasses import is_wrapper, plain_parts, rewrapped
 from . import operators
+from .answering import CapturedCalls
 from .arithmetic import where_fp64_is
 from .definitions import control_flow, flex
 from .planning.origins import origin_of
-from .replaying import CapturedCalls
 from .ties import Ties
 
 Definitions = Mapping[str, Callable[..., Any]]
@@ -56,6 +56,10 @@ class WideRun(Float64):
     ) -> None:
         super().__init__(itertools.repeat(torch.float32), dtype)
         self._calls, self._ties, self._on_host = calls, ties, on_host
+
+    def lacks_fp64(self, error: RuntimeError) -> bool:
+        """The call has succeeded in the real run, so only its dtype can be at fault."""
+        return not isinstance(error, torch.OutOfMemoryError)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

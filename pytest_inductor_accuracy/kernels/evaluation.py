@@ -13,6 +13,8 @@ from .losses import Uncheckable
 
 # Applies an operation to its arguments, in some precision.
 Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]
+# These may be there only for their side effects, and the captured graph makes them too.
+_ALWAYS_EVALUATED = (Role.FOREIGN, Role.RANDOM, Role.DELEGATED)
 
 
 def evaluate(
@@ -46,8 +48,7 @@ def evaluate_graph(plan: Computation, inputs: list[Any], arithmetic: Arithmetic)
     inputs.clear()
     rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
     wanted = {*references_in(plan.outputs), *plan.updates.values()}
-    # A custom operator may be there only for its side effects. Its arguments still matter.
-    calls = {each.name for each in rest if each.role in (Role.FOREIGN, Role.DELEGATED)}
+    calls = {each.name for each in rest if each.role in _ALWAYS_EVALUATED}
     evaluated = evaluate(rest, values, wanted | calls, arithmetic)
     values.update((name, value) for name, value in evaluated if name in wanted)
     for name, last in plan.updates.items():

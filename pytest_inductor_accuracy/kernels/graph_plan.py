@@ -136,6 +136,8 @@ class GraphPlan(Computation):
     # For each content, the Python expression that gives its tensor in the wrapper.
     variables: Mapping[str, str]
     backward: bool
+    # The contents that must still be as their steps left them when the function returns.
+    lasting: tuple[str, ...] = ()
     function: str = MAIN_FUNCTION
 
     @property

@@ -11,6 +11,7 @@ from ..tensors.aliasing import Aliases, find_aliases
 from ..tensors.eager_internals import named_arguments, plain_eager, tree_leaves, written_arguments
 from .definitions import definition_of, onednn
 
+DROPOUT, BERNOULLI = "aten.native_dropout", "aten.bernoulli"
 # A keyword that no operator has. It marks a draw that repeats the one which began at this state.
 SAVED_STATE = "saved state"
 _OWN_NAMESPACES = ("aten", "prims", "inductor", *onednn.NAMESPACES)

@@ -20,6 +20,7 @@ from . import arithmetic
 from .describing import describe_origins, describe_place
 from .graph_plan import GraphPlan, Operation, Role, Step
 from .operators import family_of
+from .replaying import FORM
 from .report import KernelFault
 from .rewrites import Difference, Rewrites, SharedMemory, SharedSeed
 from .wrapper import source_of
@@ -80,13 +81,15 @@ def _describe_difference(
 ) -> KernelFault:
     value, kind = difference.value, FailureKind.WRONG_REWRITE
     failure = Failure(kind, str(value), kernel_fault=kind)
-    changed = str(value) if value.operator else "the values"
+    changed = str(value).replace(FORM, "") if value.operator else "the values"
     sentence = f"a rewrite changed {changed} {'in' if value.operator else 'of'} the "
     sentence += "backward graph" if value.is_gradient else "graph"
     evidence = [
         f"in fp64, {value} of the final graph is {difference.error:.3g} of its RMS"
         f" away from that of the captured graph; the limit is {difference.limit:.3g}"
     ]
+    if value.path.endswith(FORM):
+        return KernelFault(failure, sentence, "it has another text, type or length", "")
     try:
         found = _first_departure(rewrites, modules, value.is_gradient)
     except Exception:

@@ -20,12 +20,13 @@ from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
 from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic
+from .answering import CapturedCalls
 from .captured import CapturedGraph, Reading, WideRun, other_readings
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
 from .outcomes import Outcomes
-from .replaying import Arguments, CapturedCalls, FinalCall, FinalCalls
+from .replaying import Arguments, FinalCall, FinalCalls
 from .ties import Ties
 
 # Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps

@@ -84,7 +84,7 @@ class Float64(TorchDispatchMode):
         try:
             result = self.default.call(func, wide_args, wide_kwargs, self)
         except RuntimeError as error:
-            if schema(func).is_mutable or not _NO_FP64_KERNEL.search(str(error)):
+            if schema(func).is_mutable or not self.lacks_fp64(error):
                 raise
             self.narrow_operators.add(func.overloadpacket.__name__)
             args, kwargs = tree_map_only(torch.Tensor, _to_float32, (args, kwargs))
@@ -92,6 +92,9 @@ class Float64(TorchDispatchMode):
         if args and result is wide_args[0] and result is not args[0]:
             return args[0].copy_(result)  # An in-place operator, on a tensor that stayed narrow.
         return result
+
+    def lacks_fp64(self, error: RuntimeError) -> bool:
+        return bool(_NO_FP64_KERNEL.search(str(error)))
 
     def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._nudge:

@@ -123,6 +123,15 @@ def test_exploring_holds_draws_to_their_range():
         assert not explore(lambda x: x + torch.rand_like(x), "bfloat16").notes
 
 
+def test_unusual_draws_raise_no_false_alarm():
+    def model(x):
+        x = x.view(4, 8, 8, 5) * torch.empty(5).uniform_(1, 1)
+        noise = torch.randn_like(x, memory_format=torch.channels_last)
+        return (x + noise) * torch.empty_like(x, dtype=torch.bool).bernoulli_(0.9)
+
+    assert len(explore(model).notes) == 1
+
+
 def test_exploring_holds_draws_to_their_mean():
     with (
         wrong_lowering(prims.inductor_random.default, 0.97),

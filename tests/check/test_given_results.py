@@ -81,6 +81,33 @@ def test_a_wrong_rewrite_ahead_of_a_custom_operator_shows_in_its_argument():
     assert "tanh" in finding.kernel
 
 
+@torch.library.custom_op("given_tests::wave", mutates_args=())
+def wave(values: torch.Tensor, kind: str, gain: torch.Tensor | None) -> torch.Tensor:
+    return getattr(values, kind)() * (1 if gain is None else gain)
+
+
+wave.register_fake(lambda values, kind, gain: torch.empty_like(values))
+
+
+def waves(x):
+    sine, cosine, scaled_sine = wave(x, "sin", None), wave(x, "cos", None), wave(x, "sin", x)
+    return scaled_sine * x + cosine * x.flip(0) + sine
+
+
+@pytest.mark.parametrize(("position", "wrong"), [(1, "tan"), (2, None)], ids=["text", "none"])
+def test_arguments_that_are_no_numbers_count_too(position, wrong):
+    report = kernel_report(waves, randn(8, 16))
+    assert (report.finding, report.rewrites_checked) == (None, True)
+
+    def change(graph):
+        for node in graph.find_nodes(op="call_function", target=wave._opoverload):
+            node.update_arg(position, wrong)
+
+    with rewriting(change):
+        sentence = kernel_report(waves, randn(8, 16)).finding.sentence
+    assert sentence.startswith("a rewrite changed argument") and "given_tests.wave" in sentence
+
+
 def test_a_dropped_clone_is_blamed_on_the_call_and_not_on_the_next_kernel():
     """torch 2.14 does this unaided: https://github.com/pytorch/pytorch/issues/198031"""
 
@@ -123,6 +150,8 @@ def mesh():
 def test_a_collective_is_made_once_and_costs_its_neighbours_nothing(mesh):
     def model(x):
         total = collectives.all_reduce(x.tanh(), "sum", mesh).relu()
+        kept = collectives.all_reduce(total, "max", mesh) + total
+        total = sum(collectives.all_reduce_coalesced([kept.cos(), kept.exp()], "sum", mesh))
         return DTensor.from_local(total, mesh, [Partial()]).full_tensor().sin()
 
     def collectives_made(run):

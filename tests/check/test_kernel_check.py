@@ -219,6 +219,14 @@ def test_a_failure_with_sound_kernels_still_fails_and_says_so():
     ]
 
 
+def test_a_result_that_is_overwritten_before_it_is_returned_is_caught():
+    def spoil(source):
+        return re.sub(r"(?m)^( +)return \((buf\d+), \)", r"\1\2[0] = 0\n\g<0>", source)
+
+    with editing_generated_code(spoil):
+        assert "overwritten before it was returned" in check_damped().detail
+
+
 def test_a_graph_that_cannot_be_planned_runs_and_is_unchecked():
     with mock.patch.object(Recording, "wrapper_written", side_effect=KeyError):
         result = check_damped()

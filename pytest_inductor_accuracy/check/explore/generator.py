@@ -18,6 +18,7 @@ from ...core.boundary import hands_over
 from ...core.failure import Failure, FailureKind, Phase
 from ...core.result import Result, Status, as_percent
 from ...kernels import operators
+from ...kernels.operators import BERNOULLI, DROPOUT
 from ...tensors.calls import invoke, invoke_with
 from ...tensors.eager_internals import Onlooker, named_arguments, tree_leaves
 from ..compare.verdict import with_finding
@@ -32,17 +33,17 @@ aten = torch.ops.aten
 _SETTING = "fallback_random"
 _OWN_GENERATOR = f"with Inductor's own generator ({_SETTING}=False)"
 _SAMPLE = 1 << 18
+_EAGERS_SAMPLES = 4
 # Of the calls of one operator in one dtype, with different parameters.
 _MOST_CALLS = 2
-_DROPOUT, _BERNOULLI = "aten.native_dropout", "aten.bernoulli"
 # Inductor leaves the other random operators to eager. Each range follows from the arguments.
 _RANGES: dict[str, Any] = {
     "aten.rand": lambda given: Range(0, 1),
     "aten.uniform": lambda given: Range(given["from"], given["to"]),
     "aten.randint": lambda given: Range(given.get("low", 0), given["high"]),
-    _BERNOULLI: lambda given: Range(0, 2),
+    BERNOULLI: lambda given: Range(0, 2),
     "aten.geometric": lambda given: Range(1),
-    **dict.fromkeys(["aten.exponential", "aten.log_normal", _DROPOUT], lambda given: Range(0)),
+    **dict.fromkeys(["aten.exponential", "aten.log_normal", DROPOUT], lambda given: Range(0)),
     **dict.fromkeys(["aten.randn", "aten.normal", "aten.cauchy"], lambda given: Range()),
 }
 
@@ -65,7 +66,9 @@ class _RandomCall:
     def draw_twice(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.draw(), self.draw()
 
-    def in_float32(self) -> "_RandomCall":
+    def eagers_sample(self) -> torch.Tensor | None:
+        """In float32, as eager draws coarsely in half precision. None if it refuses the call."""
+
         def widened(value: Any) -> Any:
             dtype = getattr(value, "dtype", value)
             if dtype not in (torch.bfloat16, torch.float16):
@@ -73,7 +76,11 @@ class _RandomCall:
             return value.float() if isinstance(value, torch.Tensor) else torch.float32
 
         kwargs = {name: widened(value) for name, value in self.kwargs.items()}
-        return _RandomCall(self.operator, tuple(map(widened, self.args)), kwargs)
+        wide = _RandomCall(self.operator, tuple(map(widened, self.args)), kwargs)
+        try:
+            return torch.cat([wide.draw() for _ in range(_EAGERS_SAMPLES)]).cpu().double()
+        except RuntimeError:
+            return None
 
 
 class _RandomCalls(Onlooker):
@@ -99,9 +106,11 @@ class _RandomCalls(Onlooker):
         if enlarged is not None:
             first = tree_leaves(result)[0]
             ones = torch.ones(_SAMPLE, dtype=first.dtype, device=first.device)
-            enlarged = (ones, *enlarged[1:]) if family == _DROPOUT else enlarged
-            self._note(_RandomCall(func, enlarged, kwargs), first.dtype)
-            if func is aten.bernoulli_.float and first.is_cpu:  # Eager's dropout looks like this.
+            enlarged = (ones, *enlarged[1:]) if family == DROPOUT else enlarged
+            for_any_shape = {name: kwargs[name] for name in kwargs if name != "memory_format"}
+            self._note(_RandomCall(func, enlarged, for_any_shape), first.dtype)
+            # On the CPU, eager's dropout looks like this.
+            if func is aten.bernoulli_.float and first.is_cpu and first.is_floating_point():
                 rate = 1 - named_arguments(func, args, kwargs)["p"]
                 dropout = _RandomCall(aten.native_dropout.default, (ones, rate, True), {})
                 self._note(dropout, first.dtype)
@@ -130,8 +139,11 @@ def check_own_generator(check: StrictCheck, plain: Result) -> Result:
     try:
         with phase(check.announce, Phase.COMPILED, Status.FAIL_TO_RUN):
             for call in calls:
-                if flaw := _flaw_of(call, options.seed):
-                    operator = str(call.operator.overloadpacket)
+                seed_everything(options.seed)
+                operator, exact = str(call.operator.overloadpacket), call.eagers_sample()
+                if exact is None:
+                    result.notes.append(f"the draws of {operator} could not be tested")
+                elif flaw := _flaw_of(call, exact):
                     failure = Failure(FailureKind.WRONG_DRAWS, operator=operator)
                     reason = f"{_OWN_GENERATOR}, {operator} {flaw}"
                     return result.failing(Status.FAIL_ACCURACY, failure, reason)
@@ -162,22 +174,20 @@ def _with_kernel_check(check: StrictCheck, result: Result) -> Result:
     return dataclasses.replace(result, notes=[*result.notes, *notes])
 
 
-def _flaw_of(call: _RandomCall, seed: int) -> str | None:
-    seed_everything(seed)
+def _flaw_of(call: _RandomCall, exact: torch.Tensor) -> str | None:
     with compiler_state.fresh_compiler({_SETTING: False}, None), torch.no_grad():
-        compiled = torch.compile(call.draw_twice, fullgraph=True)
+        compiled = torch.compile(call.draw_twice)
         parts = [*invoke(compiled, ()), invoke(compiled, ())[0]]
-    drawn, exact = (
-        torch.cat(each).cpu().double()
-        for each in (parts, [call.in_float32().draw() for _ in range(len(parts) + 1)])
-    )
+    drawn = torch.cat(parts).cpu().double()
     dtype, name = parts[0].dtype, str(parts[0].dtype).removeprefix("torch.")
     given = named_arguments(call.operator, call.args, call.kwargs)
     bounds = _RANGES[operators.family_of(call.operator)](given)
     # The bounds themselves are rounded to the dtype.
     bounds = bounds.rounded_to(dtype) if dtype.is_floating_point else bounds
     rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
-    if flaw := bounds.why_not_held(drawn) or why_not_alike(drawn, exact, rounding):
+    # A range may be empty, as in uniform_(1, 1).
+    stray = bounds.why_not_held(drawn) if bounds.low < bounds.high else None
+    if flaw := stray or why_not_alike(drawn, exact, rounding):
         return f"in {name} {flaw}"
     if dependence := strongest_dependence(drawn):
         distance, strength = dependence
@@ -189,8 +199,7 @@ def _flaw_of(call: _RandomCall, seed: int) -> str | None:
 def _enlarged(arg: Any) -> Any:
     """A size becomes that of a sample, and a tensor a sample of its median."""
     if isinstance(arg, torch.Tensor):
-        typical = (
-            arg.detach().median() if arg.numel() and not arg.is_complex() else arg.new_ones(())
-        )
-        return typical.nan_to_num().expand(_SAMPLE).clone()
+        has_median = arg.numel() and arg.is_floating_point()
+        typical = arg.detach().median().nan_to_num() if has_median else arg.new_ones(())
+        return typical.expand(_SAMPLE).clone()
     return [_SAMPLE] if isinstance(arg, list | tuple) else arg

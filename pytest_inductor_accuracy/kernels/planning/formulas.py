@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
+import torch
 
 from ...compiler.lowering_names import DefaultHandler, V, ir
 
@@ -36,6 +37,11 @@ class Formulas(DefaultHandler):
         self._ranges = {step: size for step, size in zip(index, sizes, strict=True) if step != 0}
         with V.set_ops_handler(self):
             return _number(tensor.make_loader()(index))
+
+    def before_widening(self, number: int) -> int:
+        """The formula that this one casts to int64, or else itself."""
+        name, args = self._terms[number]
+        return int(args[0]) if name == "to_dtype" and args[1] is torch.int64 else number
 
     def as_multiple(self, tensor: ir.IRNode, but_for_bias: bool = False) -> Multiple | None:
         number, divisor = self.number_of(tensor), sympy.Integer(1)

@@ -136,10 +136,13 @@ class Holders:
         if not isinstance(copy, ir.Pointwise):
             return None
         wanted = self._formulas.number_of(copy)
+        narrower = self._formulas.before_widening(wanted)
 
         def is_copy_of(form: ir.IRNode) -> bool:
             same_size = list(form.get_size()) == list(copy.get_size())
-            return same_size and self._formulas.number_of(form) == wanted
+            # The lowering of cumsum widens integers first, which changes no value.
+            others = [] if form.get_dtype().is_floating_point else [narrower]
+            return same_size and self._formulas.number_of(form) in (wanted, *others)
 
         for name, form in self._forms(candidates):
             if is_copy_of(form):

@@ -48,7 +48,9 @@ class Planner:
         if step.given:
             is_complete = routes.keys() == set(wanted)
         else:
-            is_complete = {holder.content for holder in checked} == set(step.writes)
+            # In a copy of fresh memory, any values are right.
+            free = (h for h in written if self._operations[h.value].role is Role.UNWRITTEN)
+            is_complete = {holder.content for holder in (*checked, *free)} == set(step.writes)
         completed = dataclasses.replace(
             step,
             inputs=tuple(holder for name, holder in inputs.items() if name in starts),

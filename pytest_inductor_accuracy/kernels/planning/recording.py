@@ -172,8 +172,17 @@ class Recording:
             (*steps, *unaccounted),
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
+            self._lasting_contents(steps),
             self._graph.name if is_subgraph else MAIN_FUNCTION,
         )
+
+    def _lasting_buffers(self) -> set[str]:
+        return {*self._parts(self._graph.get_output_names()), *self._graph.graph_inputs}
+
+    def _lasting_contents(self, steps: Iterable[Step]) -> tuple[str, ...]:
+        buffer_of, lasting = self._holders.buffer_of, self._lasting_buffers()
+        last = {buffer_of.get(each, each): each for step in steps for each in step.writes}
+        return tuple(content for buffer, content in last.items() if buffer in lasting)
 
     def _statements(self) -> Iterable[str]:
         yield from (statement for call in self._calls for statement in call.statements)
@@ -190,8 +199,7 @@ class Recording:
         Then come steps that nothing watches, for the buffers that are used but that no call wrote.
         """
         graph, buffer_of = self._graph, self._holders.buffer_of
-        returned = self._parts(graph.get_output_names())
-        lasting = {*returned, *graph.graph_inputs}
+        returned, lasting = self._parts(graph.get_output_names()), self._lasting_buffers()
         read_later: set[str] = set()
         accounted: set[str] = set()
         steps = []

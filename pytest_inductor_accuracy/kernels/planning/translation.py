@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
@@ -83,6 +83,7 @@ class Translation:
     def _add_call(self, node: fx.Node) -> None:
         target: Any = node.target
         source, role = node.args[0] if node.args else None, role_of(node)
+        args: Any
         args, kwargs = _map_nodes((node.args, node.kwargs), self._ref)
         if isinstance(source, fx.Node):
             if is_view(target) or (target is operator.getitem and is_view(source.target)):
@@ -95,11 +96,8 @@ class Translation:
             elif target is operator.getitem and source.target is aten.native_dropout.default:
                 self._add_dropout(node, source)
                 return
-            elif (
-                target is operator.getitem and _returns_nothing(source) and source in self._written
-            ):
-                # The node stands for an operator that returned what it now writes in place.
-                self._bases[node] = self._written[source][cast(int, node.args[1])]
+            elif target is operator.getitem and self._gives_what_it_writes(source):
+                self._bases[node] = self._written[source][args[1]]
                 self._written[node] = []
                 self._ref(node)
                 return
@@ -147,7 +145,8 @@ class Translation:
             after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
             self._names[root] = after.name
         returns = schema(node.target).returns if isinstance(node.target, OpOverload) else ()
-        if is_wait or (len(returns) == 1 and returns[0].alias_info is not None):
+        is_one = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
+        if is_wait or (is_one and returns[0].alias_info is not None):
             self._bases[node] = written[0]
         # Views of what was written are made again when they are next used.
         for view in [view for view in self._bases if self._root(view) in copies]:
@@ -173,6 +172,13 @@ class Translation:
             if name in body.updates
         )
         return list(dict.fromkeys(changed))
+
+    def _gives_what_it_writes(self, node: fx.Node) -> bool:
+        """As a list. Inductor also takes that from a foreach in place, which returns nothing."""
+        if not (self._written.get(node) and isinstance(node.target, OpOverload)):
+            return False
+        returns = schema(node.target).returns
+        return len(returns) <= 1 and all(each.alias_info for each in returns)
 
     def _needs_exact_layout(self, view: fx.Node) -> bool:
         if view not in self._bases:
@@ -253,10 +259,6 @@ def _computation_of(module: fx.GraphModule) -> Computation:
         for copy in plain.add(node):
             translation.add(copy)
     return Computation(translation.operations, translation.outputs, translation.updates)
-
-
-def _returns_nothing(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and not schema(node.target).returns
 
 
 def _dtype(node: fx.Node) -> torch.dtype | None:

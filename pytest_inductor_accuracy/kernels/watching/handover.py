@@ -30,14 +30,15 @@ class Handover:
     ) -> None:
         """`values` has those of the step's `arguments`."""
         self._operator = operator_named(str(operation.target))
-        self._is_random = operation.role is Role.RANDOM
         # What is not at hand stays a `Ref`.
         self._values = {name: values.get(name, Ref(name)) for name in operation.inputs}
         self._asked = named_arguments(self._operator, operation.args, operation.kwargs)
         self.args = fill_in((operation.args, operation.kwargs), self._values)
         self._passed: dict[str, Any] = {}
         if call := _call_in(step.statements, operators.family_of(operation.target)):
-            self._passed = named_arguments(operator_named(call[0]), *evaluate(call[1]))
+            # It may be another form of the graph's operator, such as the one that works in place.
+            self._operator = operator_named(call[0])
+            self._passed = named_arguments(self._operator, *evaluate(call[1]))
         elif operation.role is Role.FOREIGN:
             raise Uncheckable(f"the call of {operation.target} was not found in the wrapper")
         self._overlaps = operators.overlaps(self._operator, self._passed)
@@ -48,6 +49,11 @@ class Handover:
         With each name come that of its value in the graph, what is passed, and what is asked for.
         """
         passed = operators.leaves_of_arguments(self._passed)
+        for name, asked in self._asked.items():
+            if isinstance(asked, list | tuple) and name in self._passed:
+                count = len(self._passed[name] or ())
+                if count != len(asked):
+                    yield f"len({name})", None, count, len(asked)
         for name, asked in operators.leaves_of_arguments(self._asked).items():
             source = asked.name if type(asked) is Ref else None
             value = self._values[source] if source else asked
@@ -57,9 +63,6 @@ class Handover:
     def outcome(self, returned: Any) -> Outcome:
         """Its tensors are still the wrapper's own."""
         written = operators.written_tensors(self._operator, self._passed)
-        if returned is None and not written and self._is_random:
-            # Inductor may call the in-place form of a random operator, on a copy.
-            returned = self._passed.get("self")
         return Outcome(returned, written, self._overlaps)
 
     @property
@@ -73,6 +76,8 @@ def _differ(passed: Any, asked: Any) -> bool:
         if passed.shape != asked.shape or passed.dtype != asked.dtype:
             return True
         return not passed.is_set_to(asked) and len({checksum(passed), checksum(asked)}) > 1
+    if passed is None and isinstance(asked, torch.Tensor):
+        return True
     are_plain = isinstance(passed, _PLAIN_VALUES) and isinstance(asked, _PLAIN_VALUES)
     return are_plain and repr(passed) != repr(asked) and passed != asked and asked is not None
 

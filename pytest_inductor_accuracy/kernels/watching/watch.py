@@ -38,6 +38,7 @@ class Graph:
         self.module = module
         self.plan = plan
         self.last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
+        self.last_read |= dict.fromkeys(plan.lasting, len(plan.steps))
         self.last_carried = {
             h: index for index, step in enumerate(plan.steps) for h in step.carried
         }
@@ -121,6 +122,7 @@ class Watch:
         # Some calls may not have been found in the wrapper.
         for step in () if self._tally.finding else self._steps_unseen.values():
             self._count(step, checked=False)
+        self._carefully(self._inspect_lasting)
         if self._plan.is_subgraph:  # Its caller may have other views of the same memory.
             return outputs
         others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
@@ -139,13 +141,13 @@ class Watch:
         if not self._is_delegated(step):  # The kernels of a subgraph count for themselves.
             self._tally.count(step, checked)
 
-    def _carefully(self, action: Any, step: Step, scope: Scope) -> bool:
+    def _carefully(self, action: Any, *args: Any) -> bool:
         """Whether the action succeeded. An error in it lowers the coverage, and fails no kernel."""
         if self._tally.finding:
             return False
         try:
             with plain_eager():
-                action(step, scope)
+                action(*args)
         except Exception as error:
             self._losses.add("some kernel calls", error)
             return False
@@ -155,14 +157,7 @@ class Watch:
         if step.kernel == self._tally.replayed:
             sizes = {name: value for name, value in scope.items() if type(value) is int}
             self._saved = sizes | Copier().copy(self._named_in(step, scope))
-        sums = {c: checksum(self._buffers[c]) for c in step.reads if c in self._buffers}
-        for content in sums.keys() & self._left.keys():
-            then, writer = self._left[content]
-            if sums[content] != then:
-                variable = self._plan.variables[content]
-                summary = f"left {variable}, which was overwritten before {step.kernel} read it"
-                self._report(writer, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
-                return
+        sums = self._inspect_contents(step.reads, f"{step.kernel} read it")
         # The kernel may overwrite what it reads.
         written = {_memory_of(scope[name]) for name in step.changes if name in scope}
         known = {holder.value: self._carried[holder] for holder in step.carried}
@@ -172,6 +167,21 @@ class Watch:
         self._checksums = [sums.get(holder.content) for holder in step.inputs]
         self._checksums += [checksum(self._carried[holder]) for holder in step.carried]
         self._known = known
+
+    def _inspect_lasting(self) -> None:
+        self._inspect_contents(self._plan.lasting, "it was returned")
+
+    def _inspect_contents(self, contents: Collection[str], use: str) -> dict[str, int | None]:
+        """Returns their checksums, which must be those that their steps left."""
+        sums = {c: checksum(self._buffers[c]) for c in contents if c in self._buffers}
+        for content in filter(self._left.__contains__, sums):
+            then, writer = self._left[content]
+            if sums[content] != then:
+                variable = self._plan.variables[content]
+                summary = f"left {variable}, which was overwritten before {use}"
+                self._report(writer, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
+                break
+        return sums
 
     def _inspect_guards(self, step: Step, scope: Scope) -> None:
         for variable, value in self._named_in(step, scope).items():
@@ -249,7 +259,8 @@ class Watch:
             self._report_result(step, *wrong, results[wrong[0]].device)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
-        is_settled = step.results or (self._handover and not self._handover.is_under_way)
+        is_complete = self._handover and not self._handover.is_under_way
+        is_settled = step.results or is_complete or self._is_delegated(step)
         for content in self._graph.last_read.keys() & set(step.writes):
             buffer = self._buffers[content] = self._buffer(content, scope)
             if isinstance(buffer, torch.Tensor) and is_settled:
