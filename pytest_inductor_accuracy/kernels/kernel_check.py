@@ -27,8 +27,9 @@ from .outcomes import Outcomes
 from .placing import describe_rewrite
 from .report import KernelFault, KernelReport
 from .rewrites import Capture, Rewrites
+from .watching.loaded_graph import Graph
 from .watching.tally import Tally
-from .watching.watch import Graph, Watch
+from .watching.watch import Watch
 from .wrapper import observed, source_of, unplanned_steps
 
 # `kernel_resolution` holds for this share of the buffers.

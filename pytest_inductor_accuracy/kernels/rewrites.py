@@ -5,7 +5,6 @@ final graphs are reached through the compiled function, so AOTAutograd's own wor
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 
 from ..numerics.directions import direction
 from ..numerics.float64 import in_float64
-from ..numerics.rule import Deviation, Yardstick, comparable_numbers
+from ..numerics.rule import comparable_numbers
 from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
@@ -22,6 +21,7 @@ from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic
 from .answering import CapturedCalls
 from .captured import CapturedGraph, Reading, WideRun, other_readings
+from .doubts import Slot, Values, doubts_between, gravity, is_among
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
@@ -29,34 +29,10 @@ from .outcomes import Outcomes
 from .replaying import Arguments, FinalCall, FinalCalls
 from .ties import Ties
 
-# Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
-# of float32, in which Inductor folds some constants.
-AGREEMENT = 1e-6
-# Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
-_MULTIPLIER = 10.0
 _ROUNDED_SAMPLES = 3
 _FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
-class Slot(NamedTuple):
-    """An output of a graph, an input that it changes, the gradient of one, or an argument."""
-
-    is_output: bool
-    position: int
-    is_gradient: bool = False
-    # Of a plain tensor within a subclass, or the name of an argument.
-    path: str = ""
-    # For an argument, the operator whose results are given.
-    operator: str = ""
-
-    def __str__(self) -> str:
-        if self.operator:
-            return f"argument {self.path} of {self.operator}"
-        name = f"{'output' if self.is_output else 'input'} {self.position}{self.path}"
-        return "the gradient of " * self.is_gradient + name
-
-
-Values = dict[Slot, torch.Tensor]
 # While it is entered, the wrappers evaluate their plans in this arithmetic and run no kernel.
 Substitute = Callable[[Arithmetic], contextlib.AbstractContextManager[None]]
 
@@ -131,16 +107,16 @@ class Rewrites:
             return shared
         # A graph that is the whole model need not be run in fp64 once more.
         outputs = [value for name, value in final.items() if name.is_output]
-        if len(outputs) == len(final) and all(_is_among(each, references) for each in outputs):
+        if len(outputs) == len(final) and all(is_among(each, references) for each in outputs):
             return None
         captured, calls = self.run_captured()
         for call, written, other in calls.extra_overlaps:
             return SharedMemory(call.operation, written, other)
-        doubts = _doubts(final, captured)
+        doubts = doubts_between(final, captured)
         has_draws = bool(self._final_calls.draws())
         for reading in other_readings(self._capture.graph, has_draws) if doubts else ():
             values, its_calls = self.run_captured(reading=reading)
-            if _gravity(its_doubts := _doubts(final, values)) < _gravity(doubts):
+            if gravity(its_doubts := doubts_between(final, values)) < gravity(doubts):
                 self.reading, captured, calls, doubts = reading, values, its_calls, its_doubts
         obstacle = self._unpaired_call(captured, calls) if doubts else None
         del final, captured, calls
@@ -159,7 +135,7 @@ class Rewrites:
 
     def _unpaired_call(self, captured: Values, calls: CapturedCalls) -> _Unpaired | None:
         """One whose results matter, and which the other graph cannot be given."""
-        if calls.unanswered and _doubts(self.run_captured(seed=1)[0], captured):
+        if calls.unanswered and doubts_between(self.run_captured(seed=1)[0], captured):
             return _Unpaired(calls.unanswered[0], in_backward=False)
         return next((_Unpaired(each.family, each.in_backward) for each in calls.unused), None)
 
@@ -234,31 +210,6 @@ class Rewrites:
         return self._share_weights and isinstance(arg, torch.nn.Parameter)
 
 
-class _Doubt:
-    """How far the two graphs are apart on one value, as a share of its RMS."""
-
-    def __init__(self, final: torch.Tensor, captured: torch.Tensor) -> None:
-        self._final = final
-        self._stick = Yardstick.for_tensor(captured, captured)[0]
-        self.error = self._relative(self._stick.measure(final))
-        self.limit = AGREEMENT
-
-    @property
-    def remains(self) -> bool:
-        return self.error > self.limit
-
-    def add_noise(self, sample: torch.Tensor, is_final: bool) -> None:
-        """A sample of the final graph shares its fault, and so is measured from that graph."""
-        if sample.shape != self._final.shape:  # Rounding has changed a size that depends on data.
-            return
-        stick = Yardstick(self._final, self._final, self._stick.band) if is_final else self._stick
-        noise = self._relative(stick.measure(sample))
-        self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
-
-    def _relative(self, deviation: Deviation) -> float:
-        return math.inf if deviation.misplaced else deviation.rmse / (self._stick.rms or 1.0)
-
-
 class _RoundedConstants:
     """Float64, but with every constant moved by up to one rounding step of its own dtype."""
 
@@ -295,25 +246,6 @@ def _shared_seed(calls: Sequence[FinalCall]) -> SharedSeed | None:
         if (first := users.setdefault(call.seed, call.operation)) is not call.operation:
             return SharedSeed((first, call.operation))
     return None
-
-
-def _doubts(final: Values, captured: Values) -> dict[Slot, _Doubt]:
-    doubts = {}
-    for name in filter(final.__contains__, captured):
-        if final[name].shape == captured[name].shape and not final[name].equal(captured[name]):
-            doubt = _Doubt(final[name].double(), captured[name].double())
-            if doubt.remains:
-                doubts[name] = doubt
-    return doubts
-
-
-def _gravity(doubts: Mapping[Slot, _Doubt]) -> float:
-    return sum(min(doubt.error, 1.0) for doubt in doubts.values())
-
-
-def _is_among(numbers: torch.Tensor, references: Sequence[torch.Tensor]) -> bool:
-    alike = (each.to(numbers.device) for each in references if each.shape == numbers.shape)
-    return any(not _Doubt(numbers.double(), each.double()).remains for each in alike)
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -37,14 +37,8 @@ def scatters():
         summed = torch.zeros(5, 12, dtype=x.dtype).index_add(0, rows, x.tanh())
         best = x.topk(3).indices
         marked = (self.linear(x) * 2).scatter(1, best, 1.0)
-        return (
-            summed,
-            marked,
-            self.table(rows) + x.cumsum(1),
-            x.argmax(1),
-            x.sort().values,
-            (x > 0).cumsum(1),
-        )
+        ranks = x.argmax(1), x.sort().values, (x > 0).cumsum(1)
+        return summed, marked, self.table(rows) + x.cumsum(1), *ranks
 
     return Stateful(forward, linear=nn.Linear(12, 12), table=nn.Embedding(5, 12)), randn(20, 12)
 

@@ -69,7 +69,7 @@ class Translation:
             self._add_constant(node, node.meta[ATTRIBUTE])
         elif written := self._written_by(node):
             return self._add_write(node, written)
-        else:
+        elif not (node.target is operator.getitem and self._add_member(node)):
             self._add_call(node)
         return {self._names[node]: node}
 
@@ -80,10 +80,24 @@ class Translation:
         role = Role.CONSTANT if known else Role.UNKNOWN
         self._define(node, role, str(node.target), (value,) * known)
 
+    def _add_member(self, node: fx.Node) -> bool:
+        """Whether it picks a result of dropout or of a write, which have their own definitions."""
+        source: Any
+        source, position = node.args
+        if not isinstance(source, fx.Node):
+            return False
+        if source.target is aten.native_dropout.default:
+            self._add_dropout(node, source)
+            return True
+        if not (isinstance(position, int) and self._gives_what_it_writes(source)):
+            return False
+        self._bases[node], self._written[node] = self._written[source][position], []
+        self._ref(node)
+        return True
+
     def _add_call(self, node: fx.Node) -> None:
         target: Any = node.target
         source, role = node.args[0] if node.args else None, role_of(node)
-        args: Any
         args, kwargs = _map_nodes((node.args, node.kwargs), self._ref)
         if isinstance(source, fx.Node):
             if is_view(target) or (target is operator.getitem and is_view(source.target)):
@@ -93,14 +107,6 @@ class Translation:
                 args = (self._replay(source, {root: self._laid_out(root, True)}), *args[1:])
             elif target is aten.view.dtype:
                 target, args = operators.reinterpret, (args[0], _dtype(source), args[1])
-            elif target is operator.getitem and source.target is aten.native_dropout.default:
-                self._add_dropout(node, source)
-                return
-            elif target is operator.getitem and self._gives_what_it_writes(source):
-                self._bases[node] = self._written[source][args[1]]
-                self._written[node] = []
-                self._ref(node)
-                return
         if target is operators.state_before:
             role = Role.RANDOM
         elif str(target) in philox.DEFINITIONS:
@@ -144,7 +150,7 @@ class Translation:
         for root, copy in copies.items():
             after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
             self._names[root] = after.name
-        returns = schema(node.target).returns if isinstance(node.target, OpOverload) else ()
+        returns = schema(node.target).returns if isinstance(node.target, OpOverload) else []
         is_one = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
         if is_wait or (is_one and returns[0].alias_info is not None):
             self._bases[node] = written[0]

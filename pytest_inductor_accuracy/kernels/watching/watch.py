@@ -2,10 +2,7 @@
 
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Collection
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +16,7 @@ from ...tensors.subclasses import has_plain_storage
 from ..definitions import philox
 from ..describing import Replay, describe_place, describe_result, origins_of
 from ..evaluation import apply, needed_for
-from ..graph_plan import GraphPlan, Holder, Role, Step
+from ..graph_plan import Holder, Role, Step
 from ..losses import Losses
 from ..outcomes import Outcome, Outcomes
 from ..report import KernelFault
@@ -28,27 +25,8 @@ from . import memory
 from .checksums import checksum
 from .handover import Handover
 from .judging import BufferAssessment
+from .loaded_graph import Graph
 from .tally import KernelCall, Tally
-
-
-class Graph:
-    """A loaded wrapper with its plan, and when each of its buffers is needed last."""
-
-    def __init__(self, module: ModuleType, plan: GraphPlan) -> None:
-        self.module = module
-        self.plan = plan
-        self.last_read = {c: index for index, step in enumerate(plan.steps) for c in step.reads}
-        self.last_read |= dict.fromkeys(plan.lasting, len(plan.steps))
-        self.last_carried = {
-            h: index for index, step in enumerate(plan.steps) for h in step.carried
-        }
-        checked = {holder.content for step in plan.steps for holder in step.results}
-        self.unchecked = {content for step in plan.steps for content in step.writes} - checked
-
-    @functools.cached_property
-    def names(self) -> dict[str, Any]:
-        """For a plan's expressions. A wrapper imports only the modules that its own code uses."""
-        return {"math": math, "torch": torch, **vars(self.module)}
 
 
 class Watch:
@@ -156,7 +134,7 @@ class Watch:
     def _take_inputs(self, step: Step, scope: Scope) -> None:
         if step.kernel == self._tally.replayed:
             sizes = {name: value for name, value in scope.items() if type(value) is int}
-            self._saved = sizes | Copier().copy(self._named_in(step, scope))
+            self._saved = sizes | Copier().copy(self._graph.named_in(step, scope))
         sums = self._inspect_contents(step.reads, f"{step.kernel} read it")
         # The kernel may overwrite what it reads.
         written = {_memory_of(scope[name]) for name in step.changes if name in scope}
@@ -184,7 +162,7 @@ class Watch:
         return sums
 
     def _inspect_guards(self, step: Step, scope: Scope) -> None:
-        for variable, value in self._named_in(step, scope).items():
+        for variable, value in self._graph.named_in(step, scope).items():
             if where := memory.trespass(value):
                 replay = Replay(step, self._saved)
                 summary = f"writes out of bounds, {where} of {variable}"
@@ -194,7 +172,7 @@ class Watch:
     def _check_arguments(self, step: Step, scope: Scope) -> None:
         call = self._call(step, scope)
         values = dict(call.evaluate(step.arguments, apply))
-        evaluate = functools.partial(self._evaluate, scope=scope)
+        evaluate = functools.partial(self._graph.evaluate, scope=scope)
         self._handover = Handover(step, self._plan.operations[str(step.given)], values, evaluate)
         for name, value, passed, asked in self._handover.differences():
             evidence = f"it gets {_brief(passed)}, and the graph has {_brief(asked)}"
@@ -235,7 +213,7 @@ class Watch:
             if operation.size is None:
                 operations.append(operation)
             else:
-                known[operation.name] = self._evaluate(operation.size, scope)
+                known[operation.name] = self._graph.evaluate(operation.size, scope)
         return KernelCall(step, operations, known, {}, ())
 
     def _judge(self, step: Step, scope: Scope) -> None:
@@ -314,7 +292,7 @@ class Watch:
         buffer = self._buffer(holder.content, scope)
         if holder.layout is None:
             return buffer
-        value: torch.Tensor = self._evaluate(
+        value: torch.Tensor = self._graph.evaluate(
             _expression(holder, "_held"), {**scope, "_held": buffer}
         )
         return value
@@ -322,17 +300,7 @@ class Watch:
     def _buffer(self, content: str, scope: Scope) -> torch.Tensor:
         if content in self._buffers:
             return self._buffers[content]  # type: ignore[no-any-return]
-        return self._evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
-
-    def _evaluate(self, expression: str, scope: Scope) -> Any:
-        return eval(_compiled(expression), self._graph.names, scope)
-
-    def _named_in(self, step: Step, scope: Scope) -> dict[str, Any]:
-        """The variables in the step's statements, with any constants that the module holds."""
-        module = vars(self._graph.module)
-        words = _words(step.statements)
-        constants = {w: module[w] for w in words if isinstance(module.get(w), torch.Tensor)}
-        return constants | {word: scope[word] for word in words if word in scope}
+        return self._graph.evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
 
 
 def _expression(holder: Holder, variable: str) -> str:
@@ -350,12 +318,3 @@ def _brief(value: Any) -> str:
 def _memory_of(value: Any) -> int:
     plain = isinstance(value, torch.Tensor) and has_plain_storage(value)
     return value.untyped_storage().data_ptr() if plain else id(value)
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(expression: str) -> Any:
-    return compile(expression, "<plan>", "eval")
-
-
-def _words(statements: tuple[str, ...]) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(statements))))
