@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks.constructs.layers import quantised_by_pt2e
 from pytest_inductor_accuracy.core.failure import FailureKind
 from tests.check.faults import kernel_report, scaling_the_first
-from tests.checking import randn
+from tests.checking import Stateful, randn
 from tests.conftest import CHECKOUT
 
 aten = torch.ops.aten
@@ -42,9 +42,26 @@ def static_int8():
     return quantised_by_pt2e(model, randn(4, 3, 8, 8)), randn(4, 3, 8, 8)
 
 
+def residual_int8():
+    """oneDNN adds the last layer's result to the residual, in place."""
+    pytest.importorskip("torchao")
+
+    def forward(self, x):
+        return (x := x.sin()) + self.layers(x)
+
+    model, x = Stateful(forward, layers=layers()), randn(4, 10, 32)
+    return quantised_by_pt2e(model, x, is_dynamic=True), x
+
+
 @pytest.mark.parametrize(
     ("build", "freezing"),
-    [(dynamic_int8, False), (float8_training, False), (static_int8, False), (static_int8, True)],
+    [
+        (dynamic_int8, False),
+        (float8_training, False),
+        (static_int8, False),
+        (static_int8, True),
+        (residual_int8, True),
+    ],
 )
 def test_a_quantised_model_is_checked_and_its_rounding_hides_no_wrong_rewrite(build, freezing):
     with torch._inductor.config.patch(freezing=freezing):

@@ -96,11 +96,13 @@ class Holders:
         return self._found[content]
 
     def _search(self, content: str) -> Holder | None:
-        if content not in self._makers or content in self.buffer_of:
+        if content not in self._makers:
             return None
         maker = self._makers[content][0]
         # Not every tensor has a formula. An external kernel's tuple of results has none.
         with contextlib.suppress(NotImplementedError):
+            if content in self.buffer_of:  # A kernel may add its result to one of its inputs.
+                return self._as_multiple(content, [maker])
             return (
                 self._as_copy(content, self._makers[content])
                 or self._as_multiple(content, [maker, *self._members[maker]])
@@ -167,12 +169,14 @@ class Holders:
         self, content: str, candidates: Iterable[str], but_for_bias: bool = False
     ) -> Holder | None:
         """A value that is a view or a copy of the buffer, or a mean of which it is the sum."""
-        elements = self._graph.name_to_buffer[content].get_numel()
+        buffer = self.buffer_of.get(content, content)
+        elements = self._graph.get_buffer(buffer).get_numel()
         for name, form in self._forms(candidates):
             if not self._graph.sizevars.statically_known_equals(form.get_numel(), elements):
                 continue
             multiple = self._formulas.as_multiple(form, but_for_bias)
-            if multiple and multiple.buffer == content and self._is_first(content, name):
+            is_then = self._content_at(buffer, self._lowered[name].moment) == content
+            if multiple and multiple.buffer == buffer and is_then:
                 layout = self._print_layout(*multiple.layout)
                 divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
                 return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
