@@ -133,7 +133,9 @@ def _first_departure(
             continue
         right = {each.name for each in ran if _is_in(norms[id(each)], captured.seen)}
         for operation in reversed(ran):
-            is_evidence = operation.name in right and operation.role is not Role.FOREIGN
+            # Both graphs are given the same results of a custom operator, whatever goes into it.
+            near = (plan.operations[name] for name in (operation.name, *operation.inputs))
+            is_evidence = operation.name in right and all(x.role is not Role.FOREIGN for x in near)
             right.update(operation.inputs if is_evidence else ())
         wrong = [
             each
