@@ -232,7 +232,11 @@ def test_an_encoder_decoder_keeps_no_cache_between_runs(protocol):
 
 @pytest.mark.parametrize(
     ("config", "drops"),
-    [({}, True), ({"device": "cuda"}, False), ({"protocol": "upstream"}, False)],
+    [
+        ({}, torch.__version__ >= "2.14"),
+        ({"device": "cuda"}, False),
+        ({"protocol": "upstream"}, False),
+    ],
 )
 @torch.no_grad()
 def test_a_language_model_drops_elements_in_strict_training_on_the_cpu(config, drops):

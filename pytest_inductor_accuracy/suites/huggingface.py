@@ -27,6 +27,8 @@ _CALIBRATION_BATCH = 4
 _CALIBRATION_LENGTH = 32
 # A classifier's default of two logits is too few to measure rounding error on: by chance, both may
 # be near zero, or have no rounding error at all.
+# An earlier Inductor may reorder two draws, and so give them other masks than eager has.
+_KEEPS_DRAWS_IN_ORDER = "2.14"
 _FEWEST_CLASSES = 64
 _DECODING_STEPS = 4
 # A model that decodes from memories keeps this many, so that their size stays the same.
@@ -164,7 +166,8 @@ def _really_drops(cell: Configuration) -> bool:
     kernel repeats, and a reference that moves to the CPU draws from another generator.
     """
     on_the_host = not device_type(cell.device).is_accelerator
-    return cell.protocol == "strict" and cell.training and on_the_host
+    keeps_order = torch.__version__ >= _KEEPS_DRAWS_IN_ORDER
+    return cell.protocol == "strict" and cell.training and on_the_host and keeps_order
 
 
 def _limit_dropout(config: Any, cell: Configuration) -> None:
