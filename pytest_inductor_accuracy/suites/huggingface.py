@@ -27,10 +27,10 @@ _CALIBRATION_BATCH = 4
 _CALIBRATION_LENGTH = 32
 # A classifier's default of two logits is too few to measure rounding error on: by chance, both may
 # be near zero, or have no rounding error at all.
-# An earlier Inductor may reorder two draws, and so give them other masks than eager has.
-_KEEPS_DRAWS_IN_ORDER = "2.14"
 _FEWEST_CLASSES = 64
 _DECODING_STEPS = 4
+# An earlier Inductor may reorder two draws, and so give them other masks than eager has.
+_KEEPS_DRAWS_IN_ORDER = "2.14"
 # A model that decodes from memories keeps this many, so that their size stays the same.
 _MEMORIES = 16
 _DEPTH_FIELDS = (
