@@ -50,6 +50,15 @@ def test_it_finds_a_wrong_kernel_with_nothing_imported_from_the_end_to_end_check
     ], ran.stderr
 
 
+def test_inductors_names_are_imported_only_once_kernels_are_checked():
+    """A torch that has moved one of them must still serve --no-kernel-check."""
+    code = (
+        "import sys, pytest_inductor_accuracy.check.pipeline;"
+        "sys.exit('pytest_inductor_accuracy.compiler.lowering_names' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_each_graph_is_held_to_its_own_precision():
     """In bfloat16 an error of 0.1% is rounding, and in float32 it is a fault."""
     layer, x = nn.Linear(32, 32), torch.randn(40, 32)

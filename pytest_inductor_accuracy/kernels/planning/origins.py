@@ -4,7 +4,6 @@ import re
 
 from torch import fx
 
-from ...compiler.lowering_names import OpOverload
 from ..graph_plan import Origin
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d+), in [^\n]*(?:\n +(?!File ")(\S[^\n]*))?')
@@ -22,5 +21,5 @@ def origin_of(node: fx.Node) -> Origin:
     frames = [frame for frame in frames if not _TORCHS_OWN_LAYERS.search(frame[0])] or frames
     line = "{}:{}: {}".format(*frames[-1]).removesuffix(": ") if frames else ""
     source = node.meta.get("original_aten") or node.target
-    name = str(source.overloadpacket) if isinstance(source, OpOverload) else ""
+    name = str(getattr(source, "overloadpacket", ""))
     return Origin(name, ".".join(words), line)
