@@ -14,6 +14,7 @@ from ..tensors.eager_internals import (
     named_arguments,
     traced_result,
     tree_leaves,
+    tree_map_only,
 )
 from . import operators
 from .evaluation import mark_unwritten
@@ -85,7 +86,7 @@ class CapturedCalls(Onlooker):
             result = func(*args, **kwargs)
             return mark_unwritten(result) if operators.is_empty(func) else result
         if operators.is_wait(func) or family_of(func) == _WRAP_FOR_WAITING:
-            return args[0].clone()
+            return tree_map_only(torch.Tensor, torch.clone, args[0])
         named = named_arguments(func, args, kwargs)
         is_draw = operators.is_random(func, args, kwargs) and not operators.is_foreign(func)
         outcome = self._draw(func, args, kwargs) if is_draw else self._call(func, named)

@@ -40,7 +40,8 @@ def is_empty(operator: Any) -> bool:
 
 
 def is_wait(operator: Any) -> bool:
-    return str(operator).startswith("_c10d_functional.wait_tensor.")
+    """It returns its argument, which is a tensor or a list of them."""
+    return bool(re.match(r"_c10d_functional\.wait_tensors?\.", str(operator)))
 
 
 def is_random(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:

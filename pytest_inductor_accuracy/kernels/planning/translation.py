@@ -152,7 +152,7 @@ class Translation:
             self._names[root] = after.name
         returns = schema(node.target).returns if isinstance(node.target, OpOverload) else []
         is_one = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
-        if is_wait or (is_one and returns[0].alias_info is not None):
+        if is_one and (is_wait or returns[0].alias_info is not None):
             self._bases[node] = written[0]
         # Views of what was written are made again when they are next used.
         for view in [view for view in self._bases if self._root(view) in copies]:
@@ -162,7 +162,7 @@ class Translation:
 
     def _written_by(self, node: fx.Node) -> list[fx.Node]:
         if operators.is_wait(node.target):  # Only then does its argument hold the result.
-            return node.all_input_nodes
+            return nodes_in(node.args)
         if isinstance(node.target, OpOverload):
             given = named_arguments(node.target, node.args, node.kwargs)
             return nodes_in([given.get(name) for name in written_arguments(node.target)])
@@ -184,7 +184,8 @@ class Translation:
         if not (self._written.get(node) and isinstance(node.target, OpOverload)):
             return False
         returns = schema(node.target).returns
-        return len(returns) <= 1 and all(each.alias_info for each in returns)
+        is_aliased = len(returns) <= 1 and all(each.alias_info for each in returns)
+        return is_aliased or operators.is_wait(node.target)
 
     def _needs_exact_layout(self, view: fx.Node) -> bool:
         if view not in self._bases:
