@@ -13,8 +13,6 @@ from .losses import Uncheckable
 
 # Applies an operation to its arguments, in some precision.
 Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]
-# These may be there only for their side effects, and the captured graph makes them too.
-_ALWAYS_EVALUATED = (Role.FOREIGN, Role.RANDOM, Role.DELEGATED)
 
 
 def evaluate(
@@ -48,7 +46,8 @@ def evaluate_graph(plan: Computation, inputs: list[Any], arithmetic: Arithmetic)
     inputs.clear()
     rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
     wanted = {*references_in(plan.outputs), *plan.updates.values()}
-    calls = {each.name for each in rest if each.role in _ALWAYS_EVALUATED}
+    # These may be there only for their side effects, and the captured graph makes them too.
+    calls = {each.name for each in rest if each.role.is_given}
     evaluated = evaluate(rest, values, wanted | calls, arithmetic)
     values.update((name, value) for name, value in evaluated if name in wanted)
     for name, last in plan.updates.items():

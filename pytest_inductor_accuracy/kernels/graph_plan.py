@@ -43,7 +43,7 @@ class Role(enum.Enum):
     @property
     def is_given(self) -> bool:
         """Whether a kernel that reads its results takes them as they are."""
-        return self in (Role.RANDOM, Role.FOREIGN, Role.DELEGATED, Role.UNKNOWN)
+        return self in (Role.RANDOM, Role.FOREIGN, Role.DELEGATED)
 
 
 @dataclass(frozen=True)

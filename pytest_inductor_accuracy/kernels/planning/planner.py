@@ -76,7 +76,8 @@ class Planner:
         operation = self._operations[name]
         if operation.size is not None:
             return ()
-        if operation.role is Role.INPUT or operation.role.is_given or name in self._elsewhere:
+        has_no_formula = operation.role.is_given or operation.role in (Role.INPUT, Role.UNKNOWN)
+        if has_no_formula or name in self._elsewhere:
             return None
         # Integers have no NaN to mark them as unwritten.
         is_unmarked = operation.role is Role.UNWRITTEN and operation.dtype not in ORDINARY_FLOATS

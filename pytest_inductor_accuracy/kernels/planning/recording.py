@@ -43,6 +43,7 @@ class Recording:
     def __init__(self, graph: Any, parent: "Recording | None" = None) -> None:
         """A subgraph has a `parent`."""
         self.plan: GraphPlan | None = None
+        self._is_subgraph = parent is not None
         self._subgraphs: list[Recording] = []
         if parent:
             parent._subgraphs.append(self)
@@ -73,7 +74,7 @@ class Recording:
                 plain.name = self._graph.qualify_name(node.name)
             values |= self._translation.add(plain)
         operations = map(self._translation.operations.get, (plain.name for plain in added))
-        if given := next((each for each in operations if each and _is_handed_over(each)), None):
+        if given := next((each for each in operations if each and each.role.is_given), None):
             self._given[self._plain.copies[node].name] = given.name
         self._lowered[self._plain.copies[node]] = lowered
         tensors = {name: self._lowered.get(at) for name, at in values.items()}
@@ -162,8 +163,7 @@ class Recording:
         planner = Planner(operations, holders_of, given, steps)
         contents = {*given, *(content for step in steps for content in step.reads + step.writes)}
         steps = [_without_unknown_draws(planner.complete(s), operations, source) for s in steps]
-        is_subgraph = hasattr(self._graph, "parent")
-        if not is_subgraph:
+        if not self._is_subgraph:
             unaccounted += unplanned_steps(source, set(self._statements()))
         return GraphPlan(
             operations,
@@ -173,7 +173,7 @@ class Recording:
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
             self._lasting_contents(steps),
-            self._graph.name if is_subgraph else MAIN_FUNCTION,
+            self._graph.name if self._is_subgraph else MAIN_FUNCTION,
         )
 
     def _lasting_buffers(self) -> set[str]:
@@ -290,10 +290,6 @@ class Recording:
 def _is_member(user: Any, whole: str) -> bool:
     node: Any = getattr(user, "node", None)
     return isinstance(node, ir.MultiOutput) and node.input_name(0) == whole
-
-
-def _is_handed_over(operation: Operation) -> bool:
-    return operation.role.is_given and operation.role is not Role.UNKNOWN
 
 
 def _may_return_an_argument(kernel: Any) -> bool:
