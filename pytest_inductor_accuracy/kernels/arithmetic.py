@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from ..tensors.devices import open_device
 from ..tensors.eager_internals import in_transform, tree_map_only
 from ..tensors.precision import ORDINARY_FLOATS
+from .definitions import COMPOUND
 from .evaluation import apply
 from .graph_plan import Operation, Role
 
@@ -104,8 +105,8 @@ class Jittered:
         args, kwargs = where_fp64_is((args, kwargs))
         if operation.role is not Role.ARITHMETIC:
             return apply(operation, args, kwargs)
-        # A function stands for several operators, and most of those hold a sum.
-        if callable(operation.target) or operation.target.split(".")[1] in _SUMS:
+        name = str(operation.target).partition(".")[2].partition(".")[0]
+        if name in _SUMS or operation.target in COMPOUND:
             # Where terms cancel, the error of a sum follows their size and not its own.
             args = map_aggregate(args, self._jitter)
         rounds = float(self._uniform(torch.Size(), self._generator.device)) < self._share_rounded

@@ -13,6 +13,8 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **onednn.DEFINITIONS,
     **quantised.DEFINITIONS,
 }
+# Each of these stands for several operators, with a sum or a rounding among them.
+COMPOUND = frozenset({**flex.DEFINITIONS, **onednn.QUANTISED, **quantised.DEFINITIONS}.values())
 
 
 def definition_of(operator: Any) -> Callable[..., Any] | None:

@@ -98,16 +98,13 @@ def _require_none(activation: str) -> None:
         raise NotImplementedError(f"oneDNN's fused {activation}")
 
 
+QUANTISED: dict[str, Callable[..., torch.Tensor]] = {
+    f"onednn.{name}": functools.partial(_quantised, f"onednn.{name}")
+    for name in ("qconv_pointwise", "qconv2d_pointwise", "qlinear_pointwise")
+}
 DEFINITIONS: dict[str, Callable[..., torch.Tensor]] = {
     "mkldnn._convolution_pointwise.default": _convolution,
     "mkldnn._linear_pointwise.default": _linear,
     "mkl._mkl_linear": _mkl_linear,
-    **{
-        name: functools.partial(_quantised, name)
-        for name in (
-            "onednn.qconv_pointwise",
-            "onednn.qconv2d_pointwise",
-            "onednn.qlinear_pointwise",
-        )
-    },
+    **QUANTISED,
 }
