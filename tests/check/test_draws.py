@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.check import pipeline
-from pytest_inductor_accuracy.check.explore import distributions
+from pytest_inductor_accuracy.check.explore import distributions, generator
 from pytest_inductor_accuracy.core.failure import FailureKind
 from tests.check.faults import kernel_report, rewriting, scaling_the_first, wrong_lowering
 from tests.checking import randn
@@ -121,6 +121,12 @@ def test_exploring_holds_draws_to_their_range():
         explore(lambda x: x + torch.rand_like(x), "bfloat16")
     with torch._inductor.config.patch(fallback_random=True):
         assert not explore(lambda x: x + torch.rand_like(x), "bfloat16").notes
+
+
+def test_a_generator_that_could_not_be_tested_is_not_passed_over_in_silence():
+    with mock.patch.object(generator, "run_once", return_value=[]):
+        [note] = explore(lambda x: x + torch.rand_like(x)).notes
+    assert "generator was not tested" in note
 
 
 def test_unusual_draws_raise_no_false_alarm():

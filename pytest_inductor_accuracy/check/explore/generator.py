@@ -132,7 +132,9 @@ def check_own_generator(check: StrictCheck, plain: Result) -> Result:
     if is_chosen or internals.inductor_setting(_SETTING) or not subject.config.uses_inductor:
         return plain
     check.announce(Phase.EAGER)
-    run_once(subject, watch=calls)
+    if not run_once(subject, watch=calls):
+        note = "Inductor's own generator was not tested: eager raised while its draws were noted"
+        return dataclasses.replace(plain, notes=[*plain.notes, note])
     if not calls.draws_anything:
         return plain
     result = dataclasses.replace(plain, notes=[*plain.notes, f"also compiled {_OWN_GENERATOR}"])
