@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import detection
 from benchmarks.metering import Command, Cost, measure
 from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy import catalog
@@ -37,6 +38,7 @@ OURS: dict[str, dict[str, Any]] = {
     "strict": {"protocol": "strict"},
     "small": {"scale": "small"},
     "strict-small": {"protocol": "strict", "scale": "small"},
+    "emulated": {"protocol": "strict", "scale": "small", "emulate": "cuda"},
     "one-core": {},
     "n8": {},
 }
@@ -56,6 +58,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dtype": ["float32"],
         "wrapper": ["default"],
         "only": ["strict-small"],
+    },
+    "emulation": {
+        "model": list(detection.MODELS),
+        "mode": AXES["mode"],
+        "dtype": ["amp_bf16"],
+        "shape": ["static"],
+        "wrapper": ["default"],
+        "only": ["strict-small", "emulated"],
     },
 }
 
@@ -168,7 +178,7 @@ def run_way(
 
 def main() -> None:
     options = parse_options()
-    axes = {**AXIS_DEFAULTS, **{a: getattr(options, a) for a in ("dtype", "shape", "wrapper")}}
+    axes = {axis: getattr(options, axis, usual) for axis, usual in AXIS_DEFAULTS.items()}
     cells = [
         Cell(options.suite_of[model], model, config)
         for model in options.model
@@ -176,16 +186,24 @@ def main() -> None:
     ]
     table = Table()
     growth: dict[str, float] = {}
+    peaks: dict[str, dict[str, int]] = {}
     for way in options.only:
         compared = options.earlier and way in OURS
         before = run_way(way, options.earlier.resolve(), cells, options, table) if compared else {}
-        now = run_way(way, None, cells, options, table)
+        now = peaks[way] = run_way(way, None, cells, options, table)
         growth |= {key: now[key] / before[key] for key in now if before.get(key)}
     if growth:
         worst = max(growth, key=growth.__getitem__)
         print(
             f"\nA cell's peak memory is at most {growth[worst]:.2f} times the earlier one: {worst}"
         )
+    if {"emulated", "strict-small"} <= peaks.keys():
+        twins = peaks["strict-small"]
+        ratios = {
+            key: peak / twins[key.rpartition("-")[0]] for key, peak in peaks["emulated"].items()
+        }
+        worst = max(ratios, key=ratios.__getitem__)
+        print(f"\nAn emulated cell peaks at most at {ratios[worst]:.2f} times its twin's: {worst}")
 
 
 def parse_options() -> argparse.Namespace:
@@ -195,11 +213,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--preset", choices=PRESETS, help="other defaults for the options below")
     parser.add_argument("--harness", type=Path, help="the folder of upstream's huggingface.py")
     parser.add_argument("--earlier", type=Path, help="a checkout of this project to run as well")
-    parser.add_argument("--only", nargs="+", default=WAYS, choices=WAYS)
+    usual_ways = [way for way in WAYS if way != "emulated"]
+    parser.add_argument("--only", nargs="+", default=usual_ways, choices=WAYS)
     parser.add_argument("--no-warm", dest="warm", action="store_false", help="skip the reruns")
     parser.add_argument("--model", nargs="+", default=MODELS)
     dtypes = ("float32", "amp_bf16")
     parser.add_argument("--dtype", nargs="+", default=dtypes, choices=dtypes)
+    parser.add_argument("--mode", nargs="+", default=AXIS_DEFAULTS["mode"], choices=AXES["mode"])
     parser.add_argument("--shape", nargs="+", default=AXES["shape"], choices=AXES["shape"])
     wrappers = AXIS_DEFAULTS["wrapper"]
     parser.add_argument("--wrapper", nargs="+", default=wrappers, choices=wrappers)
@@ -213,6 +233,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--harness: {options.harness} has no huggingface.py")
     if options.earlier and not (options.earlier / "pytest_inductor_accuracy").is_dir():
         parser.error(f"--earlier: {options.earlier} is no checkout of this project")
+    if "training" in options.mode and {"baseline", "bare"} & set(options.only):
+        parser.error("--mode: the ways baseline and bare run only inference")
     for model in options.model:
         if model not in suite_of:
             parser.error(f"--model: no suite lists {model!r}")

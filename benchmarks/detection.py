@@ -2,6 +2,7 @@
 
 python -m benchmarks.detection                  # all tables
 python -m benchmarks.detection --only kernels   # faults in Inductor's own kernels and graphs
+python -m benchmarks.detection --only kernels --emulate cuda    # in its Triton kernels
 python -m benchmarks.detection --only constructs --held-aside   # the same in unusual models
 python -m benchmarks.detection --only constructs --model early_exit --mode training
 python -m benchmarks.detection --only faults --dtype float32 --model resnet50
@@ -33,7 +34,7 @@ from pytest_inductor_accuracy.check.pipeline import prepare
 from pytest_inductor_accuracy.check.runs.sharing import SharedRuns
 from pytest_inductor_accuracy.child.cells import open_cell
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES, Configuration
+from pytest_inductor_accuracy.core.configuration import AXES, EMULATIONS, Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
@@ -132,7 +133,9 @@ def measure_kernels(
 
 
 def report_kernel_faults(options: argparse.Namespace) -> None:
-    cells = [(Job(cell), None) for cell in cells_of(options, dtype="amp_bf16")]
+    cells = [
+        (Job(cell), None) for cell in cells_of(options, dtype="amp_bf16", emulate=options.emulate)
+    ]
     kernel_detection.print_table(measure_kernels(cells, options.jobs))
 
 
@@ -259,9 +262,12 @@ def main() -> None:
     parser.add_argument("--protocol", nargs="+", default=PROTOCOLS, choices=PROTOCOLS)
     parser.add_argument("--seed", nargs="+", default=SEEDS, type=int, help="for the false alarms")
     parser.add_argument("--scale", default="small", choices=("small", "full"))
+    parser.add_argument("--emulate", choices=EMULATIONS, help="for --only kernels")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
+    if options.emulate and options.only != "kernels":
+        parser.error("--emulate needs --only kernels")
     choose_models(parser, options)
     for name in [options.only] if options.only else REPORTS:
         if options.model or name == "constructs":

@@ -156,7 +156,9 @@ class _Injector:
         )
 
     def damaged(self, kind: str, wrappers: Wrappers, compiler: Compiler) -> Iterator[Trial]:
-        for damage in kernel_faults.damages(wrappers.sites, kind, f"{self.cell.id} {kind}"):
+        # Under emulation, the external kernels are the CPU's, and have a table of their own.
+        sites = [site for site in wrappers.sites if site.is_tritons or not self.cell.config.emulate]
+        for damage in kernel_faults.damages(sites, kind, f"{self.cell.id} {kind}"):
             wrappers.damage, site, known = damage, damage.site, len(set(wrappers.sources))
             try:
                 run = self.check.run_compiled(compiler)

@@ -73,7 +73,7 @@ class Wrappers:
             self.damage = None  # A later compilation may be given the same modules.
 
     def _intercept(self, module: ModuleType) -> None:
-        kernels = {site.kernel for site in self.sites if site.file == module.__file__}
+        kernels = {site.called for site in self.sites if site.file == module.__file__}
         for name in {kernel.partition(".")[0] for kernel in kernels}:
             target = _unwrapped(getattr(module, name))
             setattr(module, name, _Proxy(target, name, kernels, self._after_call))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 KERNEL_DEFINITION = re.compile(r"\n(?=\w+ = async_compile)")
+_TRITON = "triton_"
 # In a subgraph, a buffer's name starts with that of the function.
 _BUFFER = r"(?:\w+_)?buf\d+"
 _RENAMING = re.compile(rf"(\w+) = (?:reinterpret_tensor\()?({_BUFFER})(?:,|$)")
@@ -30,6 +31,14 @@ class Site:
     results: tuple[str, ...]
     backward: bool
 
+    @property
+    def is_tritons(self) -> bool:
+        return self.kernel.startswith(_TRITON)
+
+    @property
+    def called(self) -> str:
+        return self.kernel + ".run" * self.is_tritons
+
 
 def find_sites(file: str, source: str, backward: bool) -> Iterator[Site]:
     """Leaves out custom operators, collectives and draws, whose values are not the compiler's."""
@@ -37,18 +46,21 @@ def find_sites(file: str, source: str, backward: bool) -> Iterator[Site]:
         if not _is_a_graph(function):
             continue
         assert isinstance(function, ast.FunctionDef)
-        texts = [ast.unparse(statement) for statement in function.body]
+        body = list(_flattened(function.body))
+        texts = [ast.unparse(statement) for statement in body]
         in_place = _updated_in_place(source, texts)
-        for index, statement in enumerate(function.body):
+        for index, statement in enumerate(body):
             call = getattr(statement, "value", None)
             if not isinstance(call, ast.Call):
                 continue
-            kernel = ast.unparse(call.func)
+            kernel = ast.unparse(call.func).removesuffix(".run")
             is_used = functools.partial(
                 _is_used, later=texts[index + 1 :], earlier=texts[:index], in_place=in_place
             )
             if kernel.startswith("cpp_"):
                 results = list(filter(is_used, _written_by_cpp(call, source)))
+            elif kernel.startswith(_TRITON):
+                results = list(filter(is_used, _written_by_triton(kernel, call, source)))
             elif _EXTERNAL.fullmatch(kernel) and _is_the_compilers(call):
                 results = _external_results(statement, call, texts, is_used)
             else:
@@ -74,6 +86,12 @@ def _is_a_graph(node: ast.AST) -> bool:
     return node.name == "call" or [each.arg for each in node.args.args] == ["args"]
 
 
+def _flattened(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """A GPU's kernels are called inside a `with`."""
+    for statement in body:
+        yield from _flattened(statement.body) if isinstance(statement, ast.With) else [statement]
+
+
 def _is_the_compilers(call: ast.Call) -> bool:
     space = _NAMESPACE.match(ast.unparse(call.func))
     # The search covers the arguments, since `run_with_rng_state` is given its operator as one.
@@ -88,6 +106,14 @@ def _written_by_cpp(call: ast.Call, source: str) -> list[str]:
     types = ast.literal_eval(signature[1]) if signature else []
     arguments = zip(map(ast.unparse, call.args), types, strict=True)
     return [argument for argument, kind in arguments if "*" in kind and "const" not in kind]
+
+
+def _written_by_triton(kernel: str, call: ast.Call, source: str) -> list[str]:
+    signature = re.search(rf"^def {kernel}\((.*)\):", source, re.M)
+    arguments = zip(
+        map(ast.unparse, call.args), (signature[1] if signature else "").split(", "), strict=False
+    )
+    return [argument for argument, name in arguments if "out_ptr" in name or name == "ws_ptr"]
 
 
 def _external_results(
@@ -135,10 +161,14 @@ def _is_used(name: str, later: list[str], earlier: list[str], in_place: set[str]
 
 
 def _updated_in_place(source: str, texts: list[str]) -> set[str]:
-    """The buffers that a C++ kernel updates when it first gets them. It takes those first."""
+    """The buffers that a generated kernel updates when it first gets them. It takes those first."""
     counts = {
         piece.partition(" ")[0]: len(set(re.findall(r"in_out_ptr\d+", piece)))
         for piece in KERNEL_DEFINITION.split(source)
     }
     calls = (text.removesuffix(")").partition("(") for text in texts)
-    return {name for kernel, _, args in calls for name in args.split(", ")[: counts.get(kernel, 0)]}
+    return {
+        name
+        for kernel, _, args in calls
+        for name in args.split(", ")[: counts.get(kernel.removesuffix(".run"), 0)]
+    }

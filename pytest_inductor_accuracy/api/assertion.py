@@ -52,6 +52,7 @@ def assert_compiles_accurately(
     multiplier: float | None = None,
     explore: bool = False,
     kernel_check: bool = True,
+    emulate: str | None = None,
 ) -> Passed:
     """Compile a copy of the model, and compare it with an eager run in float64.
 
@@ -72,6 +73,7 @@ def assert_compiles_accurately(
         multiplier: How many times eager's error the compiled model may have.
         explore: Whether to also try other sizes, layouts, values and orders of calls.
         kernel_check: Whether to also check each kernel, and the rewrites before them.
+        emulate: "cuda" runs Inductor's Triton kernels for an H100 on the CPU.
 
     Raises:
         AssertionError: For any failing status, with the evidence. In a debugger, the locals
@@ -90,7 +92,9 @@ def assert_compiles_accurately(
             from .keywords import options_from_keywords
         except (ImportError, AttributeError) as error:
             raise RuntimeError(f"{NO_FIT}: {describe_error(error)}") from error
-        options = options_from_keywords(workload, axes, device, backend, explore, kernel_check)
+        options = options_from_keywords(
+            workload, axes, device, backend, explore, kernel_check, emulate
+        )
         result, evidence = check_with_proof(workload, options, multiplier)
     result = result.without_credentials(known_credentials()).clipped()
     # A skip is the model's own request to its test runner.

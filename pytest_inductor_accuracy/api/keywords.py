@@ -8,7 +8,7 @@ import torch
 from ..check.check_options import CheckOptions
 from ..check.runs.compilation import why_no_backend
 from ..check.subject import why_it_does_not_fit
-from ..core.configuration import Configuration, parse_value
+from ..core.configuration import EMULATIONS, Configuration, parse_choice, parse_value
 from ..core.device_types import HOST
 from ..core.errors import InputError
 from ..core.workload import Workload
@@ -27,6 +27,7 @@ def options_from_keywords(
     backend: str | Callable[..., Any],
     explore: bool,
     kernel_check: bool,
+    emulate: str | None,
 ) -> CheckOptions:
     target = _where_it_is(workload) if device is None else _named_device(device)
     values: dict[str, Any] = {
@@ -39,7 +40,9 @@ def options_from_keywords(
         if not isinstance(value, bool):
             raise TypeError(f"{keyword} must be True or False, not {value!r}")
     name = _UNNAMED_BACKEND if function else str(backend)
-    config = Configuration(**values, backend=name, explore=explore)
+    if emulate is not None:
+        emulate = parse_choice("emulation", str(emulate), EMULATIONS)
+    config = Configuration(**values, backend=name, explore=explore, emulate=emulate)
     for problem in (
         config.conflict,
         why_it_does_not_fit(workload, config),

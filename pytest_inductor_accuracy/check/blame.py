@@ -11,7 +11,14 @@ import unittest
 import torch
 
 from ..core.boundary import is_our_own
-from ..core.errors import BadWorkload, BrokenEnvironment, CannotRunHere, causes_of, describe_error
+from ..core.errors import (
+    BadWorkload,
+    BrokenEnvironment,
+    CannotRunHere,
+    FaultyLaunch,
+    causes_of,
+    describe_error,
+)
 from ..core.failure import Failure, FailureKind
 from ..core.plumbing.files import PACKAGE_FOLDER
 from ..core.plumbing.text import clip
@@ -41,6 +48,7 @@ _ENVIRONMENT_MESSAGES = re.compile(
     r"|(_utils|__triton_launcher)\.c(pp)?'.* returned non-zero exit status"
     r"|cuda(_runtime(_api)?)?\.h'?:? (No such file|file not found)|cannot find -lcuda"
     r"|device\(s\) is/are busy or unavailable|driver version is insufficient"
+    r"|Found no NVIDIA driver|No CUDA GPUs are available"
     # transformers hides why a download failed. torchvision checks what it got.
     r"|does not appear to have (a file|files) named|invalid hash value"
 )
@@ -72,6 +80,10 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
         if _is_environmental(cause, blame):
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
+        if isinstance(cause, FaultyLaunch):
+            # In an eager run, the kernel is the model's own.
+            wrong = Status.FAIL_ACCURACY if blame is Status.FAIL_TO_RUN else blame
+            return Result(wrong, str(cause), detail, cause.failure, kernel=cause.failure.kernel)
     if is_our_own(error) and not out_of_memory(error):
         return Result(
             Status.INFRA_ERROR, f"the check itself failed: {describe_error(error)}", detail

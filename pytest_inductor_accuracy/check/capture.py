@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 from ..compiler import dynamo
 from ..core.configuration import Configuration
-from ..core.device_types import device_type
 from ..core.failure import Failure, FailureKind
 from ..core.notes import Caution, CautionKind
 from ..core.result import Result, Status
@@ -69,7 +68,7 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
 
 def _unproven(config: Configuration, counters: Mapping[str, int]) -> Iterator[str]:
     if config.max_autotune and not counters["autotunings"]:
-        needs_constants = not (device_type(config.device).is_accelerator or config.freezing)
+        needs_constants = not (config.compiles_for_accelerator or config.freezing)
         hint = "; on the CPU, linear layers are tuned only with --freezing" * needs_constants
         yield f"max-autotune tuned nothing{hint}"
     if config.freezing and not counters["frozen_constants"]:

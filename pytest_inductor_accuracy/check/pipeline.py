@@ -23,6 +23,7 @@ from ..core.failure import Phase
 from ..core.notes import CautionKind, is_caution
 from ..core.result import Result, Status
 from ..core.workload import Loaded, Workload
+from ..emulation.cuda import cudas_operators
 from ..tensors.calls import as_module
 from ..tensors.copies.borrowing import SavedState
 from ..tensors.copies.copier import Copier
@@ -121,6 +122,8 @@ def open_subject(
             undo.enter_context(borrowed_generators())
             if options.upstream_rules is None:
                 undo.enter_context(draws_by_position(kind))
+            if options.config.emulate:
+                undo.enter_context(cudas_operators())
             if options.is_deterministic:
                 # Only the upstream protocol ends a cell whose eager runs differ in the last bit.
                 warn_only = options.upstream_rules is None

@@ -103,7 +103,9 @@ def _prove(claim: Claim, card: int) -> str | None:
     backend = "inductor" if claim.uses_inductor else "eager"
     mode = "training" if claim.training else "inference"
     options = CheckOptions(
-        Configuration(device=claim.device, backend=backend, mode=mode),
+        Configuration(
+            device=claim.device, backend=backend, mode=mode, emulate=claim.emulate or None
+        ),
         inductor_config=planted_faults.plain_settings(),
         card=card,
         kernel_check=claim.checks_kernels,
@@ -121,6 +123,8 @@ def _prove(claim: Claim, card: int) -> str | None:
         raise BrokenEnvironment(ended.result.reason) from ended.error
     if failure is None:
         return None
+    if claim.emulate and _prove(dataclasses.replace(claim, emulate=""), card) is None:
+        raise misfit(f"a tiny model fails only when CUDA is emulated: {failure}")
     # What our hooks leave in the compiler's data can make its own code fail.
     may_be_ours = claim.checks_kernels and not isinstance(failure, _StrayWrite)
     if may_be_ours and _prove(dataclasses.replace(claim, checks_kernels=False), card) is None:

@@ -49,7 +49,7 @@ def model_fingerprint(job: Job, subject: Subject) -> str:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_VARIABLES))
     return digest(
         [job.cell.suite, job.cell.model, config.mode, config.protocol, job.seed, job.torch_config],
-        [config.kv_cache, config.optimizer, subject.options.is_deterministic],
+        [config.kv_cache, config.optimizer, config.emulate, subject.options.is_deterministic],
         [machine, variables, internals.build_identity(), np.__version__],
         [path.read_bytes() for path in _sources(job, subject)],
         subject.model,

@@ -31,6 +31,10 @@ class Original:
     def __call__(self) -> Any:
         return invoke_with(self.function, self.given.args, self.given.kwargs)
 
+    def replace(self, position: int, value: Any) -> None:
+        """Give the function's parameter at this position another value."""
+        self.given.arguments[list(self.given.signature.parameters)[position]] = value
+
 
 class Need(enum.Enum):
     """Which cells cannot run without a patch."""

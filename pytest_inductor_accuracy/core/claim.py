@@ -11,10 +11,12 @@ class Claim(PlainData):
     device: str
     uses_inductor: bool
     checks_kernels: bool
-    # Whether the kernel check must reach a backward graph too.
+    # Whether the kernel check or the emulation must reach a backward graph too.
     training: bool
+    emulate: str = ""
 
     @classmethod
     def of(cls, config: Configuration, kernel_check: bool) -> "Claim":
         watched = kernel_check and config.protocol == "strict" and not config.export
-        return cls(config.device, config.uses_inductor, watched, watched and config.training)
+        training = config.training and (watched or bool(config.emulate))
+        return cls(config.device, config.uses_inductor, watched, training, config.emulate or "")

@@ -36,6 +36,8 @@ SWITCHES = ("freezing", "max_autotune", "cudagraphs", "channels_last", "pretrain
 LAST_SWITCHES = ("fullgraph", "export", "kv_cache", "explore")
 OPTIMIZERS = ("sgd", "adamw")
 BITWISE_KINDS = ("rerun", "warm", "batch", "eager")
+EMULATIONS = ("cuda",)
+_EMULATION_TOKENS = {f"emulated_{name}": name for name in EMULATIONS}
 _BITWISE_TOKENS = {f"bitwise_{kind}": kind for kind in BITWISE_KINDS}
 _LAST_TOKENS = ("fullgraph", "export", "kv_cache", *OPTIMIZERS, "explore")
 _DEVICE_NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -71,6 +73,8 @@ class Configuration:
     export: bool = False
     # In the order of `BITWISE_KINDS`.
     bitwise: tuple[str, ...] = ()
+    # The device whose kernels Inductor generates, if that is not the one that they run on.
+    emulate: str | None = None
 
     @property
     def training(self) -> bool:
@@ -84,6 +88,10 @@ class Configuration:
     @property
     def uses_inductor(self) -> bool:
         return self.backend == "inductor" and not self.export
+
+    @property
+    def compiles_for_accelerator(self) -> bool:
+        return device_type(self.emulate or self.device).is_accelerator
 
     @property
     def name(self) -> str:
@@ -103,6 +111,7 @@ class Configuration:
         chosen = {self.optimizer, *(switch for switch in LAST_SWITCHES if getattr(self, switch))}
         tokens += [token for token in _LAST_TOKENS if token in chosen]
         tokens += [token for token, kind in _BITWISE_TOKENS.items() if kind in self.bitwise]
+        tokens += [token for token, name in _EMULATION_TOKENS.items() if name == self.emulate]
         return "-".join(tokens)
 
     @property
@@ -112,6 +121,8 @@ class Configuration:
             return "the aoti wrapper is for inference only"
         if self.training and self.freezing:
             return "freezing is for inference only"
+        if self.emulate and (conflict := self._conflict_with_emulation):
+            return conflict
         if self.cudagraphs and not device_type(self.device).has_cudagraphs:
             return "cudagraphs need the cuda device"
         if self.cudagraphs and self.wrapper == "aoti":
@@ -142,6 +153,16 @@ class Configuration:
         tunes_inductor = self.freezing or self.max_autotune or self.cudagraphs
         if not self.uses_inductor and (self.wrapper != "default" or tunes_inductor):
             return "wrappers, freezing, max-autotune and cudagraphs are for the inductor backend"
+        return None
+
+    @property
+    def _conflict_with_emulation(self) -> str | None:
+        if self.device != HOST.name:
+            return "emulated kernels run on the cpu device"
+        if self.wrapper != "default" or not self.uses_inductor:
+            return "emulation needs the inductor backend, with its default wrapper"
+        if self.protocol == "upstream":
+            return "emulation needs the strict protocol"
         return None
 
     @classmethod
@@ -237,9 +258,12 @@ def _parse_variant(token: str, backend: str) -> dict[str, Any]:
         return {"backend": backend if is_given else token.removeprefix("backend_")}
     if token in OPTIMIZERS:
         return {"optimizer": token}
+    if token in _EMULATION_TOKENS:
+        return {"emulate": _EMULATION_TOKENS[token]}
     if token == "small":
         return {"scale": token}
     if token == "upstream":
         return {"protocol": token}
-    hint = suggest(token, (*SWITCHES, "small", "upstream", *_LAST_TOKENS, *_BITWISE_TOKENS))
+    known = (*SWITCHES, "small", "upstream", *_LAST_TOKENS, *_BITWISE_TOKENS, *_EMULATION_TOKENS)
+    hint = suggest(token, known)
     raise InputError(f"unknown variant {token!r}.{hint}")

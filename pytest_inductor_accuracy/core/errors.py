@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 
+from .failure import Failure, FailureKind
 from .plumbing.credentials import hide
 
 NO_FIT = "this plugin does not fit the installed torch"
@@ -36,6 +37,25 @@ class BrokenEnvironment(Exception):
 
 class Misfit(BrokenEnvironment):
     """This package does not work with the installed torch. That is no fault of the compiler."""
+
+
+class CannotEmulate(BrokenEnvironment):
+    """The emulation of CUDA lacks something. That is no fault of the compiler."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"CUDA cannot be emulated here: {what}")
+
+
+class FaultyLaunch(Exception):
+    """An emulated kernel did what has no defined result on a GPU, such as a stray read."""
+
+    def __init__(self, kind: FailureKind, kernel: str, argument: str, summary: str) -> None:
+        """`summary` is words that follow the kernel's name."""
+        self.failure = Failure(kind, argument or None, kernel=kernel, kernel_fault=kind)
+        self.summary = summary
+
+    def __str__(self) -> str:
+        return f"kernel {self.failure.kernel} {self.summary}"
 
 
 class FixtureTrouble(BrokenEnvironment):

@@ -59,6 +59,10 @@ class FailureKind(str, enum.Enum):
     WRONG_REWRITE = "wrong_rewrite", "a rewrite gives wrong values"
     WRONG_ARGUMENT = "wrong_argument", "{kernel} is given a wrong argument"
     WRONG_DRAWS = "wrong_draws", "Inductor's own random numbers are wrong"
+    # Emulation finds these, and stray writes too.
+    STRAY_READ = "stray_read", "kernel {kernel} reads out of bounds"
+    RACE = "race", "kernel {kernel} has a race"
+    MISALIGNED = "misaligned", "kernel {kernel} is given a misaligned argument"
     # Too little was checked.
     ZEROS_WOULD_PASS = "zeros_would_pass", "an output of zeros would have passed"
     LOW_COVERAGE = "low_coverage", "too few kernels were checked"

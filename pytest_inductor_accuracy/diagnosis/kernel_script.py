@@ -2,6 +2,7 @@
 
 import ast
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,13 @@ from .carrying import carried
 REPRODUCED = "REPRODUCED"
 
 _SCRIPT = '''\
-"""Runs one of Inductor's kernels on the inputs that it got. It needs only torch.
+"""Runs one of Inductor's kernels on the inputs that it got. It needs {needs}.
 
 The exit code is 1 if the kernel is wrong. Edit its source below, and run this again.
 """
 
 # {sentence}
-
+{emulation}
 {definitions}
 {check}
 
@@ -49,17 +50,44 @@ for name, value in saved["variables"].items():
         value = value.new_empty(0).set_(inside, value.storage_offset(), value.shape, value.stride())
     globals()[name] = value
 
-{statements}
 
-faults = [f"it wrote outside {{name}}" for name, zone in zones.values() if check.trespass(zone)]
-if "limits" in saved and (wrong := check.breach(saved["limits"], {result}, *saved["others"])):
-    faults.append(wrong)
+
+def breaches():
+    wrong = "limits" in saved and check.breach(saved["limits"], {result}, *saved["others"])
+    return [wrong] if wrong else []
+
+
+{call}
+
+faults += [f"it wrote outside {{name}}" for name, zone in zones.values() if check.trespass(zone)]
 print("{reproduced}: " + "; ".join(faults) if faults else "the kernel is within its limits")
 sys.exit(bool(faults))
 '''
+_CALL = "{statements}\nfaults = breaches()"
+_EMULATION = """
+from pytest_inductor_accuracy.core.errors import FaultyLaunch
+from pytest_inductor_accuracy.emulation.cuda import emulating_cuda
+from pytest_inductor_accuracy.kernels.rivals import Offers
+
+emulation = emulating_cuda()
+emulation.__enter__()
+"""
+_EMULATED_CALL = """\
+other_configurations = Offers()
+other_configurations.open()
+try:
+{indented}
+except FaultyLaunch as fault:
+    faults = [str(fault)]
+else:
+    faults = breaches()
+for configuration in other_configurations.close():
+    with configuration.in_place():
+        faults += [f"with {{configuration.name}}, {{wrong}}" for wrong in breaches()]
+emulation.__exit__(None, None, None)"""
 
 
-def write(folder: Path, finding: KernelFault, replay: Replay) -> None:
+def write(folder: Path, finding: KernelFault, replay: Replay, is_emulated: bool = False) -> None:
     saved: dict[str, Any] = {"variables": replay.variables}
     if wrong := replay.assessment:
         bands = wrong.bands if wrong.numbers.is_floating_point() else []
@@ -68,12 +96,15 @@ def write(folder: Path, finding: KernelFault, replay: Replay) -> None:
         saved["others"] = wrong.eager.clone(), wrong.reference.clone()
     torch.save(saved, folder / KERNEL_DATA)
     statements = "\n".join(replay.step.statements)
+    call = _EMULATED_CALL if is_emulated else _CALL
     script = _SCRIPT.format(
         sentence=finding.sentence,
         definitions=_definitions(finding.source, statements),
         data=KERNEL_DATA,
         check=carried("check", subclasses, memory, rule, saved_limits),
-        statements=statements,
+        needs="torch and pytest-inductor-accuracy" if is_emulated else "only torch",
+        emulation=_EMULATION * is_emulated,
+        call=call.format(statements=statements, indented=textwrap.indent(statements, "    ")),
         result=replay.result,
         reproduced=REPRODUCED,
     )

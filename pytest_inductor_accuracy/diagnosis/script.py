@@ -18,13 +18,13 @@ from ..check.runs import program
 from ..check.strict import StrictCheck
 from ..compiler import compiler_state, draws
 from ..core.cell import split_parameters
-from ..core.errors import describe_error
+from ..core.errors import FaultyLaunch, describe_error
 from ..core.job import Job
 from ..core.plumbing.credentials import hide_in_settings, without_credentials
-from ..core.plumbing.files import write_atomically
+from ..core.plumbing.files import PACKAGE_FOLDER, write_atomically
 from ..core.plumbing.handoff import SCRIPT, SCRIPT_DATA
 from ..core.plumbing.variables import inherited_variables
-from ..core.result import Status
+from ..core.result import Result, Status
 from ..numerics import directions, rule
 from ..tensors import aliasing, calls, leaves, subclasses
 from ..tensors.copies.copier import tensors_of
@@ -40,6 +40,10 @@ _DATA_LIMIT = 1 << 30
 _CARRIED_AS = [
     f"_checks_{n}" for n in ("aliasing", "calls", "draws", "leaves", "limits", "program")
 ]
+_EMULATED = (
+    "# It emulates CUDA, with pytest-inductor-accuracy. "
+    f"With {script_body._ON_GPU}, it needs only torch and a GPU."
+)
 
 
 class CannotWrite(Exception):
@@ -61,12 +65,14 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
     if job.cell.built_in:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
+    packages |= {PACKAGE_FOLDER.name} if job.cell.config.emulate else set()
     vendors = {f"torch_{job.cell.config.device}"} & sys.modules.keys()
     variables = without_credentials(inherited_variables())
     variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     head = [
         f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
         "# It exits with 1 while the failure is there, and with 0 once it is mended.",
+        *[_EMULATED] * bool(job.cell.config.emulate),
         *source.futures,
         "import os\nimport pathlib\nimport sys\n",
     ]
@@ -94,11 +100,13 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     write_atomically(folder / SCRIPT, "\n".join(text).encode())
 
 
-def shows(status: Status, exit_code: int, output: str) -> bool:
+def shows(failure: Result, exit_code: int, output: str) -> bool:
     """Whether a run of the script failed in the cell's way, and not of a fault of its own."""
     died = script_body._COMPILING in output and exit_code not in (0, 1)
-    if status is Status.FAIL_TO_RUN:
+    if failure.status is Status.FAIL_TO_RUN:
         return script_body._RAISED in output
+    if failure.kernel and f"{script_body._RAISED}: {FaultyLaunch.__name__}" in output:
+        return True
     return script_body._WRONG in output or (died and script_body._RAISED not in output)
 
 
@@ -148,6 +156,7 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "compare": wrong,
         "training": config.training,
         "device": config.device,
+        "emulate": config.emulate,
         "dtype": precision.cast_to and str(precision.cast_to).removeprefix("torch."),
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
         "card": part.options.card,

@@ -11,6 +11,7 @@ import numbers as _numbers
 import os as _os
 import pkgutil as _pkgutil
 import random as _random
+import sys as _sys
 import traceback as _traceback
 import typing as _typing
 from unittest import mock as _mock
@@ -29,6 +30,7 @@ from . import saved_limits as _checks_limits
 _Any = _typing.Any
 # The diagnosis looks for these in the script's output.
 _COMPILING, _RAISED, _WRONG = "compiling", "REPRODUCED, an error", "REPRODUCED, a wrong value"
+_ON_GPU = "--on-gpu"
 
 
 def _state(model: torch.nn.Module) -> dict[str, _Any]:
@@ -76,6 +78,8 @@ class _Reproduction:
     """Runs the model eagerly, in fp64 and compiled. The bounds are those that the cell had."""
 
     def __init__(self, settings: dict[str, _Any], data: _Any, builder: _Any) -> None:
+        if settings["emulate"] and _ON_GPU in _sys.argv:
+            settings = settings | {"device": settings["emulate"], "emulate": None}
         self.settings, self.builder = settings, builder
         self.data = _base64.b64decode(data) if isinstance(data, str) else data.read_bytes()
         self.bounds: dict[tuple[int, str], _Any] = {}
@@ -87,8 +91,14 @@ class _Reproduction:
 
     def run(self) -> int:
         self.set_flags()
-        with _checks_draws.draws_by_position(self.device.type):
+        with _checks_draws.draws_by_position(self.device.type), self.emulating("cudas_operators"):
             return self.reproduce()
+
+    def emulating(self, part: str) -> _Any:
+        """Only the script of an emulated cell needs the package."""
+        if not self.settings["emulate"]:
+            return _contextlib.nullcontext()
+        return _pkgutil.resolve_name(f"pytest_inductor_accuracy.emulation.cuda:{part}")()
 
     def set_flags(self) -> None:
         """Sets torch's flags as the cell had them."""
@@ -124,6 +134,7 @@ class _Reproduction:
                 torch._dynamo.config.patch(self.settings["dynamo_config"]),
                 torch._inductor.config.patch(self.settings["inductor_config"]),
                 self.replacing_inductor(),
+                self.emulating("cudas_compiler"),
             ):
                 compiled = self.observe("compiled")[0]
         except Exception as error:

@@ -56,7 +56,9 @@ class Steps:
         if finding is None or finding.replay is None:
             self._note("no script for the kernel: it was not wrong by itself")
             return
-        kernel_script.write(self._work, finding, finding.replay)
+        kernel_script.write(
+            self._work, finding, finding.replay, bool(self._job.cell.config.emulate)
+        )
         ran = self._run_alone(KERNEL_SCRIPT)
         if kernel_script.REPRODUCED not in ran.stdout:
             self._note(f"the kernel's script does not show the failure; {_ending(ran)}")
@@ -90,7 +92,7 @@ class Steps:
 
     def run_script(self) -> None:
         ran = self._run_alone(SCRIPT)
-        fails = script.shows(self._failure.status, ran.returncode, ran.stdout)
+        fails = script.shows(self._failure, ran.returncode, ran.stdout)
         self._save(script_fails=fails)
         if not fails:
             self._note(f"the script does not show the failure; {_ending(ran)}")
@@ -106,8 +108,9 @@ class Steps:
             )
 
     def _run_alone(self, name: str) -> subprocess.CompletedProcess[str]:
-        # A backend of the user's own may import this package, so nothing is blocked for it.
-        alone = () if ":" in self._job.cell.config.backend else ("-c", _RUN_ALONE)
+        # Emulation needs this package, and a backend of the user's own may import it.
+        config = self._job.cell.config
+        alone = () if config.emulate or ":" in config.backend else ("-c", _RUN_ALONE)
         command = [sys.executable, "-u", *alone, name]
         ran = subprocess.run(command, cwd=self._work, capture_output=True, errors="replace")
         print(ran.stdout, ran.stderr)

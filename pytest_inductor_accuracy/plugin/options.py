@@ -69,6 +69,7 @@ OPTIONS = (
     Option("optimizer", "NAME", "sgd or adamw: built-in models take three compiled steps"),
     Option("explore", None, "also try other sizes, layouts, values and orders of calls"),
     Option("bitwise", "LIST", "also compare bit for bit: rerun, warm, batch, eager or all"),
+    Option("emulate", "DEVICE", "cuda: run Inductor's Triton kernels for an H100 on the CPU"),
     Option(
         "inductor-config",
         "KEY=VALUE",

@@ -102,6 +102,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         protocol=given.choice("protocol", ("strict", "upstream"), expected["protocol"]),
         optimizer=given.choice("optimizer", configuration.OPTIMIZERS, "") or None,
         bitwise=given.parse("bitwise", configuration.parse_bitwise, ()),
+        emulate=given.choice("emulate", configuration.EMULATIONS, "") or None,
     )
     diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(

@@ -87,7 +87,8 @@ class UpstreamRow:
 
     def describes(self, cell: Cell) -> bool:
         known = {"suite": cell.suite, **vars(cell.config)}
-        return all(known[name] == value for name, value in self.facts.items())
+        # Only a file that says so is about emulated cells.
+        return all(known[name] == value for name, value in {"emulate": None, **self.facts}.items())
 
 
 def read_upstream_csvs(path: Path) -> list[UpstreamRow]:

@@ -9,7 +9,6 @@ import torch
 from .. import catalog
 from ..core.boundary import hands_over
 from ..core.configuration import Configuration
-from ..core.device_types import device_type
 from ..core.errors import CannotRunHere
 from ..core.job import Job
 from ..core.workload import Loaded, Workload
@@ -165,7 +164,7 @@ def _really_drops(cell: Configuration) -> bool:
     On an accelerator, that would cost the fp64 reference. Fused attention makes a mask that no fp64
     kernel repeats, and a reference that moves to the CPU draws from another generator.
     """
-    on_the_host = not device_type(cell.device).is_accelerator
+    on_the_host = not cell.compiles_for_accelerator
     keeps_order = torch.__version__ >= _KEEPS_DRAWS_IN_ORDER
     return cell.protocol == "strict" and cell.training and on_the_host and keeps_order
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from operator import or_
 from typing import Any
@@ -90,6 +91,34 @@ def traced_result(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
     with plain_eager(), FakeTensorMode() as mode:
         args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, dict(kwargs)))
         return operator(*args, **kwargs)
+
+
+def fake_on(device: torch.device, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+    """A fake tensor like this one, on another device. A real one is returned as it is."""
+    from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+    if not isinstance(tensor, FakeTensor) or tensor.layout != torch.strided:
+        return tensor
+    with in_kernel_invocation_manager(tensor.fake_mode):
+        meta = torch.ops.aten.detach(tensor).to(dtype or tensor.dtype)
+        return FakeTensor(tensor.fake_mode, meta, device).requires_grad_(tensor.requires_grad)
+
+
+def operators_with_kernel(key: str) -> list[str]:
+    """ATen's operators that have one for this dispatch key, by names such as "sum.dim_IntList"."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+@contextlib.contextmanager
+def replaced_kernels(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Give ATen's operators other kernels for one dispatch key."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced.
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, key, allow_override=True)
+        yield
 
 
 def indexing_under_vmap() -> Any:

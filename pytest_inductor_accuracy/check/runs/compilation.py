@@ -13,6 +13,7 @@ from ...compiler.internals import deterministic_algorithms
 from ...core.boundary import raising_own_errors
 from ...core.errors import BadWorkload, describe_error, suggest
 from ...core.workload import Inputs
+from ...emulation.cuda import cudas_compiler
 from ...kernels.kernel_check import WATCHABLE, KernelCheck
 from ...kernels.planning import plan_format
 from ...tensors.calls import invoke, invoke_with
@@ -106,6 +107,8 @@ class Compiler:
                 enter(internals.patched_settings({_INDUCTOR_CONFIG + k: False for k in WATCHABLE}))
                 enter(dynamo.overriding_options(WATCHABLE))
             enter(dynamo.quick_validation())
+            if self._config.emulate:
+                enter(cudas_compiler())
             if self.kernel_check:
                 enter(self.kernel_check.installed(self._reuses_graphs()))
             enter(claims.counting(self._config))

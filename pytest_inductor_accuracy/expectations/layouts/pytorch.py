@@ -41,7 +41,7 @@ def locate(folder: Path, cell: Cell, rocm: bool) -> Place | None:
 
 def _possible_names(cell: Cell) -> list[list[str]]:
     config = cell.config
-    if config.export or config.bitwise:
+    if config.export or config.bitwise or config.emulate:
         return []
     backend = "aot_inductor" if config.wrapper == "aoti" else _BACKENDS.get(config.backend)
     # Whether the file name has "amp" in it. PyTorch leaves it out where AMP is the job's default.
