@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..compiler import internals
+from ..numerics import fused_attention
 from ..tensors.eager_internals import (
     Onlooker,
     named_arguments,
@@ -57,6 +58,8 @@ class CapturedCalls(Onlooker):
         self.extra_overlaps: list[tuple[FinalCall, str, str]] = []
         # The operators that only the captured graph calls.
         self.unanswered: list[str] = []
+        # What each call of fused attention has kept, by the seed that it returned.
+        self._masks: list[torch.Tensor] = []
 
     @property
     def unused(self) -> list[FinalCall]:
@@ -88,6 +91,8 @@ class CapturedCalls(Onlooker):
         if operators.is_wait(func) or family_of(func) == _WRAP_FOR_WAITING:
             return tree_map_only(torch.Tensor, torch.clone, args[0])
         named = named_arguments(func, args, kwargs)
+        if plain := fused_attention.DEFINITIONS.get(str(func)):
+            return plain(*args, **kwargs, **self._attentions_dropout(named))
         is_draw = operators.is_random(func, args, kwargs) and not operators.is_foreign(func)
         outcome = self._draw(func, args, kwargs) if is_draw else self._call(func, named)
         if outcome is None:
@@ -101,7 +106,16 @@ class CapturedCalls(Onlooker):
         result = delivered(outcome, func, named, self._dtype)
         if family_of(func) != DROPOUT:
             return result
-        return operators.drop_out(result[1], *args), result[1]
+        mask = result[1].reshape(args[0].shape)  # Fused attention may have more dimensions.
+        return operators.drop_out(mask, *args), mask
+
+    def _attentions_dropout(self, named: dict[str, Any]) -> dict[str, Any]:
+        if (saved := named.get("philox_seed")) is not None:
+            return {fused_attention.KEPT: self._masks[saved.reshape(-1)[0].item()]}
+        scores = named["query"].new_ones(()).expand(fused_attention.shape_of_scores(named))
+        with self:
+            self._masks.append(torch.native_dropout(scores, named["dropout_p"], True)[1])
+        return {fused_attention.KEPT: self._masks[-1], fused_attention.SEED: len(self._masks) - 1}
 
     def _call(self, func: Any, named: dict[str, Any]) -> Outcome | None:
         arguments = comparable(func, named)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..compiler import internals
+from ..numerics import fused_attention
 from ..tensors.aliasing import Aliases, find_aliases
 from ..tensors.eager_internals import named_arguments, plain_eager, tree_leaves, written_arguments
 from .definitions import definition_of, onednn
@@ -45,7 +46,9 @@ def is_wait(operator: Any) -> bool:
 
 
 def is_random(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether this call draws from torch's generator."""
+    """Whether this call draws from torch's generator, or repeats such a draw."""
+    if fused_attention.drops_out(operator, args, kwargs):
+        return True
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     given = named_arguments(operator, args, kwargs)

@@ -8,6 +8,7 @@ import bisect
 import dataclasses
 import logging
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from ..core.failure import Failure, FailureKind
+from ..numerics import fused_attention
 from ..tensors.eager_internals import TorchDispatchMode, in_transform
 from . import arithmetic
 from .describing import describe_origins, describe_place
@@ -61,10 +63,10 @@ def describe_rewrite(
     step = _step_of(plan, operations[0])
     kernel = step.kernel if step else None
     if isinstance(fault, SharedMemory):
-        kind, operator = FailureKind.WRONG_ARGUMENT, family_of(fault.call.target)
-        failure = Failure(kind, fault.other, None, kernel, operator, kernel_fault=kind)
+        kind, family = FailureKind.WRONG_ARGUMENT, family_of(fault.call.target)
+        failure = Failure(kind, fault.other, None, kernel, family, kernel_fault=kind)
         sentence = (
-            f"{operator} is given a wrong argument {fault.other}: it shares memory with "
+            f"{family} is given a wrong argument {fault.other}: it shares memory with "
             f"{fault.written}, which the operator writes to, but does not in the model"
         )
     else:
@@ -128,10 +130,10 @@ def _first_departure(
     rewrites.run_final(noting)
     found = []
     for plan in plans:
-        ran = [each for each in plan.operations.values() if id(each) in norms]
+        ran = [x for x in plan.operations.values() if id(x) in norms or _is_computed(x)]
         if plan.backward != backward or not ran:
             continue
-        right = {each.name for each in ran if _is_in(norms[id(each)], captured.seen)}
+        right = {each.name for each in ran if _is_in(norms.get(id(each)), captured.seen)}
         for operation in reversed(ran):
             # Both graphs are given the same results of a custom operator, whatever goes into it.
             near = (plan.operations[name] for name in (operation.name, *operation.inputs))
@@ -140,13 +142,25 @@ def _first_departure(
         wrong = [
             each
             for each in ran
-            if each.name not in right and each.role is Role.ARITHMETIC and norms[id(each)]
+            if each.name not in right and norms.get(id(each)) and _is_computed(_maker(plan, each))
         ]
         if culprit := _start_of_longest_chain(plan, ran, wrong):
             found.append((plan, culprit))
     # What follows a wrong subgraph is wrong too, so the first to have been evaluated is the cause.
     order = {operation: position for position, operation in enumerate(norms)}
-    return min(found, key=lambda each: order[id(each[1])], default=None)
+    first = min(found, key=lambda each: order[id(each[1])], default=None)
+    return first and (first[0], _maker(*first))
+
+
+def _is_computed(operation: Operation) -> bool:
+    """Attention with dropout is, though its call counts as random."""
+    return operation.role is Role.ARITHMETIC or operation.target in fused_attention.DEFINITIONS
+
+
+def _maker(plan: GraphPlan, operation: Operation) -> Operation:
+    """For one of several results, the operation that gives them all."""
+    is_member = operation.target is operator.getitem
+    return plan.operations[operation.inputs[0]] if is_member else operation
 
 
 def _start_of_longest_chain(

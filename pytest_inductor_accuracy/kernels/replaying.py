@@ -1,5 +1,6 @@
 """Gives the final graphs the draws and the results of custom operators that the real run had."""
 
+import dataclasses
 import math
 import zlib
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..numerics import fused_attention
 from ..numerics.rule import comparable_numbers
 from ..tensors.eager_internals import (
     named_arguments,
@@ -68,6 +70,8 @@ class FinalCalls:
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operation.target is state_before:
             return torch.tensor([len(self.made) - 1])
+        if operation.role is Role.RANDOM and operation.target in fused_attention.DEFINITIONS:
+            return self._attend(operation, args, kwargs)
         if operation.role in (Role.RANDOM, Role.FOREIGN):
             return self._give(operation, args, kwargs)
         value = self._arithmetic(operation, args, kwargs)
@@ -87,6 +91,24 @@ class FinalCalls:
         own = [each for each in draws if each.seed is not None]
         own.sort(key=lambda each: (each.in_backward, places.get(each.seed or 0, 0)), reverse=True)
         return [each if each.seed is None else own.pop() for each in draws]
+
+    def _attend(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A fused kernel does not say what it dropped, so both graphs get a mask that is made up.
+
+        It counts as a call of dropout, which is what the captured graph has in float64. The seed
+        that goes to the backward pass is the place of that call.
+        """
+        plain = fused_attention.DEFINITIONS[str(operation.target)]
+        named = named_arguments(operator_named(plain.operator), args, kwargs)
+        if (saved := named.get("philox_seed", named.get(SAVED_STATE))) is not None:
+            place = int(saved.reshape(-1)[0].item())
+        else:
+            place, mask = len(self.made), _invented_mask(named, len(self.made))
+            outcome = Outcome((mask, mask), {})
+            self.made.append(FinalCall(operation, DROPOUT, {}, outcome, self.in_backward))
+        given = {fused_attention.KEPT: self.made[place].drawn, fused_attention.SEED: place}
+        computed = dataclasses.replace(operation, role=Role.ARITHMETIC, target=plain)
+        return self._arithmetic(computed, args, kwargs | given)
 
     def _give(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operator, state = operator_named(str(operation.target)), kwargs.pop(SAVED_STATE, None)
@@ -154,6 +176,14 @@ def invented(operator: Any, args: Any, kwargs: dict[str, Any], seed: int = 0) ->
     )
     with plain_eager():
         return Outcome(*tree_map_only(torch.Tensor, invent, traced))
+
+
+def _invented_mask(named: dict[str, Any], seed: int) -> torch.Tensor:
+    shape, device = fused_attention.shape_of_scores(named), where_fp64_is(named["query"].device)
+    with plain_eager():
+        mask = torch.empty(shape, dtype=torch.bool, device=device)
+        generator = torch.Generator(device).manual_seed(seed)
+        return mask.bernoulli_(1 - named["dropout_p"], generator=generator)
 
 
 def comparable(operator: Any, named: dict[str, Any]) -> Arguments:

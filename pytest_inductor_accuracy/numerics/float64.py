@@ -9,7 +9,7 @@ import torch
 
 from ..tensors.eager_internals import TorchDispatchMode, schema, tree_map_only
 from ..tensors.subclasses import is_wrapper
-from . import quantised
+from . import fused_attention, quantised
 from .default_dtype import NARROW, WideConstructors, WideDefault, has_dtype_argument
 from .randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 
@@ -81,6 +81,9 @@ class Float64(TorchDispatchMode):
         if func is aten.embedding.default:  # Spares a float64 copy of the whole table.
             return self.widen(func(*args, **kwargs))
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
+        attention = fused_attention.DEFINITIONS.get(str(func))
+        if attention and not fused_attention.drops_out(func, args, kwargs):
+            return attention(*wide_args, **wide_kwargs)
         try:
             result = self.default.call(func, wide_args, wide_kwargs, self)
         except RuntimeError as error:

@@ -1,15 +1,24 @@
 """CUDA's fused attention: its stand-in on the host, and how the kernel check treats it."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import ir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
-from pytest_inductor_accuracy.emulation import attention_kernels
+from pytest_inductor_accuracy.core.failure import FailureKind
+from pytest_inductor_accuracy.emulation import attention, attention_kernels
 from pytest_inductor_accuracy.emulation.attention import cudas_attention
+from pytest_inductor_accuracy.numerics import fused_attention
+from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
+from tests.check.faults import kernel_report, rewriting
 
+aten = torch.ops.aten
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
@@ -49,11 +58,14 @@ CALLS = {
 }
 
 
+def direction_for(output):
+    return torch.arange(output.numel()).view(output.shape).double().sin().to(output.dtype)
+
+
 def with_gradients(tensors, keywords):
     output = F.scaled_dot_product_attention(*tensors, **keywords)
     leaves = [x for x in (*tensors, *keywords.values()) if getattr(x, "requires_grad", False)]
-    direction = torch.arange(output.numel()).view(output.shape).sin().to(output.dtype)
-    return output, *torch.autograd.grad(output, leaves, direction)
+    return output, *torch.autograd.grad(output, leaves, direction_for(output))
 
 
 def widened(value):
@@ -130,3 +142,120 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped(dtype, rate):
     assert not weights.equal(again)
     assert (weights == 0).float().mean() == pytest.approx(rate, abs=0.05)
     torch.testing.assert_close(value.grad[..., 0], weights.sum(2), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("case", [name for name in CALLS if CALLS[name][0] != "math"])
+def test_the_plain_version_is_exact_in_float64(case, monkeypatch):
+    monkeypatch.setattr(fused_attention, "_MOST_SCORES", 500)
+    _, sizes, keywords = CALLS[case]
+    tensors = parts(**sizes)
+    wide = {name: widened(value) for name, value in keywords.items() if name != "dropout_p"}
+    expected = with_gradients(list(map(widened, tensors)), wide)
+    backend = getattr(SDPBackend, f"{CALLS[case][0].upper()}_ATTENTION")
+    monkeypatch.setattr(attention, "choose_backend", lambda call: backend)
+    with cudas_attention(), in_float64(Float64([])):
+        torch.testing.assert_close(with_gradients(list(map(widened, tensors)), wide), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lead"), [("flash_attention", 8), ("fused_attention_overrideable", 0)]
+)
+def test_the_plain_version_aligns_the_causal_mask_as_its_operator_does(kind, lead):
+    tensors = list(map(widened, parts(keys=20)))
+    expected = with_gradients(tensors, {"attn_mask": torch.ones(12, 20).tril(lead).bool()})
+    with in_float64(Float64([])):
+        output = getattr(aten, f"_scaled_dot_product_{kind}")(*tensors, is_causal=True)[0]
+        gradients = torch.autograd.grad(output, tensors, direction_for(output))
+    torch.testing.assert_close((output, *gradients), expected)
+
+
+def attending(**keywords):
+    return lambda *tensors: F.scaled_dot_product_attention(*tensors, **keywords).sin()
+
+
+def two_layers(query, key, value):
+    for _ in range(2):
+        query = F.dropout(F.scaled_dot_product_attention(query, key, value, dropout_p=0.1), 0.2)
+    return query
+
+
+def spelt_out(query, key, value):
+    """Inductor turns this into fused attention."""
+    weights = (query @ key.transpose(-2, -1)).div(4.0).softmax(-1)
+    return F.dropout(weights, 0.1, True) @ value
+
+
+def report_on(model, tensors, **keywords):
+    with cudas_attention():
+        return kernel_report(model, *tensors, training=True, **keywords)
+
+
+def assert_all_checked(report):
+    assert (report.finding, report.coverage, report.rewrites_checked) == (None, 1, True)
+
+
+@pytest.mark.parametrize(
+    "case", ["a row without keys", "grouped", "tiny dropout", "odd head", "learnt bias", "single"]
+)
+def test_right_attention_is_checked_closely_and_raises_no_alarm(case):
+    _, sizes, keywords = CALLS[case]
+    report = report_on(attending(**keywords), parts(**sizes))
+    assert_all_checked(report)
+    assert report.resolution < (1e-4 if case == "single" else 0.02)
+
+
+def test_rows_that_a_fill_value_masks_wholly_raise_no_alarm():
+    """The log-sum-exp then has no digits for the sum, and a fused backward pass is far off."""
+    mask = torch.where(blind_row(), 0, torch.finfo(BF16).min).to(BF16)
+    assert_all_checked(report_on(attending(attn_mask=mask), parts()))
+
+
+@pytest.mark.parametrize(
+    ("model", "own_generator"),
+    [
+        (two_layers, True),
+        (spelt_out, True),
+        (lambda *tensors: checkpoint(two_layers, *tensors, use_reentrant=False), False),
+    ],
+    ids=["among other draws", "fused by Inductor", "in a checkpoint"],
+)
+def test_the_rewrites_are_checked_in_spite_of_dropout(model, own_generator):
+    assert_all_checked(report_on(model, parts(keys=16), own_generator=own_generator))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "rate", "kind"),
+    [
+        ("cudnn_attention", 0, FailureKind.WRONG_KERNEL),
+        ("cudnn_attention_backward", 0, FailureKind.WRONG_KERNEL),
+        ("flash_attention_backward", 0.1, FailureKind.WRONG_ARGUMENT),
+    ],
+)
+def test_a_wrong_argument_in_the_wrapper_is_blamed_on_the_call(suffix, rate, kind):
+    name = f"aten._scaled_dot_product_{suffix}.default"
+    right = ir.FallbackKernel.codegen_args
+
+    def wrong(kernel):
+        args = right(kernel)
+        args[1] += " * 1.05" * (str(kernel.op_overload) == name)
+        return args
+
+    with mock.patch.object(ir.FallbackKernel, "codegen_args", wrong):
+        failure = report_on(attending(dropout_p=rate), parts()).finding.failure
+    assert (failure.kind, failure.kernel) == (kind, f"torch.ops.{name}")
+
+
+@pytest.mark.parametrize("rate", [0, 1e-30, 0.1])
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_rewrite_that_changes_the_scale_is_caught(rate, in_backward):
+    def change(graph):
+        for node in graph.nodes:
+            name = str(node.target)
+            if "scaled_dot_product" in name and ("backward" in name) == in_backward:
+                node.update_kwarg("scale", 0.251)
+
+    with rewriting(change):
+        finding = report_on(attending(dropout_p=rate), parts()).finding
+    assert finding.failure.kind == FailureKind.WRONG_REWRITE
+    assert ("backward graph" in finding.sentence) == in_backward
+    assert "scaled_dot_product" in finding.kernel

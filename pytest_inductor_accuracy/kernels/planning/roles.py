@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from ...compiler.lowering_names import HigherOrderOperator, OpOverload, OpOverloadPacket
+from ...numerics import fused_attention
 from .. import operators
 from ..definitions import control_flow, definition_of, onednn
 from ..graph_plan import Role
@@ -36,7 +37,7 @@ def _role(target: Any, node: fx.Node) -> Role:
         return Role.EXACT
     if str(target) in control_flow.WITH_OWN_FUNCTIONS or operators.is_wait(target):
         return Role.DELEGATED
-    if definition_of(target):
+    if definition_of(target) and not fused_attention.drops_out(target, node.args, node.kwargs):
         return Role.ARITHMETIC
     if isinstance(target, OpOverloadPacket):  # Some passes leave the choice of overload open.
         roles = {_role(getattr(target, name), node) for name in target.overloads()}

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ...compiler.lowering_names import HigherOrderOperator, OpOverload, OpOverloadPacket
+from ...numerics import fused_attention
 from ...tensors.eager_internals import named_arguments, schema, written_arguments
 from .. import operators
 from ..definitions import definition_of, philox
@@ -81,7 +82,7 @@ class Translation:
         self._define(node, role, str(node.target), (value,) * known)
 
     def _add_member(self, node: fx.Node) -> bool:
-        """Whether it picks a result of dropout or of a write, which have their own definitions."""
+        """Whether it picks a result that has its own definition, as of dropout or of a write."""
         source: Any
         source, position = node.args
         if not isinstance(source, fx.Node):
@@ -89,11 +90,21 @@ class Translation:
         if source.target is aten.native_dropout.default:
             self._add_dropout(node, source)
             return True
+        if self._is_left_unwritten(node, source, position):
+            self._define(node, Role.UNWRITTEN, operator.getitem, (self._ref(source), position))
+            return True
         if not (isinstance(position, int) and self._gives_what_it_writes(source)):
             return False
         self._bases[node], self._written[node] = self._written[source][position], []
         self._ref(node)
         return True
+
+    def _is_left_unwritten(self, node: fx.Node, source: fx.Node, position: Any) -> bool:
+        """Without dropout, fused attention gives only an output and a log-sum-exp a meaning."""
+        plain = fused_attention.DEFINITIONS.get(str(source.target))
+        if not plain or plain.is_backward or self.operations[source.name].role.is_given:
+            return False
+        return position > 1 and _dtype(node) is not None
 
     def _add_call(self, node: fx.Node) -> None:
         target: Any = node.target
@@ -252,7 +263,7 @@ class Translation:
         name = name or f"step {len(self.operations)}"  # No FX node has a space in its name.
         kwargs = dict(kwargs or {})
         if isinstance(target, _OPERATORS) or role is Role.UNKNOWN:
-            target = definition_of(target) or str(target)
+            target = (role is not Role.RANDOM and definition_of(target)) or str(target)
         inputs = references_in((args, kwargs))
         self.operations[name] = Operation(
             name, role, target, tuple(args), kwargs, inputs, dtype, size, self._origin
