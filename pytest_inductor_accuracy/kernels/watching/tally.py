@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...numerics.rule import FLOORS
+from ..definitions import WITH_GAPS
 from ..evaluation import Arithmetic, evaluate, needed_for
 from ..graph_plan import GraphPlan, Holder, Operation, Role, Step
 from ..report import KernelFault
@@ -40,7 +41,7 @@ class KernelCall:
 
     @property
     def has_gaps(self) -> bool:
-        return any(operation.role is Role.UNWRITTEN for operation in self.operations)
+        return any(x.role is Role.UNWRITTEN or x.target in WITH_GAPS for x in self.operations)
 
     def precision_of(self, result: str) -> torch.dtype:
         """The coarsest float dtype that the graph has on this call's way to that result."""
