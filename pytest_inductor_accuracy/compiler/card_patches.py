@@ -74,6 +74,9 @@ class CardPatch(Patchable):
     SET_RANDOM_STATE = _row("torch.cuda.set_rng_state", "restore the CPU's generator instead")
     ALLOCATE = _row(f"{_GUARDS}._empty_strided_cuda", "give a wrapper the host's memory")
     ASSERT_LAYOUT = _row(f"{_GUARDS}.assert_size_stride", "lay results out as CUDA's kernels do")
+    DEVICE_HINT = _row(
+        "torch._meta_registrations.device_hint(tensor)", "expect the CPU's embedding_bag"
+    )
     # Older releases assert only the layout.
     ASSERT_DTYPE = _row(
         f"{_RUNTIME}.runtime_utils.assert_tensor_metadata", "tell our errors from the compiler's"

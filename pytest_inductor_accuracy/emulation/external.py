@@ -19,6 +19,7 @@ from ..tensors.eager_internals import plain_eager
 
 # The layout of any other operator's result is what its author has promised for every device.
 _TORCHS_OWN = ("torch.ops.aten.", "torch.ops.prims.")
+_INDICES = (torch.int32, torch.int64)
 
 
 @contextlib.contextmanager
@@ -51,10 +52,19 @@ def cudas_layouts() -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         patches.enter_context(CardPatch.ASSERT_LAYOUT.replaced_by(hands_over(lay_out)))
         patches.enter_context(CardPatch.RUN_GRAPH.hooked_by(_run_graph))
+        patches.enter_context(CardPatch.DEVICE_HINT.hooked_by(_device_hint))
         if CardPatch.ASSERT_DTYPE.exists:
             assert_dtype = CardPatch.ASSERT_DTYPE.original()
             patches.enter_context(CardPatch.ASSERT_DTYPE.replaced_by(lay_out_with_dtype))
         yield
+
+
+def _device_hint(original: Original, tensor: torch.Tensor) -> Any:
+    """What `embedding_bag` keeps for its backward pass has other sizes on each device.
+
+    Its description tells the device from its offsets, and no other one from a vector of integers.
+    """
+    return "cpu" if tensor.ndim == 1 and tensor.dtype in _INDICES else original()
 
 
 def _run_graph(original: Original) -> Any:

@@ -130,5 +130,6 @@ def _keep_flex_attentions_sums(module: fx.GraphModule) -> None:
     flex = torch.ops.higher_order.flex_attention
     for node in (n for graph in graphs for n in graph.find_nodes(op="call_function", target=flex)):
         if any(each.requires_grad for each in tree_leaves(node.meta.get("example_value", ()))):
-            node.update_arg(5, {**node.args[5], "OUTPUT_LOGSUMEXP": True})
+            place = next(at for at, each in enumerate(node.args) if isinstance(each, dict))
+            node.update_arg(place, {**node.args[place], "OUTPUT_LOGSUMEXP": True})
             node.graph.owning_module.recompile()

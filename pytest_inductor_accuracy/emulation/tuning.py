@@ -16,7 +16,7 @@ from ..compiler import compiler_state, internals
 from ..compiler.card_patches import CardPatch
 from ..compiler.patching import Original, private
 from ..core.boundary import hands_over
-from ..core.errors import FaultyLaunch, causes_of
+from ..core.errors import FaultyLaunch
 from ..kernels import rivals
 from ..tensors.calls import invoke
 from ..tensors.eager_internals import plain_eager
@@ -193,10 +193,11 @@ def _choose_template(original: Original, selector: Any, name: str, choices: list
 
 
 def _fits(template: Any) -> bool:
+    request = template.bmreq
+    load = private("torch._inductor.codecache.PyCodeCache", "load_by_key_path")
+    module = invoke(load, (request.module_cache_key, request.module_path))
     try:
-        invoke(template.precompile, ())
-    except Exception as error:
-        if not any(isinstance(cause, _DOES_NOT_FIT) for cause in causes_of(error)):
-            raise
+        _candidates(getattr(module, request.kernel_name))
+    except _DOES_NOT_FIT:
         return False
     return True
