@@ -12,6 +12,7 @@ from ..tensors.eager_internals import in_transform, tree_map_only
 from ..tensors.precision import ORDINARY_FLOATS
 from .definitions import COMPOUND
 from .evaluation import apply
+from .folding import fold
 from .graph_plan import Operation, Role
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class Jittered:
         if operation.role is not Role.ARITHMETIC:
             return apply(operation, args, kwargs)
         name = str(operation.target).partition(".")[2].partition(".")[0]
-        if name in _SUMS or operation.target in COMPOUND:
+        if name in _SUMS or operation.target in COMPOUND or operation.target is fold:
             # Where terms cancel, the error of a sum follows their size and not its own.
             args = map_aggregate(args, self._jitter)
         rounds = float(self._uniform(torch.Size(), self._generator.device)) < self._share_rounded

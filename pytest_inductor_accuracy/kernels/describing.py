@@ -1,7 +1,7 @@
 """Words the evidence for a wrong kernel."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +32,15 @@ class Replay:
     assessment: BufferAssessment | None = None
 
 
-def describe_result(assessment: BufferAssessment, buffer: str) -> tuple[FailureKind, str, str]:
-    """What is wrong with a result, words for it that follow the kernel's name, and the evidence."""
+def describe_result(
+    assessment: BufferAssessment, buffer: str, parts: Mapping[str, torch.Tensor] | None = None
+) -> tuple[FailureKind, str, str]:
+    """What is wrong with a result, words for it that follow the kernel's name, and the evidence.
+
+    `parts` has the partial results that it was folded from, if any, by their variables.
+    """
+    if parts:
+        buffer = f"the total of {', '.join(parts)}"
     runs = assessment.numbers, assessment.eager, assessment.reference
     shape, elements = tuple(assessment.observed.shape), f"the {len(runs[0])} elements of {buffer}"
     if not runs[0].is_floating_point():
@@ -49,6 +56,10 @@ def describe_result(assessment: BufferAssessment, buffer: str) -> tuple[FailureK
             summary = f"leaves {buffer} {off_by(own.rmse, limit, stick.rms)}"
         else:
             summary = f"has an element of {buffer} at {limit.margin(own):.3g} times its limit"
+    for name, part in (parts or {}).items():
+        if poisoned := holds_poison(part):
+            summary = f"leaves {poisoned} of the {part.numel()} elements of {name} unwritten"
+            return FailureKind.UNWRITTEN_BUFFER, summary, evidence
     if poisoned := holds_poison(assessment.observed[~_is_gap(assessment)]):
         return FailureKind.UNWRITTEN_BUFFER, f"leaves {poisoned} of {elements} unwritten", evidence
     return FailureKind.WRONG_KERNEL, summary, evidence

@@ -74,6 +74,19 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """How the partial results that one stage of a split reduction leaves combine into a value."""
+
+    # Their contents. Welford's algorithm, for example, has three.
+    parts: tuple[str, ...]
+    # These two pick a function in `folding.py`.
+    reduction: str
+    result: int
+    # How many of their dimensions are the value's own.
+    ndim: int
+
+
+@dataclass(frozen=True)
 class Holder:
     """Says that a buffer of the wrapper holds the value of an operation."""
 
@@ -84,6 +97,12 @@ class Holder:
     # select it, and for a divisor. A mean, for example, is held as a sum.
     layout: str | None = None
     divisor: str | None = None
+    # If it is held as partial results. The content is then the first of those.
+    fold: Fold | None = None
+
+    @property
+    def contents(self) -> tuple[str, ...]:
+        return self.fold.parts if self.fold else (self.content,)
 
 
 @dataclass(frozen=True)
@@ -111,6 +130,8 @@ class Step:
     arguments: tuple[str, ...] = ()
     # Whether all that the compiler does in this call can be checked.
     is_complete: bool = False
+    # Those of its statements that make its results from what the kernel left in a workspace.
+    finishing: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +160,8 @@ class GraphPlan(Computation):
     # The contents that must still be as their steps left them when the function returns.
     lasting: tuple[str, ...] = ()
     function: str = MAIN_FUNCTION
+    # For each content that is a slice of a concatenation: that buffer, and the slice's layout.
+    slices: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def is_subgraph(self) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 from torch import fx
 
 from ...compiler.lowering_names import ir
-from ..graph_plan import WITHOUT_BIAS, Holder
+from ..graph_plan import WITHOUT_BIAS, Fold, Holder
 from .formulas import Formulas
+from .partials import folds_among
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Holders:
         # For each buffer, the value during whose lowering it was made, and that one's inputs.
         self._makers: dict[str, list[str]] = {}
         self._buffers_seen = 0
+        # By the first of some partial results: their folds, each with the buffer of its value.
+        self._folds: dict[str, list[tuple[Fold, str]]] = defaultdict(list)
         # The values that are picked out of each tuple, such as the two results of var_mean.
         self._members: dict[str, list[str]] = defaultdict(list)
         self._stored: dict[int, ir.ComputedBuffer] = {}
@@ -59,6 +62,8 @@ class Holders:
             self._members[node.all_input_nodes[0].name] += values
         for buffer in self._graph.buffers[self._buffers_seen :]:
             self._makers[buffer.name] = [node.name, *inputs]
+        for fold, whole in folds_among(self._graph.buffers[self._buffers_seen :]):
+            self._folds[fold.parts[0]].append((fold, whole))
         self._buffers_seen = len(self._graph.buffers)
         for name, tensor in values.items():
             while isinstance(tensor, ir.MutableBox):
@@ -94,6 +99,22 @@ class Holders:
             self._found[content] = None  # Two buffers may each look like a copy of the other.
             self._found[content] = self._search(content)
         return self._found[content]
+
+    def find_folded(self, content: str) -> list[Holder]:
+        """The values of which it has the first partial results."""
+        wholes = ((fold, self.find(whole)) for fold, whole in self._folds.get(content, ()))
+        return [Holder(h.value, content, None, h.divisor, fold) for fold, h in wholes if h]
+
+    def slices(self) -> dict[str, tuple[str, str]]:
+        """For each buffer that is a slice of a concatenation: that one, and the slice's layout."""
+        slices = {}
+        for whole in (each for each in self._graph.buffers if isinstance(each, ir.ConcatKernel)):
+            for name in map(whole.input_name, range(len(whole.inputs))):
+                if isinstance(own := self._graph.get_buffer(name).layout, ir.NonOwningLayout):
+                    place = own.view.get_layout()
+                    layout = self._print_layout(place.size, place.stride, place.offset)
+                    slices[name] = whole.get_name(), layout
+        return slices
 
     def _search(self, content: str) -> Holder | None:
         if content not in self._makers:

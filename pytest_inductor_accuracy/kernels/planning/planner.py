@@ -26,9 +26,12 @@ class Planner:
         external = (content for step in steps if not step.generated for content in step.writes)
         self._external = {holder.value for holder in self._holders(external)}
         self._elsewhere: set[str] = set()
+        # The partial results that are checked. A fault in others would be taken for the truth.
+        self._folded: set[Holder] = set()
 
     def complete(self, step: Step) -> Step:
-        inputs = {holder.value: holder for holder in self._holders(step.reads)}
+        read = (each for each in self._holders(step.reads) if not each.fold or each in self._folded)
+        inputs = {holder.value: holder for holder in read}
         written = self._holders(step.writes)
         self._elsewhere = self._external - {holder.value for holder in written}
         at_hand, results, arguments = {*inputs}, written, []
@@ -50,7 +53,9 @@ class Planner:
         else:
             # In a copy of fresh memory, any values are right.
             free = (h for h in written if self._operations[h.value].role is Role.UNWRITTEN)
-            is_complete = {holder.content for holder in (*checked, *free)} == set(step.writes)
+            is_complete = {c for holder in (*checked, *free) for c in holder.contents} == {
+                *step.writes
+            }
         completed = dataclasses.replace(
             step,
             inputs=tuple(holder for name, holder in inputs.items() if name in starts),
@@ -60,11 +65,14 @@ class Planner:
             arguments=tuple(filter(routes.__contains__, arguments)),
             is_complete=is_complete,
         )
-        self._earlier |= {holder.value: holder for holder in written}
+        self._earlier |= {holder.value: holder for holder in written if not holder.fold}
+        self._folded.update(holder for holder in checked if holder.fold)
         return completed
 
     def _holders(self, contents: Iterable[str]) -> list[Holder]:
-        return [holder for content in contents for holder in self._holders_of(content)]
+        present = dict.fromkeys(contents)
+        holders = (holder for content in present for holder in self._holders_of(content))
+        return [holder for holder in holders if present.keys() >= set(holder.contents)]
 
     def _is_comparable(self, name: str) -> bool:
         """An object such as a process group is not."""
@@ -101,8 +109,8 @@ class Planner:
     ) -> tuple[set[str], set[str]] | None:
         """The values to start from, and the operations that lead from them to the result.
 
-        A kernel may read a buffer that holds no value of the graph, such as the partial sums of a
-        split reduction. The route then goes back to what an earlier kernel read.
+        A kernel may read a buffer that holds no value of the graph, such as an inner value of
+        a lowering. The route then goes back to what an earlier kernel read.
         """
         starts, operations, pending = set(), set(), [result]
         while pending:

@@ -3,18 +3,18 @@
 import dataclasses
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 from torch import fx
 
-from ...compiler.lowering_names import LineContext, OpOverload, dependencies, ir, pexpr
+from ...compiler.lowering_names import LineContext, OpOverload, ir, pexpr
 from ...tensors.eager_internals import schema
 from ..definitions import philox
 from ..graph_plan import MAIN_FUNCTION, WITHOUT_BIAS, GraphPlan, Holder, Operation, Role, Step
-from ..wrapper import is_code, unplanned_steps
+from ..wrapper import unplanned_steps
+from .attribution import WrittenCall, read_statements, reads_of, with_producers
 from .holders import Holders
 from .plain_graph import PlainGraph
 from .planner import Planner
@@ -24,17 +24,6 @@ from .translation import Translation
 # These helpers of Triton kernels take four numbers from one position, or follow eager's generator.
 _OTHER_GENERATORS = re.compile(r"triton_helpers\.(randn?4x|rand_eager)")
 _KERNEL_DEFINITIONS = re.compile(r"\n(?=\w+ = async_compile)")
-
-
-@dataclass(eq=False)
-class _Call:
-    """A kernel call. It also marks its first and last line in the wrapper's map of lines."""
-
-    kernel: str
-    generated: bool
-    # The scheduler's nodes that it runs.
-    nodes: Sequence[Any]
-    statements: tuple[str, ...] = ()
 
 
 class Recording:
@@ -55,11 +44,11 @@ class Recording:
         # For each node that calls an operation whose results are given, that operation.
         self._given: dict[str | None, str] = {}
         self._unclaimed: dict[Any, None] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[WrittenCall] = []
         self._depth = 0
         # The scheduler's node of an external kernel, while its call is being written.
         self._external: Any = None
-        self._external_call: _Call | None = None
+        self._external_call: WrittenCall | None = None
 
     def node_lowered(self, node: fx.Node, lowered: Any) -> None:
         if node.graph is not self._graph.module.graph:  # A lowering may have a graph of its own.
@@ -113,10 +102,10 @@ class Recording:
         # Code for several kernels may be generated before the first of them is called.
         words = set(re.findall(r"\w+", " ".join(map(str, arguments or ()))))
         named = [index for index, node in enumerate(nodes) if words & self._buffers_of(node)]
-        nodes = nodes[: named[-1] + 1] if named else nodes
+        nodes = with_producers(nodes[: named[-1] + 1], nodes) if named else nodes
         for node in nodes:
             del self._unclaimed[node]
-        self._calls.append(_Call(kernel, arguments is not None, nodes))
+        self._calls.append(WrittenCall(kernel, arguments is not None, nodes))
         self._graph.wrapper_code.writeline(LineContext(self._calls[-1]))
 
     def call_ends(self) -> None:
@@ -125,17 +114,12 @@ class Recording:
             self._graph.wrapper_code.writeline(LineContext(self._calls[-1]))
 
     def wrapper_written(self, wrapper: Any) -> None:
-        lines = wrapper.value.split("\n")
-        starts: dict[_Call, int] = {}
-        for number, call in wrapper.line_map:
-            if isinstance(call, _Call):
-                stripped = map(str.strip, lines[starts.setdefault(call, number) - 1 : number - 1])
-                call.statements = tuple(filter(is_code, stripped))
+        read_statements(wrapper, self._graph.scheduler.name_to_buf)
         self.plan = self._make_plan(wrapper.value)
 
     @staticmethod
     def remove_marks(wrapper: Any) -> None:
-        wrapper.line_map = [entry for entry in wrapper.line_map if type(entry[1]) is not _Call]
+        wrapper.line_map = [each for each in wrapper.line_map if type(each[1]) is not WrittenCall]
 
     def _make_plan(self, source: str) -> GraphPlan:
         operations = self._translation.operations
@@ -153,7 +137,7 @@ class Recording:
             buffer = self._holders.buffer_of.get(content, content)
             holder = None if buffer in shared else self._holders.find(content)
             if holder is None:
-                return []
+                return self._holders.find_folded(content)
             if (whole := holder.value.removesuffix(WITHOUT_BIAS)) != holder.value:
                 operations[whole] = self._translation.biased[whole]
             # A loop may return the buffer that it has written to. Nothing could evaluate that.
@@ -161,7 +145,8 @@ class Recording:
             return [holder, *(Holder(name, content) for name in later)]
 
         planner = Planner(operations, holders_of, given, steps)
-        contents = {*given, *(content for step in steps for content in step.reads + step.writes)}
+        every = (*steps, *unaccounted)
+        contents = {*given, *(content for step in every for content in step.reads + step.writes)}
         steps = [_without_unknown_draws(planner.complete(s), operations, source) for s in steps]
         if not self._is_subgraph:
             unaccounted += unplanned_steps(source, set(self._statements()))
@@ -172,8 +157,9 @@ class Recording:
             (*steps, *unaccounted),
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
-            self._lasting_contents(steps),
+            self._lasting_contents((*unaccounted, *steps)),
             self._graph.name if self._is_subgraph else MAIN_FUNCTION,
+            self._holders.slices(),
         )
 
     def _lasting_buffers(self) -> set[str]:
@@ -206,13 +192,13 @@ class Recording:
         for call in reversed(self._calls):
             accounted.update(name for node in call.nodes for name in node.get_buffer_names())
             if any(isinstance(node.node, ir.MultiOutput) for node in call.nodes):
-                read_later.update(self._parts(self._reads(call)))
+                read_later.update(self._parts(reads_of(call.nodes)))
                 continue
             made = [name for node in call.nodes for name in self._results(node)]
             # Of several contents of one buffer, only the last is there after the call.
             last = {buffer_of.get(content, content): content for content in made}
             writes = [c for buffer, c in last.items() if c in read_later or buffer in lasting]
-            reads = [c for c in self._parts(self._reads(call)) if c not in made]
+            reads = [c for c in self._parts(reads_of(call.nodes)) if c not in made]
             read_later.update(reads)
             given = (
                 None if call.generated or not call.nodes else self._given_by(call.nodes[-1].node)
@@ -220,10 +206,11 @@ class Recording:
             if writes or given:
                 touched = (tuple(reads), tuple(writes), tuple(last))
                 step = Step(call.kernel, call.generated, call.statements, *touched)
+                step = dataclasses.replace(step, finishing=call.finishing)
                 returned_to = given and call.nodes[-1].node.name
                 steps.append(dataclasses.replace(step, given=given, returned=returned_to))
         strays = filter(self._has_content, sorted({*read_later, *returned} - accounted))
-        return steps[::-1], [Step(f"what writes {name}", generated=True) for name in strays]
+        return steps[::-1], [Step(f"for {name}", True, writes=(name,)) for name in strays]
 
     def _given_by(self, kernel: Any) -> str | None:
         """The operation with given results that this external kernel stands for, if any."""
@@ -237,10 +224,6 @@ class Recording:
         """Whether it is a buffer of this graph, other than fresh memory."""
         buffer = self._graph.name_to_buffer.get(name)
         return isinstance(buffer, ir.Operation) and not buffer.is_no_op()
-
-    def _reads(self, call: _Call) -> Iterable[str]:
-        reads = (read for node in call.nodes for read in node.read_writes.reads)
-        return (read.name for read in reads if not isinstance(read, dependencies.WeakDep))
 
     def _parts(self, contents: Iterable[str]) -> list[str]:
         """Kernels write a concatenation slice by slice, so the slices stand for it."""

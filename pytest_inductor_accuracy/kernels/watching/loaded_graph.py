@@ -23,8 +23,9 @@ class Graph:
         self.last_carried = {
             h: index for index, step in enumerate(plan.steps) for h in step.carried
         }
-        checked = {holder.content for step in plan.steps for holder in step.results}
-        self.unchecked = {content for step in plan.steps for content in step.writes} - checked
+        self.writers = {content: step for step in plan.steps for content in step.writes}
+        checked = {c for step in plan.steps for holder in step.results for c in holder.contents}
+        self.unchecked = self.writers.keys() - checked
 
     @functools.cached_property
     def _names(self) -> dict[str, Any]:
@@ -33,6 +34,12 @@ class Graph:
 
     def evaluate(self, expression: str, scope: Scope) -> Any:
         return eval(_compiled(expression), self._names, scope)
+
+    def finish_again(self, step: Step, scope: Scope) -> Scope:
+        """The scope as it would be, had the step made its results from its workspace just now."""
+        changed = dict(scope)
+        exec("\n".join(step.finishing), self._names, changed)
+        return changed
 
     def named_in(self, step: Step, scope: Scope) -> dict[str, Any]:
         """The variables in the step's statements, with any constants that the module holds."""

@@ -102,8 +102,13 @@ class Tally:
             lambda name: self.given_precision or call.precision_of(name), self.given_multiplier
         )
 
-    def judge_call(self, call: KernelCall) -> tuple[Holder, BufferAssessment] | None:
-        """Return its first wrong result, if any. Raises if a result cannot be evaluated."""
+    def judge_call(
+        self, call: KernelCall, is_rival: bool = False
+    ) -> tuple[Holder, BufferAssessment] | None:
+        """Return its first wrong result, if any. Raises if a result cannot be evaluated.
+
+        A call counts once towards the resolution, however many configurations it has.
+        """
         judge, bits = self.judge_of(call), (id(call.step), *call.checksums)
         resolutions = None if None in bits else self._by_bits.get(bits)
         if resolutions is None and self._passes_like_its_kind(call, judge):
@@ -116,7 +121,7 @@ class Tally:
                     return holders[assessed.wrong.value], assessed.wrong
                 resolutions += assessed.resolutions
         self._by_bits[bits] = self._by_kind[call.kind] = resolutions
-        self.resolutions += resolutions
+        self.resolutions += [] if is_rival else resolutions
         return None
 
     def _passes_like_its_kind(self, call: KernelCall, judge: Judge) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ from ...tensors.subclasses import has_plain_storage
 from ..definitions import philox
 from ..describing import Replay, describe_place, describe_result, origins_of
 from ..evaluation import apply, needed_for
-from ..graph_plan import Holder, Role, Step
-from ..losses import Losses
+from ..folding import fold
+from ..graph_plan import Holder, Operation, Ref, Role, Step
+from ..losses import Losses, Uncheckable
 from ..outcomes import Outcome, Outcomes
 from ..report import KernelFault
+from ..rivals import Offers, Rival
 from ..wrapper import Scope, source_of
 from . import memory
 from .checksums import checksum
+from .contents import Contents, expression_of
 from .handover import Handover
 from .judging import BufferAssessment
 from .loaded_graph import Graph
@@ -30,7 +33,7 @@ from .tally import KernelCall, Tally
 
 
 class Watch:
-    """A `wrapper.Observer`. It holds a buffer only as long as the wrapper itself does.
+    """A `wrapper.Observer`.
 
     Once something is wrong, later kernels are no longer judged. Their buffers are still guarded,
     so that a stray write does not crash the run.
@@ -45,14 +48,8 @@ class Watch:
         self._graph, self._plan, self._tally, self._losses = graph, graph.plan, tally, losses
         self._outcomes = outcomes
         tally.plans_run[graph.plan] = None
-        given = dict(zip(self._plan.inputs, args, strict=False))
-        # By content. A buffer that a kernel reuses in place has lost its variable by then.
-        self._buffers = {name: given[name] for name in given if name in graph.last_read}
-        # For the contents that kernels left: their checksums then, and the steps that left them.
-        self._left: dict[str, tuple[int | None, Step]] = {}
-        self._carried = {
-            h: given[h.content].clone() for h in graph.last_carried if h.content in given
-        }
+        self._contents = Contents(graph, args)
+        self._offers = Offers()
         self._known: dict[str, Any] | None = None
         self._checksums: list[Any] = []
         self._saved: dict[str, Any] = {}
@@ -78,29 +75,28 @@ class Watch:
         has_arguments = has_inputs and self._is_handed_over(coming)
         if has_arguments and not self._carefully(self._check_arguments, coming, scope):
             self._known = None
+        self._offers.open()
 
     @called_back()
     def after(self, step: int, scope: Scope) -> None:
+        rivals = self._offers.close()
         if not self._tally.finding:
             ran = self._steps_unseen.pop(step)
             actions = (self._inspect_guards, self._keep_results, self._judge, self._keep_outcome)
             done = [self._carefully(action, ran, scope) for action in actions]
+            done.append(self._carefully(self._judge_rivals, ran, scope, rivals))
             is_checked = all(done) and self._known is not None and ran.is_complete
             self._count(ran, is_checked or self._tally.finding is not None)
         self._known, self._handover, self._saved = None, None, {}
-        for content in self._plan.steps[step].reads:
-            if self._graph.last_read[content] == step:
-                self._buffers.pop(content, None)
-        for holder in self._plan.steps[step].carried:
-            if self._graph.last_carried[holder] == step:
-                self._carried.pop(holder, None)
+        self._contents.forget(step)
 
     @called_back()
     def returning(self, outputs: Any, scope: Scope) -> Any:
         # Some calls may not have been found in the wrapper.
         for step in () if self._tally.finding else self._steps_unseen.values():
             self._count(step, checked=False)
-        self._carefully(self._inspect_lasting)
+        if not self._carefully(self._inspect_lasting, scope) and not self._tally.finding:
+            self._count(Step("", generated=True), checked=False)
         if self._plan.is_subgraph:  # Its caller may have other views of the same memory.
             return outputs
         others = [value for value in scope.values() if isinstance(value, torch.Tensor)]
@@ -135,29 +131,34 @@ class Watch:
         if step.kernel == self._tally.replayed:
             sizes = {name: value for name, value in scope.items() if type(value) is int}
             self._saved = sizes | Copier().copy(self._graph.named_in(step, scope))
-        sums = self._inspect_contents(step.reads, f"{step.kernel} read it")
+        contents = self._contents
+        sums = self._inspect_contents(step.reads, scope, f"{step.kernel} read it")
+        known = {holder.value: contents.carried[holder] for holder in step.carried}
+        for holder in step.inputs:
+            if holder.fold:
+                known |= {_part(each): contents.buffer(each, scope) for each in holder.contents}
+            else:
+                known[holder.value] = contents.value(holder, scope)
         # The kernel may overwrite what it reads.
         written = {_memory_of(scope[name]) for name in step.changes if name in scope}
-        known = {holder.value: self._carried[holder] for holder in step.carried}
-        for holder in step.inputs:
-            value = self._value(holder, scope)
-            known[holder.value] = value.clone() if _memory_of(value) in written else value
-        self._checksums = [sums.get(holder.content) for holder in step.inputs]
-        self._checksums += [checksum(self._carried[holder]) for holder in step.carried]
+        known |= {name: each.clone() for name, each in known.items() if _memory_of(each) in written}
+        self._checksums = [sums.get(each) for holder in step.inputs for each in holder.contents]
+        self._checksums += [checksum(contents.carried[holder]) for holder in step.carried]
         self._known = known
 
-    def _inspect_lasting(self) -> None:
-        self._inspect_contents(self._plan.lasting, "it was returned")
+    def _inspect_lasting(self, scope: Scope) -> None:
+        self._inspect_contents(self._plan.lasting, scope, "it was returned")
+        if self._contents.astray and not self._tally.finding:
+            raise Uncheckable("a slice was not found in its concatenation")
 
-    def _inspect_contents(self, contents: Collection[str], use: str) -> dict[str, int | None]:
+    def _inspect_contents(
+        self, contents: Collection[str], scope: Scope, use: str
+    ) -> dict[str, int | None]:
         """Returns their checksums, which must be those that their steps left."""
-        sums = {c: checksum(self._buffers[c]) for c in contents if c in self._buffers}
-        for content in filter(self._left.__contains__, sums):
-            then, writer = self._left[content]
-            if sums[content] != then:
-                variable = self._plan.variables[content]
-                summary = f"left {variable}, which was overwritten before {use}"
-                self._report(writer, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
+        sums = self._contents.checksums(contents)
+        for content in contents:
+            if damage := self._contents.damage(content, sums, scope, use):
+                self._report(*damage)
                 break
         return sums
 
@@ -209,6 +210,13 @@ class Watch:
     def _call(self, step: Step, scope: Scope) -> KernelCall:
         """As yet without its results."""
         known, operations = dict(self._known or {}), []
+        for holder in step.inputs:
+            if how := holder.fold:
+                names, whole = tuple(map(_part, how.parts)), self._plan.operations[holder.value]
+                divisor = holder.divisor and self._graph.evaluate(holder.divisor, scope)
+                args = ([*map(Ref, names)], how.reduction, how.result, how.ndim, divisor)
+                made = (fold, (*args, whole.dtype), {}, names, whole.dtype)
+                operations.append(Operation(whole.name, Role.ARITHMETIC, *made))
         for operation in map(self._plan.operations.__getitem__, step.operations):
             if operation.size is None:
                 operations.append(operation)
@@ -216,49 +224,65 @@ class Watch:
                 known[operation.name] = self._graph.evaluate(operation.size, scope)
         return KernelCall(step, operations, known, {}, ())
 
-    def _judge(self, step: Step, scope: Scope) -> None:
+    def _judge(self, step: Step, scope: Scope, rival: Rival | None = None) -> None:
         if self._known is None or not step.results:
             return
         call = self._call(step, scope)
         known = call.known
         sizes = [value for value in known.values() if not isinstance(value, torch.Tensor)]
+        left = {} if rival else self._contents.left
         sums = [
-            self._left[c][0] if c in self._left else checksum(self._buffer(c, scope))
+            left[c] if c in left else checksum(self._contents.written(c, scope))
             for c in step.writes
         ]
         if step.given:
             known[step.given] = self._returned(step, scope)
             sums += map(checksum, tree_leaves(known[step.given]))
-        results = {holder: self._value(holder, scope) for holder in step.results}
+        results = {h: self._contents.value(h, scope, afresh=True) for h in step.results}
         call = dataclasses.replace(
             call, results=results, checksums=(*self._checksums, *sizes, *sums)
         )
-        if wrong := self._tally.judge_call(call):
-            self._report_result(step, *wrong, results[wrong[0]].device)
+        if wrong := self._tally.judge_call(call, is_rival=rival is not None):
+            self._report_result(step, scope, *wrong, rival)
+
+    def _judge_rivals(self, step: Step, scope: Scope, rivals: Sequence[Rival]) -> None:
+        try:
+            for rival in rivals:
+                with rival.in_place():
+                    self._judge(step, self._graph.finish_again(step, scope), rival)
+                if self._tally.finding:
+                    break
+        finally:
+            if rivals:  # Those statements may write in place.
+                self._graph.finish_again(step, scope)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
         is_complete = self._handover and not self._handover.is_under_way
         is_settled = step.results or is_complete or self._is_delegated(step)
-        for content in self._graph.last_read.keys() & set(step.writes):
-            buffer = self._buffers[content] = self._buffer(content, scope)
-            if isinstance(buffer, torch.Tensor) and is_settled:
-                self._left[content] = checksum(buffer), step
-        for holder in self._graph.last_carried:
-            if holder.content in step.writes:
-                self._carried[holder] = self._value(holder, scope).clone()
+        self._contents.keep(step, scope, bool(is_settled))
 
     def _report_result(
-        self, step: Step, holder: Holder, assessment: BufferAssessment, device: torch.device
+        self,
+        step: Step,
+        scope: Scope,
+        holder: Holder,
+        assessment: BufferAssessment,
+        rival: Rival | None,
     ) -> None:
+        buffers = {
+            self._plan.variables[c]: self._contents.written(c, scope) for c in holder.contents
+        }
         variable = self._plan.variables[holder.content]
-        kind, summary, evidence = describe_result(assessment, variable)
+        kind, summary, evidence = describe_result(assessment, variable, holder.fold and buffers)
+        summary += f", when launched with {rival.name}" if rival else ""
         if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
             evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"
         ran = [self._plan.operations[name] for name in step.operations]
         operations = [each.name for each in needed_for(ran, [holder.value])] or [holder.value]
-        replay = Replay(step, self._saved, _expression(holder, variable), assessment)
+        replay = Replay(step, self._saved, expression_of(holder, list(buffers)), assessment)
         self._report(step, kind, variable, summary, replay, evidence, operations)
         if self._tally.finding and any(each.target in philox.DEFINITIONS.values() for each in ran):
+            device = buffers[variable].device
             self._tally.finding = dataclasses.replace(self._tally.finding, drew_on=device)
 
     def _report(
@@ -288,26 +312,10 @@ class Watch:
             replay.assessment.values if replay and replay.assessment else (),
         )
 
-    def _value(self, holder: Holder, scope: Scope) -> torch.Tensor:
-        buffer = self._buffer(holder.content, scope)
-        if holder.layout is None:
-            return buffer
-        value: torch.Tensor = self._graph.evaluate(
-            _expression(holder, "_held"), {**scope, "_held": buffer}
-        )
-        return value
 
-    def _buffer(self, content: str, scope: Scope) -> torch.Tensor:
-        if content in self._buffers:
-            return self._buffers[content]  # type: ignore[no-any-return]
-        return self._graph.evaluate(self._plan.variables[content], scope)  # type: ignore[no-any-return]
-
-
-def _expression(holder: Holder, variable: str) -> str:
-    """Python for the value. It uses none of the wrapper's helpers, which vary with the graph."""
-    if holder.layout is not None:
-        variable = f"{variable}.as_strided({holder.layout} + {variable}.storage_offset())"
-    return f"{variable} / ({holder.divisor})" if holder.divisor else variable
+def _part(content: str) -> str:
+    """A name for partial results, which no value of the graph has."""
+    return f"parts in {content}"
 
 
 def _brief(value: Any) -> str:
