@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..core.plumbing.handoff import KERNEL_DATA, KERNEL_SCRIPT
+from ..kernels import folding
 from ..kernels.describing import Replay
 from ..kernels.report import KernelFault
 from ..kernels.watching import memory
@@ -101,7 +102,7 @@ def write(folder: Path, finding: KernelFault, replay: Replay, is_emulated: bool 
         sentence=finding.sentence,
         definitions=_definitions(finding.source, statements),
         data=KERNEL_DATA,
-        check=carried("check", subclasses, memory, rule, saved_limits),
+        check=carried("check", subclasses, memory, folding, rule, saved_limits),
         needs="torch and pytest-inductor-accuracy" if is_emulated else "only torch",
         emulation=_EMULATION * is_emulated,
         call=call.format(statements=statements, indented=textwrap.indent(statements, "    ")),
