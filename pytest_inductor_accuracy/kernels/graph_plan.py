@@ -97,6 +97,8 @@ class Holder:
     # select it, and for a divisor. A mean, for example, is held as a sum.
     layout: str | None = None
     divisor: str | None = None
+    # Whether it is of int64, and is held as narrower integers. The indices of a sort are.
+    is_narrowed: bool = False
     # If it is held as partial results. The content is then the first of those.
     fold: Fold | None = None
 

@@ -12,6 +12,7 @@ from ...compiler.lowering_names import DefaultHandler, V, ir
 
 # Enough for the divisor of a variance, which is max(0, count - correction).
 _ON_CONSTANTS = {"sub": operator.sub, "maximum": sympy.Max}
+_INDIRECT = "indirect"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Multiple:
     buffer: str
     layout: tuple[Sequence[Any], Sequence[Any], Any]
     divisor: Any
+    # Whether the buffer has integers, which are cast to int64.
+    is_widened: bool
 
 
 class Formulas(DefaultHandler):
@@ -50,6 +53,8 @@ class Formulas(DefaultHandler):
             if name != "add":
                 return None
             number = args[0]
+        is_widened = (narrow := self.before_widening(number)) != number
+        number = narrow
         while (term := self._terms[number])[0] != "load":
             name, args = term
             if name == "truediv" and (constant := self._constant(args[1])) is not None:
@@ -58,13 +63,16 @@ class Formulas(DefaultHandler):
                 return None
             number = args[0]
         buffer, position = term[1]
+        if is_widened and (number != narrow or V.graph.get_dtype(buffer).is_floating_point):
+            return None
         index = ir.Loops._index(tensor.get_size())
         offset = position.subs(dict.fromkeys(self._ranges, 0))
         strides = [sympy.expand(position).coeff(step) if step != 0 else 0 for step in index]
         rebuilt = offset + sum(stride * step for stride, step in zip(strides, index, strict=True))
-        if sympy.expand(rebuilt - position) != 0:
+        is_gather = any(str(each).startswith(_INDIRECT) for each in position.free_symbols)
+        if is_gather or sympy.expand(rebuilt - position) != 0:
             return None
-        return Multiple(buffer, (tensor.get_size(), strides, offset), divisor)
+        return Multiple(buffer, (tensor.get_size(), strides, offset), divisor, is_widened)
 
     def load(self, name: str, index: Any) -> int:
         position = V.graph.sizevars.simplify_with_ranges(sympy.sympify(index), self._ranges)
@@ -76,7 +84,7 @@ class Formulas(DefaultHandler):
     def indirect_indexing(
         self, x: Any, size: Any, check: bool = True, wrap_neg: bool = True
     ) -> Any:
-        return sympy.Symbol(f"indirect{x}", integer=True)
+        return sympy.Symbol(f"{_INDIRECT}{x}", integer=True)
 
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         key = repr((name, args, kwargs))

@@ -40,6 +40,8 @@ class Holders:
         # For each buffer, the value during whose lowering it was made, and that one's inputs.
         self._makers: dict[str, list[str]] = {}
         self._buffers_seen = 0
+        # The values whose lowerings sort.
+        self._sorting: set[str] = set()
         # By the first of some partial results: their folds, each with the buffer of its value.
         self._folds: dict[str, list[tuple[Fold, str]]] = defaultdict(list)
         # The values that are picked out of each tuple, such as the two results of var_mean.
@@ -62,6 +64,8 @@ class Holders:
             self._members[node.all_input_nodes[0].name] += values
         for buffer in self._graph.buffers[self._buffers_seen :]:
             self._makers[buffer.name] = [node.name, *inputs]
+            if isinstance(getattr(buffer, "data", None), ir.Sort):
+                self._sorting.add(node.name)
         for fold, whole in folds_among(self._graph.buffers[self._buffers_seen :]):
             self._folds[fold.parts[0]].append((fold, whole))
         self._buffers_seen = len(self._graph.buffers)
@@ -103,7 +107,7 @@ class Holders:
     def find_folded(self, content: str) -> list[Holder]:
         """The values of which it has the first partial results."""
         wholes = ((fold, self.find(whole)) for fold, whole in self._folds.get(content, ()))
-        return [Holder(h.value, content, None, h.divisor, fold) for fold, h in wholes if h]
+        return [Holder(h.value, content, None, h.divisor, fold=fold) for fold, h in wholes if h]
 
     def slices(self) -> dict[str, tuple[str, str]]:
         """For each buffer that is a slice of a concatenation: that one, and the slice's layout."""
@@ -191,16 +195,19 @@ class Holders:
     ) -> Holder | None:
         """A value that is a view or a copy of the buffer, or a mean of which it is the sum."""
         buffer = self.buffer_of.get(content, content)
-        elements = self._graph.get_buffer(buffer).get_numel()
+        stored, equal = self._graph.get_buffer(buffer), self._graph.sizevars.statically_known_equals
+        # A lowering may sort whole rows, of which the graph can reach only a part, as in topk.
+        may_be_part = self.maker_of(content) in self._sorting
         for name, form in self._forms(candidates):
-            if not self._graph.sizevars.statically_known_equals(form.get_numel(), elements):
+            if not (may_be_part or equal(form.get_numel(), stored.get_numel())):
                 continue
             multiple = self._formulas.as_multiple(form, but_for_bias)
             is_then = self._content_at(buffer, self._lowered[name].moment) == content
             if multiple and multiple.buffer == buffer and is_then:
                 layout = self._print_layout(*multiple.layout)
                 divisor = None if multiple.divisor == 1 else self._print_size(multiple.divisor)
-                return Holder(name + WITHOUT_BIAS * but_for_bias, content, layout, divisor)
+                value = name + WITHOUT_BIAS * but_for_bias
+                return Holder(value, content, layout, divisor, multiple.is_widened)
         return None
 
     def _print_layout(self, sizes: Iterable[Any], strides: Iterable[Any], offset: Any) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -11,19 +11,15 @@ from torch import fx
 
 from ...compiler.lowering_names import LineContext, OpOverload, ir, pexpr
 from ...tensors.eager_internals import schema
-from ..definitions import philox
-from ..graph_plan import MAIN_FUNCTION, WITHOUT_BIAS, GraphPlan, Holder, Operation, Role, Step
+from ..graph_plan import MAIN_FUNCTION, WITHOUT_BIAS, GraphPlan, Holder, Role, Step
 from ..wrapper import unplanned_steps
 from .attribution import WrittenCall, read_statements, reads_of, with_producers
+from .draw_forms import with_its_draws
 from .holders import Holders
 from .plain_graph import PlainGraph
 from .planner import Planner
 from .roles import IS_CALLED
 from .translation import Translation
-
-# These helpers of Triton kernels take four numbers from one position, or follow eager's generator.
-_OTHER_GENERATORS = re.compile(r"triton_helpers\.(randn?4x|rand_eager)")
-_KERNEL_DEFINITIONS = re.compile(r"\n(?=\w+ = async_compile)")
 
 
 class Recording:
@@ -147,7 +143,7 @@ class Recording:
         planner = Planner(operations, holders_of, given, steps)
         every = (*steps, *unaccounted)
         contents = {*given, *(content for step in every for content in step.reads + step.writes)}
-        steps = [_without_unknown_draws(planner.complete(s), operations, source) for s in steps]
+        steps = [with_its_draws(planner.complete(s), operations, source) for s in steps]
         if not self._is_subgraph:
             unaccounted += unplanned_steps(source, set(self._statements()))
         return GraphPlan(
@@ -280,14 +276,3 @@ def _may_return_an_argument(kernel: Any) -> bool:
         return False
     called = kernel.op_overload
     return not isinstance(called, OpOverload) or any(r.alias_info for r in schema(called).returns)
-
-
-def _without_unknown_draws(step: Step, operations: Mapping[str, Operation], source: str) -> Step:
-    if not any(operations[name].target in philox.DEFINITIONS.values() for name in step.operations):
-        return step
-    own = (
-        each for each in _KERNEL_DEFINITIONS.split(source) if each.startswith(f"{step.kernel} =")
-    )
-    if not any(map(_OTHER_GENERATORS.search, own)):
-        return step
-    return dataclasses.replace(step, results=(), is_complete=False)

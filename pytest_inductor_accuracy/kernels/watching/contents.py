@@ -134,7 +134,7 @@ def expression_of(holder: Holder, variables: list[str]) -> str:
         how = f"{fold.reduction!r}, {fold.result}, {fold.ndim}"
         value = f"check.fold_exactly([{', '.join(variables)}], {how})"
     elif holder.layout is not None:
-        value = _selection(value, holder.layout)
+        value = _selection(value, holder.layout) + ".long()" * holder.is_narrowed
     return f"{value} / ({holder.divisor})" if holder.divisor else value
 
 

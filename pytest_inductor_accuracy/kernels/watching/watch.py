@@ -28,8 +28,9 @@ from .checksums import checksum
 from .contents import Contents, expression_of
 from .handover import Handover
 from .judging import BufferAssessment
+from .kernel_call import KernelCall
 from .loaded_graph import Graph
-from .tally import KernelCall, Tally
+from .tally import Tally
 
 
 class Watch:
@@ -215,8 +216,8 @@ class Watch:
                 names, whole = tuple(map(_part, how.parts)), self._plan.operations[holder.value]
                 divisor = holder.divisor and self._graph.evaluate(holder.divisor, scope)
                 args = ([*map(Ref, names)], how.reduction, how.result, how.ndim, divisor)
-                made = (fold, (*args, whole.dtype), {}, names, whole.dtype)
-                operations.append(Operation(whole.name, Role.ARITHMETIC, *made))
+                definition = Operation(whole.name, Role.ARITHMETIC, fold, (*args, whole.dtype))
+                operations.append(dataclasses.replace(definition, inputs=names, dtype=whole.dtype))
         for operation in map(self._plan.operations.__getitem__, step.operations):
             if operation.size is None:
                 operations.append(operation)
@@ -273,7 +274,8 @@ class Watch:
             self._plan.variables[c]: self._contents.written(c, scope) for c in holder.contents
         }
         variable = self._plan.variables[holder.content]
-        kind, summary, evidence = describe_result(assessment, variable, holder.fold and buffers)
+        parts = buffers if holder.fold else None
+        kind, summary, evidence = describe_result(assessment, variable, parts)
         summary += f", when launched with {rival.name}" if rival else ""
         if step.carried and not self._graph.unchecked.isdisjoint(step.reads):
             evidence += "\nit reads an unchecked result of an earlier kernel, which may be at fault"

@@ -1,0 +1,96 @@
+"""What a kernel may rightly do in another way than the plain evaluation of its operations."""
+
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from .. import tie_orders
+from ..arithmetic import in_float64
+from ..definitions import philox
+from ..graph_plan import Operation
+from ..losses import Uncheckable
+from ..tie_orders import Order, Reordered
+from .kernel_call import KernelCall
+
+_SHUFFLES = 8
+# Values that are closer than this differ only by the order of a sum in float64.
+_SAME = 1e-9
+HIDDEN_TIES = "a result depends on how its kernel ordered equal keys, and the indices were not kept"
+
+
+def has_open_ties(call: KernelCall) -> bool:
+    return any(map(_is_open, call.operations))
+
+
+def alternatives(call: KernelCall) -> Iterator[KernelCall]:
+    """The call is right if it agrees with any of these."""
+    if has_open_ties(call):
+        yield (call := _reordered(call, None))
+    if any(each.kwargs.get(philox.IN_FOURS) for each in call.operations):
+        # A block of fewer than four elements draws one number from each position.
+        plain = [
+            dataclasses.replace(each, kwargs={**each.kwargs, philox.IN_FOURS: False})
+            if philox.IN_FOURS in each.kwargs
+            else each
+            for each in call.operations
+        ]
+        yield dataclasses.replace(call, operations=plain)
+
+
+def without_hidden_ties(call: KernelCall) -> KernelCall | None:
+    """If the kernel used indices that it did not store, we cannot tell which it chose.
+
+    In the call that this returns, each element that depends on them has a right value.
+    """
+    kept = _kept_indices(call)
+    if all(each.name in kept for each in filter(_is_open, call.operations)):
+        return None
+    usual, wanted = _reordered(call, None), {holder.value for holder in call.results}
+    right = dict(usual.evaluate(wanted, in_float64))
+    fixed = {name: torch.ones_like(value, dtype=torch.bool) for name, value in right.items()}
+    for order in _all_orders():
+        for name, value in _reordered(call, order).evaluate(wanted, in_float64):
+            closeness = _SAME * value.is_floating_point()
+            fixed[name] &= value.isclose(right[name], closeness, 0, equal_nan=True)
+    results = {
+        holder: result.where(fixed[holder.value].to(result.device), right[holder.value].to(result))
+        for holder, result in call.results.items()
+    }
+    return dataclasses.replace(usual, results=results)
+
+
+def _all_orders() -> Iterator[Order]:
+    rotations, shift = tie_orders.Rotations(), 0
+    while shift < rotations.longest_run:
+        if rotations.longest_run > tie_orders.LONGEST_SORT:
+            raise Uncheckable(HIDDEN_TIES)
+        yield rotations.by(shift)
+        shift += 1
+    yield from map(tie_orders.shuffled, range(_SHUFFLES if shift > 1 else 0))
+
+
+def _reordered(call: KernelCall, order: Order | None) -> KernelCall:
+    kept = _kept_indices(call)
+    operations = [
+        dataclasses.replace(each, target=Reordered(str(each.target), order, kept.get(each.name)))
+        if _is_open(each)
+        else each
+        for each in call.operations
+    ]
+    return dataclasses.replace(call, operations=operations)
+
+
+def _kept_indices(call: KernelCall) -> Mapping[str, torch.Tensor]:
+    """The results that are the second member of a tuple, by the operation that gives the tuple."""
+    results = {holder.value: result for holder, result in call.results.items()}
+    return {
+        each.inputs[0]: results[each.name]
+        for each in call.operations
+        if each.target is operator.getitem and each.args[1] == 1 and each.name in results
+    }
+
+
+def _is_open(operation: Operation) -> bool:
+    return tie_orders.is_open(operation.target, operation.kwargs)
