@@ -31,6 +31,8 @@ class Port:
         self._written, self._programs = written, programs
         # Inside a branch or a loop that only some programs are in: which.
         self.active: Array | None = None
+        # Grows with each access that may have changed memory.
+        self.writes = 0
 
     def masked(self, mask: Array | None, rank: int) -> Array | None:
         if self.active is None:
@@ -68,6 +70,7 @@ class Port:
         shape = self._for_each_program(common_shape(pointers.shape, x.shape))
         for lanes in self._locate(pointers, mask, shape, x.dtype, FaultKind.STRAY_WRITE):
             memory, picked = self.space.memory(lanes), lanes.selection.pick(x)
+            self.writes += 1
             if lanes.argument in self._monitor.watched:
                 self._monitor.store(self._survey.accesses[instruction], lanes, memory, picked)
             else:
@@ -106,9 +109,12 @@ class Port:
             if is_seen or is_watched:
                 found = atomics.apply(kind, type.element, memory, indices, xs)
                 result = lanes.selection.put_back(found.reshape(lanes.indices.shape), result)
+                changed = bits_of(found) != bits_of(memory[indices])
+                self.writes += bool(changed.any())
                 if is_watched:
-                    self._monitor.update(lanes, bits_of(found) != bits_of(memory[indices]))
+                    self._monitor.update(lanes, changed)
             else:
+                self.writes += 1
                 atomics.apply_unseen(kind, type.element, memory, indices, xs)
             self._monitor.synchronise(lanes, acquires=False, releases="RELEASE" in order)
         return result

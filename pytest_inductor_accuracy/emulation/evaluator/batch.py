@@ -12,7 +12,7 @@ import numpy as np
 from . import accesses, combining, elementwise, ramps, tiles
 from .faults import FaultKind, KernelFault, Unsupported
 from .ttir import DESCRIPTOR, DTYPES, Instruction, Region, ValueType
-from .values import GRID_RANK, Array, Ramp, Shape, Value, array_of, spread, where
+from .values import GRID_RANK, Array, Ramp, Shape, Value, array_of, bits_of, spread, where
 
 MOST_ROUNDS = 100_000
 
@@ -114,14 +114,15 @@ class Batch:
         for _ in range(MOST_ROUNDS):
             if not inside.any():
                 return results
+            writes = self._port.writes
             carried = self._only_in(inside, partial(self.run, after, results))
             again, *passed = self._only_in(inside, partial(self.run, before, carried))
-            results = _merged(inside, passed, results, instruction.result_types)
-            inside = inside & array_of(again)
-        raise Unsupported(
-            f"scf.while that has not ended after {MOST_ROUNDS} rounds, "
-            "as when a program waits for a later one"
-        )
+            passed = _merged(inside, passed, results, instruction.result_types)
+            is_idle = writes == self._port.writes and all(map(_same, passed, results))
+            if is_idle and (array_of(again) | ~inside).all():
+                raise Unsupported("scf.while that waits for ever, or for a later program")
+            results, inside = passed, inside & array_of(again)
+        raise Unsupported(f"scf.while that has not ended after {MOST_ROUNDS} rounds")
 
     def _call(self, instruction: Instruction, *arguments: Value) -> list[Value]:
         return self.run(instruction.regions[0], arguments)
@@ -155,6 +156,10 @@ class Batch:
 def _sum(a: Value, b: Value) -> Value:
     first, second = ramps.as_ramp(a), ramps.as_ramp(b)
     return (first and second and ramps.added(first, second)) or array_of(a) + array_of(b)
+
+
+def _same(a: Value, b: Value) -> bool:
+    return bool((bits_of(array_of(a)) == bits_of(array_of(b))).all())
 
 
 def _merged(

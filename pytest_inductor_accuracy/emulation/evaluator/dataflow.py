@@ -25,6 +25,7 @@ class Access:
     has_loaded_address: bool
     # Whether the sizes and the scalar arguments alone decide which elements it touches.
     is_predictable: bool
+    # Whether one batch of programs may run it more than once.
     may_repeat: bool
 
 
@@ -43,8 +44,10 @@ def survey(function: Function) -> Survey:
     flows += _branch_flows(function.body)
     sources = [each for each in instructions if each.name in LOADS | ATOMICS]
     loaded = _reached({result for each in sources for result in each.results}, flows)
+    addresses = {each.results[0] for each in instructions if each.name == "tt.ptr_to_int"}
+    varying = loaded | _reached(addresses, flows)
     targets = _pointer_targets(function, instructions, flows)
-    steered = any(loaded.intersection(_conditions(each)) for each in instructions)
+    steered = any(varying.intersection(_conditions(each)) for each in instructions)
     repeating = {
         inner
         for outer in instructions
@@ -57,8 +60,8 @@ def survey(function: Function) -> Survey:
             frozenset(targets[each.operands[0]]),
             DTYPES[str(each.operand_types[0].pointee)].itemsize,
             has_loaded_address=bool(loaded.intersection(_address(each))),
-            is_predictable=not steered and not loaded.intersection(_address(each) + _mask(each)),
-            may_repeat=each in repeating,
+            is_predictable=not steered and not varying.intersection(_address(each) + _mask(each)),
+            may_repeat=each in repeating or len(function.body) > 1,
         )
         for each in instructions
         if each.name in LOADS | STORES | ATOMICS

@@ -248,7 +248,6 @@ _RULES: Mapping[str, Rule] = {
     "tt.extern_elementwise": _looked_up(FUNCTIONS, "symbol"),
     "tt.elementwise_inline_asm": _looked_up(ASSEMBLY, "asm_string"),
     # Conversions
-    "arith.bitcast": _bitcast,
     "tt.bitcast": _bitcast,
     "arith.extsi": _on_signed(_unchanged),
     "arith.extui": _on_unsigned(_unchanged),

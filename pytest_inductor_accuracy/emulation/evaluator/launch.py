@@ -26,7 +26,7 @@ from .ttir import Function, ValueType
 from .values import GRID_RANK, Shape, Value, integer
 
 # Enough to hide Python's cost for each instruction, and few enough to stay in the cache.
-BATCH_LANES = 1 << 17
+BATCH_LANES = 1 << 18
 _MOST_REMEMBERED = 1000
 
 _surveys: weakref.WeakKeyDictionary[Function, Survey] = weakref.WeakKeyDictionary()

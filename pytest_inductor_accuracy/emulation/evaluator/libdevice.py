@@ -1,6 +1,7 @@
 """The functions of NVIDIA's libdevice, and the few lines of inline assembly that we know."""
 
 from collections.abc import Callable, Mapping
+from math import inf, nan
 
 import numpy as np
 import torch
@@ -11,12 +12,12 @@ from .values import Array, tensor_of
 Formula = Callable[..., Array]
 
 
-def from_torch(function: Callable[..., torch.Tensor]) -> Formula:
+def _from_torch(function: Callable[..., torch.Tensor]) -> Formula:
     return lambda *xs: function(*map(tensor_of, xs)).numpy()
 
 
 def _in_float64(function: Formula) -> Formula:
-    """For functions that lose more than a bit or two in float32."""
+    """For functions that in float32 are inaccurate, or round by a lane's place in the array."""
     return lambda *xs: function(*[x.astype(np.float64) for x in xs])
 
 
@@ -32,75 +33,67 @@ def _binary_exponent(x: Array) -> Array:
     return np.select(special, [limits.max, limits.min], np.frexp(x)[1] - 1)
 
 
-def _even_bessel(function: Callable[..., torch.Tensor]) -> Formula:
-    """At infinity torch gives NaN, where libdevice gives the limit."""
-    return _in_float64(lambda x: np.where(np.isinf(x), np.abs(x), from_torch(function)(x)))
-
-
-def _odd_bessel(function: Callable[..., torch.Tensor]) -> Formula:
-    return _in_float64(lambda x: np.where(np.isinf(x), x, from_torch(function)(x)))
-
-
-def _fading_bessel(function: Callable[..., torch.Tensor], *, both_ways: bool) -> Formula:
-    fades = np.isinf if both_ways else np.isposinf
-    return _in_float64(lambda x: np.where(fades(x), 0.0, from_torch(function)(x)))
+def _bessel(function: Callable[..., torch.Tensor], below: float, above: float) -> Formula:
+    """`below` and `above` are its limits at the two infinities, where torch gives NaN."""
+    finite = _from_torch(function)
+    return _in_float64(lambda x: np.select([x == -inf, x == inf], [below, above], finite(x)))
 
 
 # Each of these is for float64 under its name, and for float32 with an "f" after it.
 _IN_BOTH_WIDTHS: Mapping[str, Formula] = {
-    "acos": from_torch(torch.acos),
-    "acosh": from_torch(torch.acosh),
-    "asin": from_torch(torch.asin),
-    "asinh": from_torch(torch.asinh),
-    "atan": from_torch(torch.atan),
-    "atan2": from_torch(torch.atan2),
-    "atanh": from_torch(torch.atanh),
-    "cbrt": np.cbrt,
+    "acos": _from_torch(torch.acos),
+    "acosh": _in_float64(_from_torch(torch.acosh)),
+    "asin": _from_torch(torch.asin),
+    "asinh": _in_float64(_from_torch(torch.asinh)),
+    "atan": _from_torch(torch.atan),
+    "atan2": _in_float64(_from_torch(torch.atan2)),
+    "atanh": _in_float64(_from_torch(torch.atanh)),
+    "cbrt": _in_float64(np.cbrt),
     "ceil": np.ceil,
     "copysign": np.copysign,
-    "cos": from_torch(torch.cos),
+    "cos": _from_torch(torch.cos),
     "cosh": _in_float64(np.cosh),
-    "cyl_bessel_i0": _even_bessel(torch.special.i0),
-    "cyl_bessel_i1": _odd_bessel(torch.special.i1),
-    "erf": from_torch(torch.erf),
-    "erfc": from_torch(torch.erfc),
-    "erfcx": _in_float64(from_torch(torch.special.erfcx)),
-    "erfinv": _in_float64(from_torch(torch.erfinv)),
-    "exp": from_torch(torch.exp),
+    "cyl_bessel_i0": _bessel(torch.special.i0, inf, inf),
+    "cyl_bessel_i1": _bessel(torch.special.i1, -inf, inf),
+    "erf": _from_torch(torch.erf),
+    "erfc": _from_torch(torch.erfc),
+    "erfcx": _in_float64(_from_torch(torch.special.erfcx)),
+    "erfinv": _in_float64(_from_torch(torch.erfinv)),
+    "exp": _from_torch(torch.exp),
     "exp10": _in_float64(lambda x: np.power(10.0, x)),
-    "exp2": from_torch(torch.exp2),
-    "expm1": from_torch(torch.expm1),
+    "exp2": _in_float64(_from_torch(torch.exp2)),
+    "expm1": _from_torch(torch.expm1),
     "fabs": np.abs,
     "floor": np.floor,
     "fma": floats.fused_multiply_add,
     "fmod": np.fmod,
     "hypot": np.hypot,
     "ilogb": _binary_exponent,
-    "j0": _fading_bessel(torch.special.bessel_j0, both_ways=True),
-    "j1": _fading_bessel(torch.special.bessel_j1, both_ways=True),
+    "j0": _bessel(torch.special.bessel_j0, 0.0, 0.0),
+    "j1": _bessel(torch.special.bessel_j1, 0.0, 0.0),
     "ldexp": np.ldexp,
-    "lgamma": _in_float64(from_torch(torch.lgamma)),
+    "lgamma": _in_float64(_from_torch(torch.lgamma)),
     "llrint": lambda x: floats.truncated(np.rint(x), np.dtype(np.int64)),
     "llround": lambda x: floats.truncated(_round_half_away(x), np.dtype(np.int64)),
-    "log": from_torch(torch.log),
-    "log10": from_torch(torch.log10),
-    "log1p": from_torch(torch.log1p),
-    "log2": from_torch(torch.log2),
+    "log": _from_torch(torch.log),
+    "log10": _from_torch(torch.log10),
+    "log1p": _from_torch(torch.log1p),
+    "log2": _from_torch(torch.log2),
     "nearbyint": np.rint,
     "nextafter": np.nextafter,
-    "pow": np.power,
-    "powi": _in_float64(np.power),
+    "pow": _in_float64(_from_torch(torch.pow)),
+    "powi": _in_float64(_from_torch(torch.pow)),
     "rint": np.rint,
     "round": _round_half_away,
-    "rsqrt": from_torch(torch.rsqrt),
-    "sin": from_torch(torch.sin),
+    "rsqrt": _from_torch(torch.rsqrt),
+    "sin": _from_torch(torch.sin),
     "sinh": _in_float64(np.sinh),
     "sqrt": np.sqrt,
-    "tan": from_torch(torch.tan),
-    "tanh": from_torch(torch.tanh),
+    "tan": _from_torch(torch.tan),
+    "tanh": _from_torch(torch.tanh),
     "trunc": np.trunc,
-    "y0": _fading_bessel(torch.special.bessel_y0, both_ways=False),
-    "y1": _fading_bessel(torch.special.bessel_y1, both_ways=False),
+    "y0": _bessel(torch.special.bessel_y0, nan, 0.0),
+    "y1": _bessel(torch.special.bessel_y1, nan, 0.0),
 }
 _NAMED_OTHERWISE: Mapping[tuple[str, ...], Formula] = {
     ("fadd_rn", "dadd_rn"): np.add,
@@ -114,11 +107,11 @@ _NAMED_OTHERWISE: Mapping[tuple[str, ...], Formula] = {
     ("isinff", "isinfd"): np.isinf,
     ("isnanf", "isnand"): np.isnan,
     ("signbitf", "signbitd"): np.signbit,
-    ("fast_cosf",): from_torch(torch.cos),
-    ("fast_expf",): from_torch(torch.exp),
-    ("fast_log2f",): from_torch(torch.log2),
-    ("fast_logf",): from_torch(torch.log),
-    ("fast_sinf",): from_torch(torch.sin),
+    ("fast_cosf",): _from_torch(torch.cos),
+    ("fast_expf",): _from_torch(torch.exp),
+    ("fast_log2f",): _from_torch(torch.log2),
+    ("fast_logf",): _from_torch(torch.log),
+    ("fast_sinf",): _from_torch(torch.sin),
 }
 FUNCTIONS: Mapping[str, Formula] = {
     **{f"__nv_{name}": formula for name, formula in _IN_BOTH_WIDTHS.items()},
