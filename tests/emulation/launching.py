@@ -1,6 +1,7 @@
 """Takes a `@triton.jit` kernel through Triton's front end, and runs it with the evaluator."""
 
 import functools
+import linecache
 
 import pytest
 import torch
@@ -16,45 +17,60 @@ from pytest_inductor_accuracy.emulation.evaluator.launch import launch  # noqa: 
 from pytest_inductor_accuracy.emulation.evaluator.reading import read  # noqa: E402
 from pytest_inductor_accuracy.emulation.evaluator.ttir import walk  # noqa: E402
 
+tl = triton.language
 H100 = GPUTarget("cuda", 90, 32)
-needs_attributes = pytest.mark.skipif(
+needs_recent_triton = pytest.mark.skipif(
     not hasattr(ir.operation, "get_int_attr"), reason="this Triton's bindings are too old"
 )
-# The names and attributes of the instructions in each kernel that has run to its end.
+# The names, and the attributes that are words, of the instructions in each kernel that has run.
 EXERCISED = set()
 
 
-def module_of(kernel, signature, constants):
-    backend, context = make_backend(H100), ir.context()
-    options = backend.parse_options({"debug": True, "sanitize_overflow": False})
+@functools.cache
+def kernel_from(parameters, *lines, helpers=()):
+    """A kernel with these lines as its body. `helpers` are the functions that they may call."""
+    source = f"def kernel({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+    name = f"<kernel {hash(source)}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    scope = {"tl": tl, "lib": tl.extra.cuda.libdevice, "__name__": __name__}
+    scope |= {each.__name__: each for each in helpers}
+    exec(compile(source, name, "exec"), scope)
+    return triton.jit(scope["kernel"])
+
+
+def new_context():
+    context = ir.context()
     ir.load_dialects(context)
-    backend.load_dialects(context)
-    hooks = backend.get_codegen_implementation(options), backend.get_module_map()
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    module = source.make_ir(H100, options, *hooks, context)
-    return backend.make_ttir(module, {}, options, H100.arch)
+    make_backend(H100).load_dialects(context)
+    return context
 
 
 @functools.cache
 def _read(kernel, types, constants):
-    return read(
-        module_of(kernel, dict(zip(kernel.arg_names, types, strict=False)), dict(constants))
-    )
+    backend, context, constants = make_backend(H100), new_context(), dict(constants)
+    options = backend.parse_options({"debug": True, "sanitize_overflow": False})
+    hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+    signature = dict(zip(kernel.arg_names, types, strict=False))
+    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    module = source.make_ir(H100, options, *hooks, context)
+    return read(backend.make_ttir(module, {}, options, H100.arch))
 
 
 def function_of(kernel, *arguments, **constants):
-    types = tuple(mangle_type(each) for each in arguments)
-    return _read(kernel, types, tuple(constants.items()))
+    return _read(kernel, tuple(map(mangle_type, arguments)), tuple(constants.items()))
 
 
-def run(kernel, grid, *arguments, **constants):
+def run_function(function, grid, *arguments):
     """`grid` is a number of programs, or a tuple of up to three."""
-    function = function_of(kernel, *arguments, **constants)
     grid = grid if isinstance(grid, tuple) else (grid,)
     launch(function, arguments, (*grid, 1, 1)[:3])
     for instruction in walk(function.body):
         EXERCISED.add(instruction.name)
         EXERCISED.update(each for each in instruction.attributes.values() if isinstance(each, str))
+
+
+def run(kernel, grid, *arguments, **constants):
+    run_function(function_of(kernel, *arguments, **constants), grid, *arguments)
 
 
 def assert_same(actual, expected):
