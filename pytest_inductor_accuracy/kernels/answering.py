@@ -3,12 +3,14 @@
 Each call gets that of the final call which is most like it. The arguments of the two must agree.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..compiler import internals
+from ..compiler import internals, triton_launches
 from ..numerics import fused_attention
 from ..tensors.eager_internals import (
     Onlooker,
@@ -17,12 +19,14 @@ from ..tensors.eager_internals import (
     tree_leaves,
     tree_map_only,
 )
-from . import operators
+from . import operators, own_kernels
 from .evaluation import mark_unwritten
 from .graph_plan import Origin, Role
+from .losses import Uncheckable
 from .operators import BERNOULLI, DROPOUT, family_of
 from .outcomes import Outcome
 from .replaying import (
+    FORM,
     SAME_CALL,
     Arguments,
     FinalCall,
@@ -60,6 +64,7 @@ class CapturedCalls(Onlooker):
         self.unanswered: list[str] = []
         # What each call of fused attention has kept, by the seed that it returned.
         self._masks: list[torch.Tensor] = []
+        self._is_in_triton_op = False
 
     @property
     def unused(self) -> list[FinalCall]:
@@ -75,14 +80,31 @@ class CapturedCalls(Onlooker):
         unused = (each for each in spare if not is_repetition(each))
         return sorted(unused, key=lambda each: each.in_backward)
 
+    def is_called(self, func: Any) -> bool:
+        """Whether the final graphs take the results of this operator as given."""
+        return any(each.family == family_of(func) for each in self._calls)
+
+    @contextlib.contextmanager
+    def in_triton_op(self) -> Iterator[None]:
+        was_in, self._is_in_triton_op = self._is_in_triton_op, True
+        try:
+            yield
+        finally:
+            self._is_in_triton_op = was_in
+
     def answers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if not hasattr(func, "overloadpacket"):
-            return False
-        is_called = any(each.family == family_of(func) for each in self._calls)
-        return is_called or operators.is_foreign(func) or operators.is_random(func, args, kwargs)
+            return triton_launches.is_launch(func)
+        return (
+            self.is_called(func)
+            or operators.is_foreign(func)
+            or operators.is_random(func, args, kwargs)
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if triton_launches.is_launch(func):
+            return self._launch(kwargs)
         if any(each is not torch.Tensor for each in types):
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         if not self.answers(func, args, kwargs):
@@ -117,8 +139,27 @@ class CapturedCalls(Onlooker):
             self._masks.append(torch.native_dropout(scores, named["dropout_p"], True)[1])
         return {fused_attention.KEPT: self._masks[-1], fused_attention.SEED: len(self._masks) - 1}
 
+    def _launch(self, launch: dict[str, Any]) -> None:
+        kernel, named = own_kernels.read_launch(launch)
+        # Autograd does not see what a kernel writes.
+        named = tree_map_only(torch.Tensor, lambda tensor: tensor.data, named)
+        arguments = comparable(kernel, named)
+        if (call := self._nearest(kernel, arguments)) is None:
+            self.unanswered.append(kernel.name)
+            kernel = own_kernels.with_writes(kernel, launch, launch["kwargs"])
+            delivered(invented(kernel, (), named, self._seed), kernel, named)
+            return
+        if self._is_in_triton_op:
+            _require_same_numbers(call, arguments, named)
+        kernel = operators.operator_of(call.operation)
+        delivered(self._pair(call, kernel, named, arguments), kernel, named)
+
     def _call(self, func: Any, named: dict[str, Any]) -> Outcome | None:
         arguments = comparable(func, named)
+        call = self._nearest(func, arguments)
+        return None if call is None else self._pair(call, func, named, arguments)
+
+    def _nearest(self, func: Any, arguments: Arguments) -> FinalCall | None:
         alike = (each for each in self._calls if each.family == family_of(func))
         distances = {each: distance(each.arguments, arguments) for each in alike}
         # Inductor makes one call for two that are the same.
@@ -127,8 +168,11 @@ class CapturedCalls(Onlooker):
             free, key=lambda c: (max(distances[c], SAME_CALL), c in self.arguments), default=None
         )
         # With tensors of other sizes it is another call, as when collectives are merged.
-        if call is None or distances[call] == math.inf:
-            return None
+        return None if call is None or distances[call] == math.inf else call
+
+    def _pair(
+        self, call: FinalCall, func: Any, named: dict[str, Any], arguments: Arguments
+    ) -> Outcome:
         self.arguments[call] = arguments
         ours = {frozenset(pair) for pair in operators.overlaps(func, named)}
         extra = (pair for pair in sorted(call.outcome.overlaps) if frozenset(pair) not in ours)
@@ -170,6 +214,14 @@ class CapturedCalls(Onlooker):
         self.arguments[draw] = {}
         mask = draw.drawn.reshape(shape)
         return Outcome(mask if draw.family == DROPOUT else (mask.double() < chance).double(), {})
+
+
+def _require_same_numbers(call: FinalCall, arguments: Arguments, named: dict[str, Any]) -> None:
+    """The body of a triton_op is run on wide tensors, and may choose its numbers by their dtype."""
+    for name, value in operators.leaves_of_arguments(named).items():
+        own = {key: arguments[key] for key in (name, name + FORM) if key in arguments}
+        if not torch.is_tensor(value) and distance(call.arguments, own):
+            raise Uncheckable(f"in fp64, a triton_op gives {call.family} another {name}")
 
 
 def _may_be_from(call: FinalCall, origin: Origin) -> bool:

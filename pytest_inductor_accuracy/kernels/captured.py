@@ -11,7 +11,8 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
-from ..numerics.float64 import Float64
+from ..compiler.triton_launches import body_of
+from ..numerics.float64 import Float64, in_float64
 from ..tensors.eager_internals import plain_eager, tensor_arguments
 from ..tensors.subclasses import is_wrapper, plain_parts, rewrapped
 from . import operators
@@ -66,7 +67,11 @@ class WideRun(Float64):
         if self._on_host:
             args, kwargs = where_fp64_is((args, kwargs))
         if self._calls and self._calls.answers(func, args, kwargs):
-            return func(*args, **kwargs)
+            body = body_of(func) if hasattr(func, "overloadpacket") else None
+            if body is None or self._calls.is_called(func):
+                return func(*args, **kwargs)
+            with self._calls.in_triton_op():
+                return body(in_float64(self), args, kwargs)
         # A subclass may narrow what it holds, so its own calls must come here too. DTensor does
         # not, and would remember the wide dtypes for the user's later calls.
         wrappers = filter(is_wrapper, tensor_arguments(args, kwargs)) if types else ()

@@ -9,8 +9,16 @@ import torch
 from ..compiler import internals
 from ..numerics import fused_attention
 from ..tensors.aliasing import Aliases, find_aliases
-from ..tensors.eager_internals import named_arguments, plain_eager, tree_leaves, written_arguments
+from ..tensors.eager_internals import (
+    named_arguments,
+    operator_named,
+    plain_eager,
+    tree_leaves,
+    written_arguments,
+)
 from .definitions import definition_of, onednn
+from .graph_plan import Operation
+from .own_kernels import OwnKernel
 
 DROPOUT, BERNOULLI = "aten.native_dropout", "aten.bernoulli"
 # A keyword that no operator has. It marks a draw that repeats the one which began at this state.
@@ -21,11 +29,19 @@ _COLLECTIVES = re.compile("c10d|symm_mem|_dtensor")
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 
 
+def operator_of(operation: Operation) -> Any:
+    """For one whose results are given."""
+    target = operation.target
+    return target if isinstance(target, OwnKernel) else operator_named(str(target))
+
+
 def is_foreign(operator: Any, is_called: bool = False) -> bool:
     """Whether it is a collective, or a custom operator that Inductor can only call.
 
     One that has a lowering is not, unless that is known to end in a call.
     """
+    if isinstance(operator, OwnKernel):
+        return True
     if operator.namespace in _OWN_NAMESPACES or definition_of(operator):
         return False
     return is_called or is_collective(operator) or not internals.has_lowering(operator)
@@ -59,6 +75,8 @@ def is_random(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
 
 def family_of(operator: Any) -> str:
     """The same for an operator's overloads, and for its variants such as `_like` or in place."""
+    if isinstance(operator, OwnKernel):
+        return operator.name
     namespace, name = str(operator).split(".")[:2]
     return f"{namespace}.{re.sub('(_like|_functional|_out|_)$', '', name)}".replace(
         "_autograd.", "."

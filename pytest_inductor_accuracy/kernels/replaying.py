@@ -111,7 +111,7 @@ class FinalCalls:
         return self._arithmetic(computed, args, kwargs | given)
 
     def _give(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        operator, state = operator_named(str(operation.target)), kwargs.pop(SAVED_STATE, None)
+        operator, state = operators.operator_of(operation), kwargs.pop(SAVED_STATE, None)
         named = named_arguments(operator, args, kwargs)
         if state is not None:
             return delivered(self.made[int(state)].outcome, operator, named)
@@ -171,7 +171,7 @@ def invented(operator: Any, args: Any, kwargs: dict[str, Any], seed: int = 0) ->
         )
 
     traced = (
-        traced_result(operator, args, kwargs),
+        traced_result(operator, args, kwargs) if schema(operator).returns else None,
         operators.written_tensors(operator, named_arguments(operator, args, kwargs)),
     )
     with plain_eager():

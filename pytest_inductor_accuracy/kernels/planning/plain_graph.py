@@ -2,7 +2,7 @@
 
 A fused pattern, such as oneDNN's convolution with a ReLU, ends as one such node. The nodes that it
 replaced say what it must compute. Other kinds merely wrap an operator, to fix its place in time, or
-to save or restore the generator's state around it.
+to save or restore the generator's state around it. One more launches a user's Triton kernel.
 """
 
 import functools
@@ -15,7 +15,9 @@ from torch import fx
 
 from ...compiler.lowering_names import HigherOrderOperator, Match
 from ...compiler.patching import misfit
+from ...compiler.triton_launches import is_launch
 from ..operators import SAVED_STATE, state_before
+from ..own_kernels import read_node
 
 _DEFINITION = "accuracy_definition"
 # In the meta data of a get_attr node, the tensor or the subgraph that it gets.
@@ -60,6 +62,9 @@ class PlainGraph:
         wrapper = str(node.target) if isinstance(node.target, HigherOrderOperator) else None
         args, kwargs = _map_nodes((node.args, node.kwargs), self.copies.__getitem__)
         traced = node.meta.get("val")
+        if is_launch(node.target):
+            kernel, arguments = read_node(node)
+            return [self._call(node, kernel, **_map_nodes(arguments, self.copies.__getitem__))]
         if wrapper == "run_with_rng_state":
             return [self._call(node, *args[1:], **kwargs, **{SAVED_STATE: args[0]})]
         if wrapper == "run_and_save_rng_state":

@@ -11,6 +11,7 @@ from ...numerics import fused_attention
 from .. import operators
 from ..definitions import control_flow, definition_of, onednn
 from ..graph_plan import Role
+from ..own_kernels import OwnKernel
 from . import plain_graph
 
 # In a node's meta data: whether it was lowered to a call of its own operator.
@@ -23,6 +24,8 @@ _PLAIN_MODULES = ("_operator", "math", "builtins", "torch", plain_graph.__name__
 
 
 def role_of(node: fx.Node) -> Role:
+    if isinstance(node.target, OwnKernel):
+        return Role.FOREIGN
     if operators.is_empty(node.target):
         return Role.UNWRITTEN
     return _role(node.target, node)

@@ -14,6 +14,7 @@ from .. import operators
 from ..definitions import definition_of, philox
 from ..evaluation import references_in
 from ..graph_plan import WITHOUT_BIAS, Computation, Operation, Origin, Ref, Role
+from ..own_kernels import OwnKernel
 from . import private_copies
 from .origins import origin_of
 from .plain_graph import ATTRIBUTE, PlainGraph, nodes_in
@@ -174,7 +175,7 @@ class Translation:
     def _written_by(self, node: fx.Node) -> list[fx.Node]:
         if operators.is_wait(node.target):  # Only then does its argument hold the result.
             return nodes_in(node.args)
-        if isinstance(node.target, OpOverload):
+        if isinstance(node.target, OpOverload | OwnKernel):
             given = named_arguments(node.target, node.args, node.kwargs)
             return nodes_in([given.get(name) for name in written_arguments(node.target)])
         # The inputs of a subgraph are the last arguments of the operator that calls it.
@@ -264,6 +265,8 @@ class Translation:
         kwargs = dict(kwargs or {})
         if isinstance(target, _OPERATORS) or role is Role.UNKNOWN:
             target = (role is not Role.RANDOM and definition_of(target)) or str(target)
+        if isinstance(target, OwnKernel):
+            target = target.with_strides_printed(self._print_size)
         inputs = references_in((args, kwargs))
         self.operations[name] = Operation(
             name, role, target, tuple(args), kwargs, inputs, dtype, size, self._origin

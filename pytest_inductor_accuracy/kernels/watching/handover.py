@@ -13,6 +13,7 @@ from ..evaluation import fill_in
 from ..graph_plan import Operation, Ref, Role, Step
 from ..losses import Uncheckable
 from ..outcomes import Outcome
+from ..own_kernels import OwnKernel
 from .checksums import checksum
 
 _PLAIN_VALUES = (int, float, str, torch.dtype, type(None))
@@ -29,13 +30,16 @@ class Handover:
         evaluate: Callable[[str], Any],
     ) -> None:
         """`values` has those of the step's `arguments`."""
-        self._operator = operator_named(str(operation.target))
+        self._operator = operators.operator_of(operation)
         # What is not at hand stays a `Ref`.
         self._values = {name: values.get(name, Ref(name)) for name in operation.inputs}
         self._asked = named_arguments(self._operator, operation.args, operation.kwargs)
         self.args = fill_in((operation.args, operation.kwargs), self._values)
         self._passed: dict[str, Any] = {}
-        if call := _call_in(step.statements, operators.family_of(operation.target)):
+        self._evaluate = evaluate
+        if isinstance(self._operator, OwnKernel):
+            self._passed = self._operator.passed(*evaluate(_launch_in(step.statements)))
+        elif call := _call_in(step.statements, operators.family_of(operation.target)):
             # It may be another form of the graph's operator, such as the one that works in place.
             self._operator = operator_named(call[0])
             self._passed = named_arguments(self._operator, *evaluate(call[1]))
@@ -59,6 +63,11 @@ class Handover:
             value = self._values[source] if source else asked
             if name in passed and _differ(passed[name], value):
                 yield name, source, passed[name], value
+        for name, strides in getattr(self._operator, "strides", ()):
+            tensor = self._passed[name]
+            for dim, stride in enumerate(map(self._evaluate, strides[: tensor.ndim])):
+                if tensor.shape[dim] > 1 and stride not in (None, tensor.stride(dim)):
+                    yield f"{name}.stride({dim})", None, tensor.stride(dim), stride
 
     def outcome(self, returned: Any) -> Outcome:
         """Its tensors are still the wrapper's own."""
@@ -80,6 +89,16 @@ def _differ(passed: Any, asked: Any) -> bool:
         return True
     are_plain = isinstance(passed, _PLAIN_VALUES) and isinstance(asked, _PLAIN_VALUES)
     return are_plain and repr(passed) != repr(asked) and passed != asked and asked is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_in(statements: tuple[str, ...]) -> str:
+    """Python for the launcher of a Triton kernel, and for its arguments."""
+    for statement in filter(lambda each: not each.endswith(":"), statements):
+        match ast.parse(statement).body[0]:
+            case ast.Expr(ast.Call(ast.Attribute(launcher, "run"), args)):
+                return f"{ast.unparse(launcher)}, [{', '.join(map(ast.unparse, args))}]"
+    raise Uncheckable("the launch of a Triton kernel was not found in the wrapper")
 
 
 @functools.lru_cache(maxsize=1024)
