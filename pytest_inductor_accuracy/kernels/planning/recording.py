@@ -93,6 +93,8 @@ class Recording:
         """`arguments` is None for an external kernel."""
         self._depth += 1
         if self._depth > 1:  # A user's Triton kernel is external, but is called like Inductor's.
+            if isinstance(getattr(self._external, "node", None), ir.UserDefinedTritonKernel):
+                self._calls[-1].kernel = kernel
             return
         nodes = list(self._unclaimed)
         # Code for several kernels may be generated before the first of them is called.
@@ -210,6 +212,9 @@ class Recording:
 
     def _given_by(self, kernel: Any) -> str | None:
         """The operation with given results that this external kernel stands for, if any."""
+        if isinstance(kernel, ir.UserDefinedTritonKernel):  # It is no buffer, but changes some.
+            makers = (self._holders.maker_of(each.get_name()) for each in kernel.get_outputs())
+            return self._given.get(next(makers, None))
         name = self._given.get(self._holders.maker_of(kernel.name))
         if name is None or self._translation.operations[name].role is Role.DELEGATED:
             return name
