@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.emulation import attention, attention_kernels
 from pytest_inductor_accuracy.emulation.attention import cudas_attention
+from pytest_inductor_accuracy.emulation.cuda import emulating_cuda, why_no_emulation
 from pytest_inductor_accuracy.numerics import fused_attention
 from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
 from tests.check.faults import kernel_report, rewriting
@@ -186,7 +187,9 @@ def spelt_out(query, key, value):
 
 
 def report_on(model, tensors, **keywords):
-    with cudas_attention():
+    if problem := why_no_emulation():
+        pytest.skip(problem)
+    with emulating_cuda():
         return kernel_report(model, *tensors, training=True, **keywords)
 
 
