@@ -73,6 +73,8 @@ def _unproven(config: Configuration, counters: Mapping[str, int]) -> Iterator[st
         yield f"max-autotune tuned nothing{hint}"
     if config.freezing and not counters["frozen_constants"]:
         yield "freezing folded no weight into a constant"
+    if config.emulate and not counters["triton_launches"]:
+        yield "Inductor generated no Triton kernel to emulate"
     if config.cudagraphs and not counters["graph_replays"]:
         hint = "; the upstream protocol makes too few calls" * (config.protocol == "upstream")
         yield f"no CUDA graph was replayed{hint}"

@@ -49,6 +49,7 @@ from .upstream import UpstreamCheck, prepare_upstream
 PreparedCheck = StrictCheck | UpstreamCheck
 
 _ONLY_FOR_A_PASS = (CautionKind.WEAK, CautionKind.UNPROVEN)
+_EMULATED = "CUDA was emulated: Inductor's kernels for an H100 ran on the CPU, and no GPU was used"
 
 
 def check_workload(
@@ -181,6 +182,7 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     subject = check.subject
     notes, passed = [*subject.notes, *check.notes, *result.notes], result.status is Status.PASS
+    notes += [_EMULATED] if subject.config.emulate else []
     compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,

@@ -164,6 +164,8 @@ def _run_sound(check: StrictCheck, compiler: Compiler) -> None:
     counted = what_was_compiled(compiler, check.subject)
     if counted.status is not Status.PASS or not compiler.census.operators_run:
         raise misfit("the graph of a tiny model was not counted")
+    if check.subject.config.emulate and not counted.counters["triton_launches"]:
+        raise misfit("a tiny model gets no Triton kernel when CUDA is emulated")
     if compiler.kernel_check and check.subject.config.uses_inductor:
         # End to end cannot tell whether a write out of bounds is real, as it can for a value.
         if (finding := compiler.kernel_check.finding) and not finding.values:

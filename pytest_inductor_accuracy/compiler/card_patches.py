@@ -25,8 +25,8 @@ class CardPatch(Patchable):
     COMPILE_BACKWARD = _row(
         "torch._inductor.compile_fx.compile_fx_backward(gm)", "move each graph to the GPU"
     )
-    FAKE_LABEL = _row(f"{_FAKES}.FakeTensor.fake_device", "put fake tensors on the GPU")
-    FAKE_KEYS = _row(f"{_FAKES}.FakeTensor._normalize_fake_device()", "hide the GPU from C++")
+    FAKE_LABEL = _row(f"{_FAKES}.FakeTensor.__setattr__", "put fake tensors on the GPU")
+    FAKE_KEYS = _row("torch.Tensor._make_subclass", "hide the GPU from C++")
     FAKE_DISPATCH = _row(f"{_FAKES}.FakeTensor.__torch_dispatch__()", "hide the GPU from C++")
     FAKE_ANSWERS = _row(f"{_FAKES}._DISPATCH_META_HANDLERS", "hide the GPU from C++")
     FAKE_CACHE = _row(f"{_FAKES}.FakeTensorMode.cache", "hide the GPU from Dynamo")

@@ -34,7 +34,17 @@ def counted(config: Configuration) -> dict[str, int]:
         counts["frozen_constants"] = counters[_OURS]["frozen_constants"]
     if config.cudagraphs:
         counts["graph_replays"] = counters[_OURS]["graph_replays"]
+    if config.emulate:
+        counts["triton_launches"] = counters[_OURS]["triton_launches"]
     return counts
+
+
+def count_triton_launch() -> None:
+    counters[_OURS]["triton_launches"] += 1
+
+
+def count_choice_of_template() -> None:
+    counters["inductor"][_TIMINGS[0]] += 1
 
 
 def _count_constants(freeze: Original) -> Any:

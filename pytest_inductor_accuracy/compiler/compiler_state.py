@@ -128,10 +128,6 @@ def inductors_count(name: str) -> int:
     return int(torch._dynamo.utils.counters["inductor"][name])
 
 
-def count_for_inductor(name: str, number: int) -> None:
-    torch._dynamo.utils.counters["inductor"][name] += number
-
-
 def counters() -> dict[str, int]:
     """What the compiler has counted, under the names of the upstream harness's columns."""
     counted = torch._dynamo.utils.counters

@@ -30,7 +30,7 @@ def cudas_layouts() -> Iterator[None]:
         tensor: torch.Tensor, size: Sequence[int], stride: Sequence[int], operator: str = ""
     ) -> None:
         try:
-            assert_layout(tensor, size, stride, operator or None)
+            assert_layout(tensor, size, stride, *filter(None, [operator]))
         except AssertionError:
             if not (operator and operator.startswith(_TORCHS_OWN)):
                 raise

@@ -22,6 +22,7 @@ from ..tensors.eager_internals import plain_eager, tree_leaves
 from .card import CARD
 
 _HOST = torch.device("cpu")
+_DEVICE = torch.ops.prim.device.default
 # What torch says if two of its parts disagree on where a tensor is.
 _CONFUSION = re.compile(r"(?=.*\bcuda:0\b).*\bcpu\b")
 
@@ -43,18 +44,16 @@ _progress = _Progress()
 @contextlib.contextmanager
 def graphs_on_the_card() -> Iterator[None]:
     fake = private(CardPatch.FAKE_LABEL.owner)
-    label = CardPatch.FAKE_LABEL.original()
-    answers = CardPatch.FAKE_ANSWERS.original()
-    ask_device = answers[torch.ops.prim.device.default]
+    set_attribute, answers = CardPatch.FAKE_LABEL.original(), CardPatch.FAKE_ANSWERS.original()
+    ask_device = answers[_DEVICE]
 
-    def set_label(tensor: Any, device: torch.device) -> None:
-        with _compiling(False) as was_compiling:
-            label.fset(tensor, CARD if was_compiling and device.type == _HOST.type else device)
+    def set_label(tensor: Any, name: str, value: Any) -> None:
+        moves = name == "fake_device" and _progress.is_compiling and value.type == _HOST.type
+        set_attribute(tensor, name, CARD if moves else value)
 
     hooks: dict[CardPatch, Hook] = {
         CardPatch.COMPILE: _compile,
         CardPatch.COMPILE_BACKWARD: _compile,
-        CardPatch.FAKE_KEYS: lambda original: _as_cpp_sees_it(original()),
         CardPatch.FAKE_DISPATCH: lambda original: _as_cpp_sees_it(original()),
         CardPatch.NODE_ARGUMENT: _node_argument,
         CardPatch.GET_CONSTANT: _get_constant,
@@ -63,22 +62,21 @@ def graphs_on_the_card() -> Iterator[None]:
         CardPatch.ARE_ON_CPU: lambda original: False,
     }
     with contextlib.ExitStack() as patches:
+        enter = patches.enter_context
         for patch, hook in hooks.items():
-            patches.enter_context(patch.hooked_by(hook))
-        patches.enter_context(CardPatch.FAKE_LABEL.replaced_by(label.setter(set_label)))
-        in_mode = {torch.ops.prim.device.default: lambda args: _as_cpp_sees_it(ask_device(args))}
-        patches.enter_context(mock.patch.dict(answers, in_mode))
-        for kind in (_HOST.type, CARD.type):  # Tensor's own properties would ask C++.
-            answer = property(lambda tensor, kind=kind: tensor.device.type == kind)  # type: ignore[misc]
-            patches.enter_context(mock.patch.object(fake, f"is_{kind}", answer))
+            enter(patch.hooked_by(hook))
+        enter(CardPatch.FAKE_LABEL.replaced_by(set_label))
+        enter(mock.patch.dict(answers, {_DEVICE: lambda args: _as_cpp_sees_it(ask_device(args))}))
+        # Tensor's own properties would ask C++.
+        enter(mock.patch.object(fake, "is_cpu", property(lambda t: t.device.type == _HOST.type)))
+        enter(mock.patch.object(fake, "is_cuda", property(lambda t: t.device.type == CARD.type)))
         yield
 
 
 def _compile(original: Original, module: fx.GraphModule) -> Any:
     _keep_flex_attentions_sums(module)
     try:
-        # This cache would give Dynamo's next factory call a result on the GPU.
-        with _compiling(True), CardPatch.FAKE_CACHE.replaced_by({}):
+        with _compiling():
             return original()
     except Exception as error:
         first_lines = (str(cause).partition("\n")[0] for cause in causes_of(error))
@@ -89,16 +87,23 @@ def _compile(original: Original, module: fx.GraphModule) -> Any:
 
 
 @contextlib.contextmanager
-def _compiling(now: bool) -> Iterator[bool]:
-    was_compiling, _progress.is_compiling = _progress.is_compiling, now
-    try:
-        yield was_compiling
-    finally:
-        _progress.is_compiling = was_compiling
+def _compiling() -> Iterator[None]:
+    make_subclass = CardPatch.FAKE_KEYS.original()
+
+    def with_the_hosts_keys(*args: Any, **kwargs: Any) -> Any:
+        return make_subclass(*args, **{key: _as_cpp_sees_it(kwargs[key]) for key in kwargs})
+
+    with (
+        mock.patch.object(_progress, "is_compiling", True),
+        CardPatch.FAKE_KEYS.replaced_by(staticmethod(with_the_hosts_keys)),
+        # This cache would give Dynamo's next factory call a result on the GPU.
+        CardPatch.FAKE_CACHE.replaced_by({}),
+    ):
+        yield
 
 
 def _as_cpp_sees_it(answer: Any) -> Any:
-    is_card = isinstance(answer, torch.device) and answer == CARD
+    is_card = isinstance(answer, torch.device) and answer.type == CARD.type
     return _HOST if is_card and _progress.is_compiling else answer
 
 

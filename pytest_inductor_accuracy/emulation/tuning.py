@@ -12,7 +12,7 @@ import torch
 from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from ..compiler import compiler_state, internals
+from ..compiler import claims, internals
 from ..compiler.card_patches import CardPatch
 from ..compiler.patching import Original, private
 from ..core.boundary import hands_over
@@ -96,6 +96,7 @@ def _from_the_first_that_fits(candidates: list[_Candidate]) -> list[_Candidate]:
 
 
 def _launch(sizes_tried: Any, original: Original, tuner: Any) -> None:
+    claims.count_triton_launch()
     given = original.given.args[1:]
     first, *others = _candidates(tuner)
     sizes = tuple(each for each in given if isinstance(each, int))
@@ -186,7 +187,8 @@ def _choose_template(original: Original, selector: Any, name: str, choices: list
         layout = templates[0].layout if templates else None
         random.Random(f"{torch.initial_seed()} {name} {layout}").shuffle(templates)
         chosen = next(filter(_fits, templates), None)
-        compiler_state.count_for_inductor("select_algorithm_autotune", chosen is not None)
+        if chosen:
+            claims.count_choice_of_template()
         others = [each for each in choices if not isinstance(each, template)]
         original.replace(2, [chosen or (others or templates)[0]])
     return original()
