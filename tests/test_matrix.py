@@ -24,6 +24,7 @@ configurations = st.builds(
     protocol=st.sampled_from(["strict", "upstream"]),
     optimizer=st.sampled_from([None, "sgd", "adamw"]),
     bitwise=st.sampled_from([(), ("rerun",), ("warm", "batch", "eager")]),
+    emulate=st.sampled_from([None, "cuda"]),
 )
 
 

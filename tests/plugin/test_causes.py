@@ -28,6 +28,7 @@ _CODE = re.compile(r"[\\#]|^def |^import | = |^[\w.]+\(|^[^ ]*$")
 # No row of 71b5975 can hold these. Other tests have cells that end in them.
 NOT_RECORDED = {"timeout", "zeros_would_pass", "low_coverage", "no_proof", "untyped"}
 NOT_RECORDED |= {"unwritten_buffer", "overwritten_buffer", "wrong_argument", "wrong_draws"}
+NOT_RECORDED |= {"stray_read", "race", "misaligned"}
 
 
 class Rewording(ast.NodeTransformer):
