@@ -142,6 +142,18 @@ def test_a_launch_leaves_torch_as_it_was():
     assert a.untyped_storage().resizable()
 
 
+def test_a_launch_does_not_depend_on_torchs_settings():
+    a, before = torch.zeros(32), torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    torch.use_deterministic_algorithms(True)
+    try:
+        run_lines("tl.store(a + i, tl.exp2(tl.load(a + i) + i).to(tl.bfloat16))", a)
+    finally:
+        torch.set_default_dtype(before)
+        torch.use_deterministic_algorithms(False)
+    assert a.tolist() == [2.0**i for i in range(32)]
+
+
 # Races
 
 READ, WRITE = "tl.store(b + p, tl.load(a + 7))", "tl.store(a + 7, p + 1)"

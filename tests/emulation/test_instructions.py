@@ -256,6 +256,19 @@ def test_constants_keep_their_bits(dtype):
         assert_same(lanewise(expression, torch.tensor([0, 1], dtype=dtype)), expected)
 
 
+@cases()
+def test_a_hint_on_a_constant_is_not_taken_for_its_value():
+    function = written_by_hand(
+        "%out: !tt.ptr<i32>",
+        """%c = arith.constant {tt.divisibility = dense<16> : tensor<1xi32>} 48 : i32
+        tt.store %out, %c : !tt.ptr<i32>
+        tt.return""",
+    )
+    out = torch.zeros(1, dtype=I32)
+    launching.run_function(function, 1, out)
+    assert out.item() == 48
+
+
 @cases(*elementwise.FLOAT_COMPARISONS)
 def test_each_comparison_of_floats(predicate):
     function = written_by_hand(

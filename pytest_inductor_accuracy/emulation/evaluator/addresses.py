@@ -123,11 +123,9 @@ class AddressSpace:
         else:
             low, high = int(picked.min()), int(picked.max())
         if _argument(low) != _argument(high):
-            every = array_of(pointers)
-            arguments = _argument(every)
-            masks = [arguments == each for each in np.unique(selection.pick(arguments))]
-            masks = masks if mask is None else [each & mask for each in masks]
-            return [part for m in masks for part in self.locate(every, m, shape, dtype, stray)]
+            in_first = _argument(array_of(pointers)) == _argument(low)
+            masks = [each if mask is None else each & mask for each in (in_first, ~in_first)]
+            return [part for m in masks for part in self.locate(pointers, m, shape, dtype, stray)]
         argument = _argument(low)
         first, last = (self._element(each, argument, size, stray) for each in (low, high))
         self._hold(argument, first, last, size, stray)

@@ -79,7 +79,7 @@ def _remainder(a: Array, b: Array) -> Array:
 
 def _high_half_of_product(a: Array, b: Array) -> Array:
     wide = np.uint64 if a.itemsize < 8 else object
-    product: Array = a.astype(wide) * b.astype(wide)
+    product: Array = np.multiply(a, b, dtype=wide)
     product >>= 8 * a.itemsize
     return product.astype(a.dtype)
 
@@ -197,6 +197,10 @@ def _with_shortcut(rule: Rule, shortcut: Callable[..., Value | None]) -> Rule:
     return apply
 
 
+_AS_IN_LIBDEVICE = (
+    *("ceil", "cos", "erf", "exp", "exp2", "floor"),
+    *("fma", "log", "log2", "rsqrt", "sin", "sqrt"),
+)
 _RULES: Mapping[str, Rule] = {
     "arith.constant": _constant,
     "ub.poison": _constant,
@@ -241,10 +245,7 @@ _RULES: Mapping[str, Rule] = {
     "tt.precise_divf": _on_floats(np.divide),
     "tt.precise_sqrt": _on_floats(np.sqrt),
     "math.absf": _on_floats(np.abs),
-    **{
-        f"math.{name}": _on_floats(FUNCTIONS[f"__nv_{name}"])
-        for name in "ceil cos erf exp exp2 floor fma log log2 rsqrt sin sqrt".split()  # noqa: SIM905
-    },
+    **{f"math.{name}": _on_floats(FUNCTIONS[f"__nv_{name}"]) for name in _AS_IN_LIBDEVICE},
     "tt.extern_elementwise": _looked_up(FUNCTIONS, "symbol"),
     "tt.elementwise_inline_asm": _looked_up(ASSEMBLY, "asm_string"),
     # Conversions

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import triton  # type: ignore[import-untyped, unused-ignore]
-from triton._C.libtriton import ir  # type: ignore[import-untyped, unused-ignore]
+import triton
+from triton._C.libtriton import ir
 
 from . import floats
 from .atomics import CHANGES
@@ -95,8 +95,9 @@ _CHOICES: Mapping[str, tuple[Mapping[str, object], str]] = {
 
 
 def _constant(line: str, types: tuple[ValueType, ...]) -> dict[str, Any]:
-    found = re.match(r"(?:dense<)?(true|false|[-+.\w]+)(?:>| |$)", line)
-    if found is None or found[1] == "dense":
+    # Hints such as tl.multiple_of come first, in braces.
+    found = re.match(r"(?:\{.*\} )?(?:dense<)?([-+.\w]+)(?:>| |$)", line)
+    if found is None:
         raise Unsupported("arith.constant whose lanes differ")
     literal, element = found[1], types[0].element
     if floats.is_float(element) and not literal.startswith("0x"):
@@ -105,7 +106,7 @@ def _constant(line: str, types: tuple[ValueType, ...]) -> dict[str, Any]:
 
 
 def _order(line: str, _: object) -> dict[str, Any]:
-    listed = line.partition("array<i32:")[2].partition(">")[0]
+    listed = line.partition("order = array<i32:")[2].partition(">")[0]
     return {"order": tuple(map(int, listed.split(",")))}
 
 
