@@ -18,13 +18,13 @@ from ..check.runs import program
 from ..check.strict import StrictCheck
 from ..compiler import compiler_state, draws
 from ..core.cell import split_parameters
-from ..core.errors import FaultyLaunch, describe_error
+from ..core.errors import describe_error
 from ..core.job import Job
 from ..core.plumbing.credentials import hide_in_settings, without_credentials
 from ..core.plumbing.files import PACKAGE_FOLDER, write_atomically
 from ..core.plumbing.handoff import SCRIPT, SCRIPT_DATA
 from ..core.plumbing.variables import inherited_variables
-from ..core.result import Result, Status
+from ..core.result import Status
 from ..numerics import directions, rule
 from ..tensors import aliasing, calls, leaves, subclasses
 from ..tensors.copies.copier import tensors_of
@@ -100,13 +100,11 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     write_atomically(folder / SCRIPT, "\n".join(text).encode())
 
 
-def shows(failure: Result, exit_code: int, output: str) -> bool:
+def shows(status: Status, exit_code: int, output: str) -> bool:
     """Whether a run of the script failed in the cell's way, and not of a fault of its own."""
     died = script_body._COMPILING in output and exit_code not in (0, 1)
-    if failure.status is Status.FAIL_TO_RUN:
+    if status is Status.FAIL_TO_RUN:
         return script_body._RAISED in output
-    if failure.kernel and f"{script_body._RAISED}: {FaultyLaunch.__name__}" in output:
-        return True
     return script_body._WRONG in output or (died and script_body._RAISED not in output)
 
 

@@ -92,7 +92,7 @@ class Steps:
 
     def run_script(self) -> None:
         ran = self._run_alone(SCRIPT)
-        fails = script.shows(self._failure, ran.returncode, ran.stdout)
+        fails = script.shows(self._failure.status, ran.returncode, ran.stdout)
         self._save(script_fails=fails)
         if not fails:
             self._note(f"the script does not show the failure; {_ending(ran)}")

@@ -64,9 +64,9 @@ _policies: dict[Any, _Policy] = {}
 def cudas_autocast() -> Iterator[None]:
     # What this sets up may belong to its thread, which must outlive those of the probes.
     private("torch._C", "_ensureCUDADeviceGuardSet")()
-    kernels: dict[str, Any] = dict.fromkeys(
-        operators_with_kernel("AutocastCPU"), torch.library.fallthrough_kernel
-    )
+    # The CPU has no Fourier transforms in half precision, so it goes on widening their inputs.
+    uncast = (name for name in operators_with_kernel("AutocastCPU") if not name.startswith("fft_"))
+    kernels: dict[str, Any] = dict.fromkeys(uncast, torch.library.fallthrough_kernel)
     for name in operators_with_kernel("AutocastCUDA"):
         operator = operator_named(f"aten.{name}" + ".default" * ("." not in name))
         kernels[name] = torch.compiler.disable(functools.partial(_cast_and_call, operator))

@@ -22,7 +22,7 @@ _kernels: dict[str, TritonKernel] = {}
 
 
 def emulated_driver() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(triton.runtime.driver, "_active", _Driver())
+    return mock.patch.object(triton.runtime.driver, "_active", _EmulatedDriver())
 
 
 class _Launcher:
@@ -51,7 +51,7 @@ class _Utilities:
         return None, None, 1, 0, H100.max_threads_per_block
 
 
-class _Driver(DriverBase):  # type: ignore[misc]
+class _EmulatedDriver(DriverBase):  # type: ignore[misc]
     launcher_cls = _Launcher
     utils = _Utilities()
 

@@ -18,7 +18,7 @@ from ..tensors.calls import invoke_with
 from ..tensors.eager_internals import plain_eager
 from .card import H100
 from .evaluator import launch, reading
-from .evaluator.faults import FaultKind, KernelFault, Unsupported
+from .evaluator.faults import FaultKind, ProgramFault, Unsupported
 from .evaluator.ttir import Function
 
 TARGET = GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
@@ -112,7 +112,7 @@ class TritonKernel:
             launch.launch(self._function, [value for *_, value in passed], tuple(map(int, grid)))
         except Unsupported as error:
             raise CannotEmulate(f"{error}, in kernel {self.name}") from error
-        except KernelFault as fault:
+        except ProgramFault as fault:
             if fault.kind is FaultKind.ASSERTION:
                 return RuntimeError(f"an assertion failed in kernel {self.name}: {fault.detail}")
             kind, words = _FAULTS[fault.kind]

@@ -10,7 +10,7 @@ import torch
 from torch._inductor.runtime import triton_helpers
 
 from pytest_inductor_accuracy.emulation.evaluator import batch, contention, launch
-from pytest_inductor_accuracy.emulation.evaluator.faults import FaultKind, KernelFault, Unsupported
+from pytest_inductor_accuracy.emulation.evaluator.faults import FaultKind, ProgramFault, Unsupported
 from tests.emulation import launching
 from tests.emulation.launching import function_of, kernel_from, run, tl, triton
 
@@ -41,7 +41,7 @@ def run_lines(lines, a, b=None, n=0, programs=4):
 
 
 def fault_of(*arguments, **keywords):
-    with pytest.raises(KernelFault) as caught:
+    with pytest.raises(ProgramFault) as caught:
         run_lines(*arguments, **keywords)
     return caught.value.kind, caught.value.argument, caught.value.detail
 
@@ -130,7 +130,7 @@ def test_an_assertion_gives_its_message():
 
 
 def test_a_fault_survives_pickling():
-    fault = pickle.loads(pickle.dumps(KernelFault(FaultKind.RACE, 2, "why")))
+    fault = pickle.loads(pickle.dumps(ProgramFault(FaultKind.RACE, 2, "why")))
     assert (fault.kind, fault.argument, str(fault)) == (FaultKind.RACE, 2, "why")
 
 
@@ -316,7 +316,7 @@ def test_a_launch_that_passes_has_the_same_outcome_in_every_order():
         memory = zeros(4)
         try:
             run(scripted, 2, memory, integers(*script), zeros(4), STEPS=2)
-        except KernelFault:
+        except ProgramFault:
             # A program that stores twice may hide a difference by chance.
             stores_twice = any(steps[0][1] == steps[1][1] < 4 for steps in script)
             assert stores_twice or any(each != first for each in others), script
@@ -387,7 +387,7 @@ def test_accesses_under_a_lock_are_no_race(take, give):
 
 @pytest.mark.parametrize(("take", "give"), [("relaxed", "release"), ("acquire", "relaxed")])
 def test_a_lock_of_relaxed_atomics_orders_nothing(take, give):
-    with pytest.raises(KernelFault) as caught:
+    with pytest.raises(ProgramFault) as caught:
         run(sum_under_lock, 5, torch.ones(5, 8), torch.ones(8), zeros(2), TAKE=take, GIVE=give)
     assert caught.value.kind == FaultKind.RACE
 

@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 def assert_passes_with_all_checked(result):
     assert (result.status, result.kernel_coverage) == (Status.PASS, 1), result.reason
-    assert not [note for note in map(str, result.notes) if "not checked" in note]
+    assert not [note for note in map(str, result.notes) if "were not checked" in note]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,7 @@ AUTOCAST_CALLS = {
     "exp": lambda x, half: half.exp(),
     "addcmul": lambda x, half: half.addcmul(x, half),
     "einsum": lambda x, half: torch.einsum("ij,jk", x, x),
+    "inside cross_entropy": lambda x, half: F.cross_entropy(half, x.softmax(1)),
     "float64": lambda x, half: x.double() @ x.double(),
     "only the CPU's casts this": lambda x, half: F.pad(half[None], (1, 1), mode="reflect"),
 }

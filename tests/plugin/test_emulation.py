@@ -34,9 +34,9 @@ def stray():
     return Workload(torch.nn.Tanh(), (torch.randn(300),))
 
 @accuracy_model(shape="dynamic")
-def wrong_at_one_size():
+def wrong_when_larger():
     import torch
-    editing("libdevice.tanh(tmp0)", "libdevice.tanh(tmp0) + (xnumel == 1)")
+    editing("libdevice.tanh(tmp0)", "libdevice.tanh(tmp0) + (xnumel > 12)")
     return Workload(torch.nn.Tanh(), (torch.randn(6),))
 """
 
@@ -68,7 +68,7 @@ def test_a_diagnosis_gives_scripts_that_show_the_fault(project, model, mended):
     file = project.models(EDITED)
     run = project.run(f"{file}::{model}", "--emulate=cuda", "--diagnose", "--results-dir=out")
     (record,) = run.records
-    assert (record["status"], record["device"]) == ("fail_accuracy", "cpu")
+    assert record["status"] == "fail_accuracy" and "-default-cpu-emulated_cuda" in record["id"]
     assert record["kernel"] == "triton_poi_fused_tanh_0"
     diagnosis = record["diagnosis"]
     assert diagnosis["notes"] == [] and diagnosis["script_fails"] and diagnosis["kernel_script"]
@@ -81,7 +81,7 @@ def test_a_diagnosis_gives_scripts_that_show_the_fault(project, model, mended):
 
 
 def test_exploring_finds_the_size_at_which_a_triton_kernel_is_wrong(project):
-    run = project.run(f"{project.models(EDITED)}::wrong_at_one_size", "--emulate=cuda", "--explore")
+    run = project.run(f"{project.models(EDITED)}::wrong_when_larger", "--emulate=cuda", "--explore")
     (record,) = run.records
     assert record["status"] == "fail_accuracy" and record["trigger"]
     assert record["kernel"].startswith("triton_")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .faults import FaultKind, KernelFault, Unsupported
+from .faults import FaultKind, ProgramFault, Unsupported
 from .lanes import Lanes, Selection
 from .values import Array, Indexed, Ramp, Shape, Value, array_of
 
@@ -135,7 +135,7 @@ class AddressSpace:
         if argument == _FOREIGN:
             raise Unsupported("tt.int_to_ptr of an address outside the kernel's arguments")
         if argument not in self.bytes:
-            raise KernelFault(stray, None, "an address far outside every argument")
+            raise ProgramFault(stray, None, "an address far outside every argument")
         _require_aligned(pointer, size)
         return (pointer - _origin(argument)) // size
 
@@ -143,7 +143,7 @@ class AddressSpace:
         count = len(self.bytes[argument]) // size
         if first < 0 or last >= count:
             detail = f"element {first if first < 0 else last}, where there are {count}"
-            raise KernelFault(stray, argument, detail)
+            raise ProgramFault(stray, argument, detail)
 
 
 def _require_aligned(offset: int, size: int) -> None:

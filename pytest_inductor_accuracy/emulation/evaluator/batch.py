@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from . import accesses, combining, elementwise, ramps, tiles
-from .faults import FaultKind, KernelFault, Unsupported
+from .faults import FaultKind, ProgramFault, Unsupported
 from .ttir import DESCRIPTOR, DTYPES, Instruction, Region, ValueType
 from .values import GRID_RANK, Array, Ramp, Shape, Value, array_of, bits_of, spread, where
 
@@ -146,7 +146,7 @@ class Batch:
     def _assert(self, instruction: Instruction, holds: Array) -> list[Value]:
         failed = self._port.masked(~holds, len(instruction.operand_types[0].shape))
         if failed is not None and failed.any():
-            raise KernelFault(FaultKind.ASSERTION, None, instruction.attributes["message"])
+            raise ProgramFault(FaultKind.ASSERTION, None, instruction.attributes["message"])
         return []
 
     def _ignore(self, *_: object) -> list[Value]:

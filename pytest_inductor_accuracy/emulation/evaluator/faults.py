@@ -14,7 +14,7 @@ class FaultKind(enum.Enum):
     ASSERTION = enum.auto()
 
 
-class KernelFault(Exception):
+class ProgramFault(Exception):
     """The kernel did something that is wrong on a GPU too.
 
     `argument` is the position of the pointer parameter. Elements in `detail` are counted from the

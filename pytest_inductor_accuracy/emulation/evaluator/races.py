@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .dataflow import Access, is_atomic
-from .faults import FaultKind, KernelFault
+from .faults import FaultKind, ProgramFault
 from .lanes import Lanes
 from .monitoring import Allocation, Monitor
 from .values import Array
@@ -174,4 +174,4 @@ class RaceMonitor(Monitor):
                     )
                 else:
                     detail = f"programs {other} and {own} both write element {element}"
-                raise KernelFault(FaultKind.RACE, lanes.argument, detail)
+                raise ProgramFault(FaultKind.RACE, lanes.argument, detail)
