@@ -50,6 +50,9 @@ class Formulas(DefaultHandler):
         number, divisor = self.number_of(tensor), sympy.Integer(1)
         if but_for_bias:
             name, args = self._terms[number]
+            # A sum that is saved for the backward pass is rounded by casts.
+            while name == "to_dtype" and args[1].is_floating_point:
+                name, args = self._terms[args[0]]
             if name != "add":
                 return None
             number = args[0]
