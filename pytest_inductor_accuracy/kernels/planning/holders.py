@@ -40,8 +40,8 @@ class Holders:
         # For each buffer, the value during whose lowering it was made, and that one's inputs.
         self._makers: dict[str, list[str]] = {}
         self._buffers_seen = 0
-        # The values whose lowerings sort.
-        self._sorting: set[str] = set()
+        # The values whose lowerings sort whole rows. They may be only a part of those, as in topk.
+        self._sorted: set[str] = set()
         # By the first of some partial results: their folds, each with the buffer of its value.
         self._folds: dict[str, list[tuple[Fold, str]]] = defaultdict(list)
         # The values that are picked out of each tuple, such as the two results of var_mean.
@@ -61,11 +61,12 @@ class Holders:
 
     def note(self, node: fx.Node, inputs: Iterable[str], values: dict[str, Any]) -> None:
         if node.target is operator.getitem:
-            self._members[node.all_input_nodes[0].name] += values
+            self._members[whole := node.all_input_nodes[0].name] += values
+            self._sorted.update(values if whole in self._sorted else ())
         for buffer in self._graph.buffers[self._buffers_seen :]:
             self._makers[buffer.name] = [node.name, *inputs]
             if isinstance(getattr(buffer, "data", None), ir.Sort):
-                self._sorting.add(node.name)
+                self._sorted.add(node.name)
         for fold, whole in folds_among(self._graph.buffers[self._buffers_seen :]):
             self._folds[fold.parts[0]].append((fold, whole))
         self._buffers_seen = len(self._graph.buffers)
@@ -131,6 +132,9 @@ class Holders:
             return (
                 self._as_copy(content, self._makers[content])
                 or self._as_multiple(content, [maker, *self._members[maker]])
+                or self._as_multiple(
+                    content, (x for x in self._makers[content] if x in self._sorted)
+                )
                 or (self._as_multiple(content, [maker], True) if maker in self._biased else None)
             )
         return None
@@ -196,10 +200,8 @@ class Holders:
         """A value that is a view or a copy of the buffer, or a mean of which it is the sum."""
         buffer = self.buffer_of.get(content, content)
         stored, equal = self._graph.get_buffer(buffer), self._graph.sizevars.statically_known_equals
-        # A lowering may sort whole rows, of which the graph can reach only a part, as in topk.
-        may_be_part = self.maker_of(content) in self._sorting
         for name, form in self._forms(candidates):
-            if not (may_be_part or equal(form.get_numel(), stored.get_numel())):
+            if not (name in self._sorted or equal(form.get_numel(), stored.get_numel())):
                 continue
             multiple = self._formulas.as_multiple(form, but_for_bias)
             is_then = self._content_at(buffer, self._lowered[name].moment) == content

@@ -18,14 +18,18 @@ def folds_among(buffers: Sequence[Any]) -> Iterator[tuple[Fold, str]]:
     for name, last in reductions.items() if len(reductions) > 1 else ():
         kind, result = str(last.get_reduction_type()), getattr(last.data, "output_index", 0)
         stage = last
-        while result < len(FOLDS.get(kind, ())) and (parts := _parts_of(stage, reductions)):
+        while result < len(FOLDS.get(kind, ())) and (parts := _parts_of(stage, last, reductions)):
             yield Fold(parts, kind, result, len(last.get_size())), str(name)
             stage = reductions[parts[0]]
 
 
-def _parts_of(stage: Any, reductions: dict[Any, Any]) -> tuple[str, ...]:
-    """The partial results that it combines, in the order in which they were made, if any."""
-    read, sizes = set(stage.get_read_names()), [*stage.get_size(), *stage.get_reduction_size()]
-    parts = tuple(name for name in reductions if name in read)
-    fit = all(list(reductions[name].get_size()) == sizes for name in parts)
-    return parts if fit and len(parts) == len(read) else ()
+def _parts_of(stage: Any, last: Any, reductions: dict[Any, Any]) -> tuple[str, ...]:
+    """The partial results that a stage combines, in the order in which they were made, if any."""
+    read, shape = set(stage.get_read_names()), list(last.get_size())
+    parts = [buffer for name, buffer in reductions.items() if name in read]
+    # A reduction with no more elements than the last is a step of another kind, such as a mean.
+    fit = all(
+        list(part.get_size()[: len(shape)]) == shape and part.get_numel() != last.get_numel()
+        for part in parts
+    )
+    return tuple(part.name for part in parts) if fit and len(parts) == len(read) else ()
