@@ -1,5 +1,6 @@
 """The strict protocol: two eager runs and a reference, and then a comparison of every value."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from ..core.notes import Note
 from ..core.result import Status
 from ..kernels.kernel_check import KernelCheck
 from ..kernels.report import KernelReport
+from ..kernels.tie_orders import InductorsTies
 from ..numerics.jitter import jitterable_weights
 from .check_options import CheckOptions
 from .compare import preconditions
@@ -21,7 +23,7 @@ from .compare.comparison import Comparison
 from .compare.evidence import word_comparison
 from .compare.noise import Noise, Sample
 from .compare.pairing import Target, Targets, pair_with_reference, pair_with_targets, without_state
-from .compare.verdict import with_finding
+from .compare.verdict import with_finding, with_other_ties
 from .phases import Announce, CheckEnded, announce_nothing, blaming, phase
 from .runs.call_planning import dynamic_dimensions
 from .runs.compilation import Compiler
@@ -130,6 +132,17 @@ class StrictCheck:
         return self.eager, run
 
     def compare(self, compiled: CompiledRun) -> Comparison:
+        comparison = self._compare(compiled)
+        if comparison.mismatches and compiled.kernels.reordered_ties:
+            # Eager could have ordered its ties as the kernels did, so such a run is as good.
+            same_calls = dataclasses.replace(self.subject, dynamic=self.subject.dynamic or {})
+            other = None
+            with contextlib.suppress(CheckEnded), InductorsTies():
+                other = prepare_strict(same_calls, SharedRuns(), self.announce)._compare(compiled)
+            return with_other_ties(comparison, other)
+        return comparison
+
+    def _compare(self, compiled: CompiledRun) -> Comparison:
         eager, run = self.beside_eager(compiled.observation)
         pairs = pair_with_targets(self.targets, run)
         assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]

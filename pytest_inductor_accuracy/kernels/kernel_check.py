@@ -143,6 +143,7 @@ class KernelCheck:
             generated,
             rewrites_checked=bool(self._rewrites_passed) and not self._has_lost_rewrites,
             is_doubtful=self._losses.met_an_error or generated not in (None, 1),
+            reordered_ties=tally.reordered_ties,
             notes=[*self._losses.notes, *([] if finding else describe_untaken(tally.plans_run))],
         )
 

@@ -46,6 +46,8 @@ class KernelReport:
     # Whether the kernels are not called from Python, so that only `twins.py` can check them.
     needs_twin: bool = False
     is_a_twins: bool = False
+    # Whether a kernel rightly put equal keys in another order than eager does.
+    reordered_ties: bool = False
     notes: list[str] = field(default_factory=list)
 
     @classmethod

@@ -29,6 +29,16 @@ def with_comparison(result: Result, comparison: Comparison) -> Result:
     return with_finding(result, kernels.finding) if kernels.finding else result
 
 
+def with_other_ties(usual: Comparison, other: Comparison | None) -> Comparison:
+    """`other` is with an eager run that ordered equal keys as Inductor's kernels do, if any."""
+    note = "the compiled model sorts equal keys into another order than eager, which is allowed"
+    if other is None or other.mismatches:
+        note += " and may explain the difference; sort with stable=True to rule that out"
+        return dataclasses.replace(usual, notes=[*usual.notes, note])
+    note += "; it was compared with an eager run in that order"
+    return dataclasses.replace(other, notes=[*other.notes, note])
+
+
 def may_be_rounding(comparison: Comparison) -> bool:
     near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
     return near and all(mismatch.inexact for mismatch in comparison.mismatches)
