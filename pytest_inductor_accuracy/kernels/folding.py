@@ -17,7 +17,9 @@ def _squares(means: torch.Tensor, squares: torch.Tensor, counts: torch.Tensor) -
 
 
 def _exponentials(peaks: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
-    return (sums * (peaks - peaks.amax(-1, keepdim=True)).exp()).sum(-1)
+    """In a row that is all minus infinity, each element counts as one."""
+    highest = peaks.amax(-1, keepdim=True)
+    return (sums * (peaks - highest).exp().masked_fill(highest.isneginf(), 1)).sum(-1)
 
 
 # By Inductor's name for a reduction, a function for each of its results. Each gets the partial

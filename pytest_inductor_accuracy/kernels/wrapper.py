@@ -6,6 +6,7 @@ line numbers, and it calls the very same kernels.
 
 import ast
 import contextlib
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -24,7 +25,6 @@ Scope = dict[str, Any]
 
 # These allocate memory of a special kind, which an ordinary buffer cannot stand in for.
 _SPECIAL_ALLOCATOR = re.compile("p2p|pinned")
-_KERNEL_DEFINITION = re.compile(r"^(\w+) = async_compile\.", re.MULTILINE)
 _CALL = re.compile(r"^ +((?:\w+ = )?(\w+)(?:\.run)?\(.*)", re.MULTILINE)
 _PROLOGUE = """\
 _observer = _start_observer({!r}, args)
@@ -53,12 +53,30 @@ def source_of(module: ModuleType) -> str:
     return Path(str(module.__file__)).read_text(encoding="utf-8")
 
 
+@functools.lru_cache(maxsize=1)
+def kernel_definitions(source: str) -> Mapping[str, str]:
+    """The text of each generated kernel, by its name."""
+    lines, definitions = source.split("\n"), {}
+    for node in ast.parse(source).body:
+        match node:
+            # Newer releases define a Triton kernel in the module itself, under its heuristics.
+            case (
+                ast.FunctionDef(name=name, decorator_list=[ast.Call(), *_])
+                | ast.Assign(
+                    targets=[ast.Name(id=name)],
+                    value=ast.Call(func=ast.Attribute(value=ast.Name(id="async_compile"))),
+                )
+            ):
+                definitions[name] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+    return definitions
+
+
 def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
     """The calls of generated kernels besides the `known` statements.
 
     Nothing watches these steps, so they count against the coverage whenever the wrapper runs.
     """
-    kernels = set(_KERNEL_DEFINITION.findall(source))
+    kernels = kernel_definitions(source)
     calls = _CALL.findall(source)
     return [Step(name, True) for line, name in calls if name in kernels and line not in known]
 

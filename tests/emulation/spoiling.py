@@ -1,11 +1,12 @@
 """Runs the kernel check on emulated Triton kernels, and spoils what they leave."""
 
 import contextlib
+import re
 from unittest import mock
 
 import pytest
 import torch
-from torch._inductor import config
+from torch._inductor import codecache, config
 
 from pytest_inductor_accuracy.emulation.cuda import emulating_cuda, why_no_emulation
 from pytest_inductor_accuracy.kernels.standalone import check_kernels
@@ -62,6 +63,16 @@ class Bench:
 def compiled(function, *inputs, settings=None, dynamic=False):
     with emulating_cuda(), check_kernels() as check, config.patch(settings or {}):
         yield Bench(check, torch.compile(function, dynamic=dynamic), inputs)
+
+
+def editing(pattern, replacement):
+    """Changes each generated module as it is written, after its plan has been made."""
+    write = codecache.PyCodeCache.write
+
+    def edited(source, *rest):
+        return write(re.sub(pattern, replacement, source), *rest)
+
+    return mock.patch.object(codecache.PyCodeCache, "write", edited)
 
 
 def make_wrong(buffers):

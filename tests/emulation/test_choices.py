@@ -1,17 +1,15 @@
 """What Triton's kernels may choose: the order of ties, and the way in which they draw."""
 
-import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config, inductor_prims
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 from pytest_inductor_accuracy import assert_compiles_accurately
 from tests.checking import randn
-from tests.emulation.spoiling import compiled, needs_emulation
+from tests.emulation.spoiling import compiled, editing, needs_emulation
 
 pytestmark = needs_emulation
 
@@ -76,6 +74,7 @@ def test_the_indices_of_other_selections_may_be_any_of_their_ties():
         bench.assert_each_is_named(bench.steps)
 
 
+@pytest.mark.filterwarnings("ignore:weak")
 def test_a_model_passes_if_eager_agrees_once_it_orders_ties_alike():
     result = assert_compiles_accurately(ranks, (VOTES,), emulate="cuda")
     assert result.kernel_coverage == 1
@@ -88,6 +87,15 @@ def test_ties_excuse_no_other_difference():
 
     with pytest.raises(AssertionError, match="fail_accuracy"):
         assert_compiles_accurately(wrong, (VOTES,), emulate="cuda")
+
+
+@pytest.mark.parametrize("width", [50, 5000, 70001], ids=["at once", "in a loop", "split"])
+def test_the_sum_of_a_wholly_masked_row_may_be_nan_or_its_length(width):
+    scores = randn(3, width)
+    scores[0], scores[1, : width // 2] = -torch.inf, -torch.inf
+    with compiled(lambda x: x.softmax(1).t().nan_to_num().sum(1), scores) as bench:
+        bench.assert_all_checked()
+        bench.assert_each_is_named(bench.steps[:1])
 
 
 def in_fours():
@@ -115,18 +123,9 @@ def test_tritons_draws_are_checked(function, shape, call):
         assert finding.kernel == step.kernel and call in finding.source
 
 
-def editing_kernels(pattern, replacement):
-    define = PythonWrapperCodegen.define_kernel
-
-    def edited(wrapper, name, body, *args, **kwargs):
-        return define(wrapper, name, re.sub(pattern, replacement, body), *args, **kwargs)
-
-    return mock.patch.object(PythonWrapperCodegen, "define_kernel", edited)
-
-
 def test_a_kernel_whose_blocks_repeat_their_draws_is_named():
     with (
-        editing_kernels(r"(rand4x\(\w+, \(\w+)", r"\1 % XBLOCK"),
+        editing(r"(rand4x\(\w+, \(\w+)", r"\1 % XBLOCK"),
         compiled(torch.rand_like, randn(3000), settings=in_fours()) as bench,
     ):
         assert bench.run().finding.kernel == bench.steps[0].kernel

@@ -10,14 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._inductor import codecache, ir
+from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.kernels import rivals
 from pytest_inductor_accuracy.kernels.watching import memory
+from pytest_inductor_accuracy.kernels.wrapper import source_of, unplanned_steps
 from tests.checking import randn
-from tests.emulation.spoiling import compiled, make_wrong, needs_emulation
+from tests.emulation.spoiling import compiled, editing, make_wrong, needs_emulation
 
 pytestmark = needs_emulation
 
@@ -131,18 +132,17 @@ def test_a_slice_that_never_reaches_its_concatenation_names_the_unwritten_buffer
     [(lambda x: x.sin(), "it was returned"), (lambda x: x.sin() @ x, "extern_kernels.mm read it")],
 )
 def test_a_buffer_whose_call_is_missing_is_named(function, use):
-    write = codecache.PyCodeCache.write
-
-    def without_calls(source, *rest):
-        return write(re.sub(r"triton_\w+\.run\(.*", "pass", source), *rest)
-
-    with (
-        mock.patch.object(codecache.PyCodeCache, "write", without_calls),
-        compiled(function, randn(8, 8)) as bench,
-    ):
+    with editing(r"triton_\w+\.run\(.*", "pass"), compiled(function, randn(8, 8)) as bench:
         finding = bench.run().finding
     assert (finding.failure.kind, finding.failure.tensor) == (FailureKind.UNWRITTEN_BUFFER, "buf0")
     assert finding.sentence.endswith(f"never ran, so nothing wrote buf0 before {use}")
+
+
+def test_a_kernel_call_that_has_no_step_is_found():
+    with compiled(torch.sin, randn(8)) as bench:
+        bench.run()
+        source = source_of(bench.check.graphs[0].module)
+        assert [step.kernel for step in unplanned_steps(source)] == [bench.steps[0].kernel]
 
 
 def test_concatenations_and_fresh_memory_raise_no_alarm():

@@ -6,8 +6,8 @@ from collections.abc import MutableMapping
 
 from ..definitions import philox
 from ..graph_plan import Operation, Step
+from ..wrapper import kernel_definitions
 
-_KERNEL_DEFINITIONS = re.compile(r"\n(?=\w+ = async_compile)")
 # A call that draws floats, with the name of the function and the rest of its line.
 _DRAW = re.compile(r"= (?:tl|triton_helpers)\.(rand(?!int)\w*)\((.*)")
 _SINGLY, _IN_FOURS, _AS_EAGER = {"rand", "randn"}, {"rand4x", "randn4x"}, "rand_eager_kernel"
@@ -18,14 +18,14 @@ _ROUND = re.compile(r"%\(\(\((\d+)\)\*\((\d+)\)\)\)")
 def with_its_draws(step: Step, operations: MutableMapping[str, Operation], source: str) -> Step:
     """Redefines the step's draws in `operations`. If their form is unknown, it goes unchecked."""
     draws = [operations[n] for n in step.operations if operations[n].target is philox.floats]
-    definitions = _KERNEL_DEFINITIONS.split(source) if draws else []
-    own = (each for each in definitions if each.startswith(f"{step.kernel} ="))
-    calls = [call for each in own for call in _DRAW.findall(each)]
+    if not step.generated or all(draw.kwargs["in_cpp"] for draw in draws):
+        return step
+    calls = _DRAW.findall(kernel_definitions(source).get(step.kernel, ""))
     functions = {function for function, _ in calls}
     rounds = {found for name, rest in calls if name == _AS_EAGER for found in _ROUND.findall(rest)}
-    if functions <= _SINGLY:
+    if functions and functions <= _SINGLY:
         return step
-    if functions <= _IN_FOURS:
+    if functions and functions <= _IN_FOURS:
         for draw in draws:
             kwargs = {**draw.kwargs, philox.IN_FOURS: True}
             operations[draw.name] = dataclasses.replace(draw, kwargs=kwargs)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from ...tensors.eager_internals import operator_named
 from .. import tie_orders
 from ..arithmetic import in_float64
 from ..definitions import philox
@@ -15,6 +16,7 @@ from ..tie_orders import Order, Reordered
 from .kernel_call import KernelCall
 
 _SHUFFLES = 8
+_ONLINE_SOFTMAX = "prims.prepare_softmax_online.default"
 # Values that are closer than this differ only by the order of a sum in float64.
 _SAME = 1e-9
 HIDDEN_TIES = "a result depends on how its kernel ordered equal keys, and the indices were not kept"
@@ -28,15 +30,32 @@ def alternatives(call: KernelCall) -> Iterator[KernelCall]:
     """The call is right if it agrees with any of these."""
     if has_open_ties(call):
         yield (call := _reordered(call, None))
-    if any(each.kwargs.get(philox.IN_FOURS) for each in call.operations):
-        # A block of fewer than four elements draws one number from each position.
-        plain = [
-            dataclasses.replace(each, kwargs={**each.kwargs, philox.IN_FOURS: False})
-            if philox.IN_FOURS in each.kwargs
-            else each
-            for each in call.operations
-        ]
-        yield dataclasses.replace(call, operations=plain)
+    for other_form in (_drawn_singly, _counting_masked_rows):
+        others = {each.name: other for each in call.operations if (other := other_form(each))}
+        if others:
+            operations = [others.get(each.name, each) for each in call.operations]
+            yield dataclasses.replace(call, operations=operations)
+
+
+def _drawn_singly(operation: Operation) -> Operation | None:
+    """A block of fewer than four elements draws one number from each position."""
+    if not operation.kwargs.get(philox.IN_FOURS):
+        return None
+    return dataclasses.replace(operation, kwargs={**operation.kwargs, philox.IN_FOURS: False})
+
+
+def _counting_masked_rows(operation: Operation) -> Operation | None:
+    """For a row that is all minus infinity, a loop gives its length as the sum, and not NaN.
+
+    The softmax of that row is NaN either way.
+    """
+
+    def peaks_and_sums(values: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        peaks, sums = operator_named(_ONLINE_SOFTMAX)(values, dim)
+        return peaks, sums.masked_fill(peaks.isneginf(), values.shape[dim])
+
+    is_softmax = operation.target == _ONLINE_SOFTMAX
+    return dataclasses.replace(operation, target=peaks_and_sums) if is_softmax else None
 
 
 def without_hidden_ties(call: KernelCall) -> KernelCall | None:
