@@ -9,14 +9,18 @@ import torch
 
 from ..tensors.eager_internals import TorchDispatchMode, schema, tree_map_only
 from ..tensors.subclasses import is_wrapper
-from . import fused_attention, quantised
+from . import fused_attention, mixed_products, quantised
 from .default_dtype import NARROW, WideConstructors, WideDefault, has_dtype_argument
+from .fused_dropout import FusedDropout
 from .randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 
 aten = torch.ops.aten
 # How far float32 arithmetic may be off ahead of a cast, as a share of the value and of the RMS.
 _NUDGE = 8 * torch.finfo(torch.float32).eps
 _NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
+_PLAIN_WHEN_WIDE: dict[str, Any] = {**fused_attention.DEFINITIONS, **mixed_products.DEFINITIONS}
+# What attention in fp64 drops its weights with, on a GPU and on the CPU.
+_DROPOUTS = (aten.native_dropout, aten.bernoulli_)
 _CONVOLUTIONS = tuple(
     getattr(owner, f"conv{kind}{dims}d")
     for owner in (torch, aten)  # An exported model calls ATen's.
@@ -38,7 +42,7 @@ class Float64(TorchDispatchMode):
 
     def __init__(
         self,
-        random_dtypes: Iterable[torch.dtype],
+        random_dtypes: Iterable[torch.dtype | FusedDropout],
         dtype: torch.dtype = torch.float64,
         keeps_casts: bool = False,
         nudge: int = 0,
@@ -74,16 +78,19 @@ class Float64(TorchDispatchMode):
                 return self.widen(func(self._nudged(args[0]), **kwargs))
         if func.overloadpacket in DRAWN_IN_EAGERS_DTYPE:
             dtype = next(self._random_dtypes, None)
-            if dtype in NARROW:
+            if isinstance(dtype, FusedDropout):
+                if func.overloadpacket in _DROPOUTS and dtype.fits(args[0]):
+                    return _dropped_by(dtype.draw(args[0]), func, args)
+            elif dtype in NARROW:
                 return self._draw_as_eager_did(func, args, kwargs, dtype)
         if kwargs.get("dtype") in self._wider:
             kwargs["dtype"] = self._wider[kwargs["dtype"]]
         if func is aten.embedding.default:  # Spares a float64 copy of the whole table.
             return self.widen(func(*args, **kwargs))
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, self.widen, (args, kwargs))
-        attention = fused_attention.DEFINITIONS.get(str(func))
-        if attention and not fused_attention.drops_out(func, args, kwargs):
-            return attention(*wide_args, **wide_kwargs)
+        plain = _PLAIN_WHEN_WIDE.get(str(func))
+        if plain and not fused_attention.drops_out(func, args, kwargs):
+            return plain(*wide_args, **wide_kwargs)
         try:
             result = self.default.call(func, wide_args, wide_kwargs, self)
         except RuntimeError as error:
@@ -136,6 +143,12 @@ class _WideConvolutions(WideConstructors):
 def in_float64(mode: Float64) -> Iterator[None]:
     with mode, _WideConvolutions(mode.default):
         yield
+
+
+def _dropped_by(mask: torch.Tensor, func: Any, args: Any) -> Any:
+    if func.overloadpacket is aten.bernoulli_:
+        return args[0].copy_(mask)
+    return args[0] * mask / (1 - args[1] or 1), mask
 
 
 def _is_narrowing_cast(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -39,7 +39,7 @@ class PlainAttention:
         if named["dropout_p"] and named.get(KEPT) is None:
             raise NotImplementedError("attention with dropout needs to be told what is dropped")
         keywords = {name: value for name, value in kwargs.items() if name.isidentifier()}
-        args, keywords = tree_map_only(torch.Tensor, _without_data, (args, keywords))
+        args, keywords = tree_map_only(torch.Tensor, without_data, (args, keywords))
         results = _allocated(operator(*args, **keywords), named["query"], named.get(SEED, 0))
         if self.is_backward:
             self._backward(named, *results)
@@ -149,7 +149,7 @@ def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype).to(tensor.dtype)
 
 
-def _without_data(tensor: torch.Tensor) -> torch.Tensor:
+def without_data(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 

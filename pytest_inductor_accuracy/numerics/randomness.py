@@ -11,6 +11,8 @@ from ..tensors.calls import invoke_with
 from ..tensors.devices import Device
 from ..tensors.eager_internals import Onlooker
 from ..tensors.leaves import tensors_in
+from . import fused_attention
+from .fused_dropout import FusedDropout
 
 aten = torch.ops.aten
 RANDOM_FILLS = {
@@ -40,8 +42,9 @@ class Draw:
 @dataclass(frozen=True)
 class Draws:
     made: list[Draw] = field(default_factory=list)
-    # Of each call to an operator in `DRAWN_IN_EAGERS_DTYPE`.
-    dtypes: list[torch.dtype] = field(default_factory=list)
+    # Of each call to an operator in `DRAWN_IN_EAGERS_DTYPE`. Fused attention with dropout has a
+    # place among them, since in fp64 it comes to such a call.
+    dtypes: list[torch.dtype | FusedDropout] = field(default_factory=list)
 
     def first_other_than(self, other: "Draws") -> str | None:
         """The name of the operator from which on two runs drew other numbers, if they did."""
@@ -67,6 +70,9 @@ class DrawRecorder(Onlooker):
         if operator in DRAWN_IN_EAGERS_DTYPE:
             self.draws.dtypes.append(tensors[0].dtype)
             tensors = tensors[:1]
+        is_fused = fused_attention.drops_out(func, args, kwargs or {})
+        if is_fused and not fused_attention.DEFINITIONS[str(func)].is_backward:
+            self.draws.dtypes.append(FusedDropout.of_call(func, args, kwargs or {}))
         if operator in _INDIFFERENT_TO_DTYPE and tensors[0].is_cpu:
             tensors = []
         if (after := self._device.random_state()) != before:

@@ -11,12 +11,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.emulation import attention, attention_kernels
 from pytest_inductor_accuracy.emulation.attention import cudas_attention
 from pytest_inductor_accuracy.emulation.cuda import emulating_cuda, why_no_emulation
 from pytest_inductor_accuracy.numerics import fused_attention
 from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
+from pytest_inductor_accuracy.numerics.randomness import DrawRecorder
+from pytest_inductor_accuracy.tensors.devices import open_device
 from tests.check.faults import kernel_report, rewriting
 
 aten = torch.ops.aten
@@ -262,3 +265,37 @@ def test_a_rewrite_that_changes_the_scale_is_caught(rate, in_backward):
     assert finding.failure.kind == FailureKind.WRONG_REWRITE
     assert ("backward graph" in finding.sentence) == in_backward
     assert "scaled_dot_product" in finding.kernel
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(BF16, 0.25), (BF16, 0.1), (FP32, 0.1), (FP32, 1e-30)])
+def test_the_run_in_float64_drops_what_fused_attention_dropped(dtype, rate):
+    tensors = parts(dtype, keys=40, key_heads=2)
+    keywords = {"dropout_p": rate, "enable_gqa": True}
+    eager, reference = (DrawRecorder(open_device("cpu", 0)) for _ in range(2))
+    with cudas_attention():
+        torch.manual_seed(1)
+        with eager:
+            results = with_gradients(tensors, keywords)
+        torch.manual_seed(1)
+        with reference, in_float64(Float64(eager.draws.dtypes)):
+            expected = with_gradients(list(map(widened, tensors)), keywords)
+    assert eager.draws.made == reference.draws.made != []
+    tolerance = 0.03 if dtype == BF16 else 1e-5
+    torch.testing.assert_close(results, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+@pytest.mark.skipif(bool(why_no_emulation()), reason="CUDA cannot be emulated here")
+def test_a_model_with_dropout_in_its_attention_keeps_its_fp64_reference():
+    passed = assert_compiles_accurately(
+        two_layers, tuple(parts(FP32)), emulate="cuda", mode="training"
+    )
+    assert passed.kernel_coverage == 1 and passed.resolution < 1e-4
+    assert not [note for note in passed.notes if "reference" in note]
+
+
+def test_a_product_with_an_out_dtype_has_a_version_in_float64():
+    query, key, _ = (each.detach()[0] for each in parts())
+    with in_float64(Float64([])):
+        scores = torch.baddbmm(query[..., :12], query, key.mT, FP32, alpha=0.25)
+    expected = query[..., :12] + query.double() @ key.double().mT / 4
+    torch.testing.assert_close(scores, expected)

@@ -10,6 +10,7 @@ import torch
 
 from ...core.errors import BadWorkload, describe_error
 from ...numerics.float64 import Float64, in_float64
+from ...numerics.fused_dropout import FusedDropout
 from ...numerics.randomness import DrawRecorder, Draws
 from ..blame import out_of_memory
 from ..subject import Subject
@@ -102,7 +103,10 @@ def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:
 
 
 def _mode(
-    subject: Subject, attempt: _Attempt, random_dtypes: Sequence[torch.dtype], nudge: int = 0
+    subject: Subject,
+    attempt: _Attempt,
+    random_dtypes: Sequence[torch.dtype | FusedDropout],
+    nudge: int = 0,
 ) -> Float64:
     # Draws beyond the recorded ones come from a generator of the model's own.
     draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))

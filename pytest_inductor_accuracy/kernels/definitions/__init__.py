@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...numerics import fused_attention, quantised
+from ...numerics import fused_attention, mixed_products, quantised
 from . import control_flow, flex, onednn
 
 # By the operator's name, with or without that of its overload.
@@ -11,6 +11,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **control_flow.DEFINITIONS,
     **flex.DEFINITIONS,
     **fused_attention.DEFINITIONS,
+    **mixed_products.DEFINITIONS,
     **onednn.DEFINITIONS,
     **quantised.DEFINITIONS,
 }
@@ -20,6 +21,7 @@ COMPOUND = frozenset(
     for group in (
         flex.DEFINITIONS,
         fused_attention.DEFINITIONS,
+        mixed_products.DEFINITIONS,
         onednn.QUANTISED,
         quantised.DEFINITIONS,
     )
