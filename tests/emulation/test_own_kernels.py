@@ -64,6 +64,12 @@ def into_a_view_of_the_input(x):
     return x.sin()
 
 
+def in_place_in_a_view(x):
+    """Inductor hands over a copy of the view, and the next kernel copies it back."""
+    rows = x.view(2, 4, 16).tanh().view(8, 16)
+    return doubled(rows, rows).view(2, 4, 16).sin()
+
+
 def with_several_outputs(x):
     values, places = x.new_empty(len(x)), x.new_empty(len(x), dtype=torch.int32)
     middle = x.tanh()[:, 4:12]
@@ -120,6 +126,7 @@ def report_on(model, dynamic=False):
         (into_fresh_memory, False),
         (into_part_of_a_filled_buffer, False),
         (in_place, False),
+        (in_place_in_a_view, False),
         (into_a_view_of_the_input, True),
         (with_several_outputs, True),
         (tuned, True),
@@ -132,9 +139,10 @@ def test_a_right_graph_is_checked_wholly_and_raises_no_alarm(model, dynamic):
     assert (report.finding, report.coverage, report.rewrites_checked) == (None, 1, True)
 
 
-def test_the_next_kernel_is_held_to_what_was_written():
+@pytest.mark.parametrize("model", [into_fresh_memory, in_place_in_a_view])
+def test_the_next_kernel_is_held_to_what_was_written(model):
     with wrong_lowering(aten.sin.default):
-        finding = report_on(into_fresh_memory).finding
+        finding = report_on(model).finding
     assert finding.failure.kind == FailureKind.WRONG_KERNEL and "sin" in finding.kernel
 
 

@@ -150,8 +150,7 @@ class Translation:
 
     def _add_write(self, node: fx.Node, written: list[fx.Node]) -> dict[str, fx.Node]:
         self._written[node] = written
-        strided = {self._root(each) for each in written if self._needs_exact_layout(each)}
-        copies = {root: self._laid_out(root, root in strided) for root in map(self._root, written)}
+        copies = self._private_copies(written)
         private = {each: self._replay(each, copies) for each in written}
         args, kwargs = _map_nodes(
             (node.args, node.kwargs), lambda each: private.get(each) or self._ref(each)
@@ -159,8 +158,12 @@ class Translation:
         role, is_wait = role_of(node), operators.is_wait(node.target)
         role = Role.IN_PLACE if role is Role.ARITHMETIC else role
         self._define(node, role, _after if is_wait else node.target, args, kwargs)
+        writes = [Ref(node.name)]
+        if isinstance(node.target, OwnKernel) and not self._bases.keys().isdisjoint(written):
+            copies = self._private_copies(written)
+            writes = [self._copy_back(node, name, copies) for name in node.target.written]
         for root, copy in copies.items():
-            after = self._emit(Role.EXACT, _after, (copy, Ref(node.name)), dtype=_dtype(root))
+            after = self._emit(Role.EXACT, _after, (copy, *writes), dtype=_dtype(root))
             self._names[root] = after.name
         returns = schema(node.target).returns if isinstance(node.target, OpOverload) else []
         is_one = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
@@ -171,6 +174,21 @@ class Translation:
             self._names.pop(view, None)
         returned = {} if node in self._bases else {node.name: node}
         return {self._names[root]: root for root in copies} | returned
+
+    def _private_copies(self, written: list[fx.Node]) -> dict[fx.Node, Ref]:
+        strided = {self._root(each) for each in written if self._needs_exact_layout(each)}
+        return {root: self._laid_out(root, root in strided) for root in map(self._root, written)}
+
+    def _copy_back(self, launch: fx.Node, name: str, copies: dict[fx.Node, Ref]) -> Ref:
+        """Inductor may give a Triton kernel a copy of a view, and copy that back in a later kernel.
+
+        So what the kernel leaves in the argument is a value too, from which the whole follows.
+        """
+        view: Any = launch.kwargs[name]
+        args = (self.operations[launch.name].kwargs[name], Ref(launch.name))
+        left = self._emit(Role.EXACT, _after, args, {}, left_in(launch, name), _dtype(view))
+        args = (self._replay(view, copies), left)
+        return self._emit(Role.IN_PLACE, aten.copy_.default, args, dtype=_dtype(view))
 
     def _written_by(self, node: fx.Node) -> list[fx.Node]:
         if operators.is_wait(node.target):  # Only then does its argument hold the result.
@@ -272,6 +290,11 @@ class Translation:
             name, role, target, tuple(args), kwargs, inputs, dtype, size, self._origin
         )
         return Ref(name)
+
+
+def left_in(launch: fx.Node, argument: str) -> str:
+    """The name of the value that a user's Triton kernel leaves in an argument."""
+    return f"{argument} after {launch.name}"
 
 
 def _computation_of(module: fx.GraphModule) -> Computation:
