@@ -19,7 +19,7 @@ from .holders import Holders
 from .plain_graph import PlainGraph
 from .planner import Planner
 from .roles import IS_CALLED
-from .translation import Translation
+from .translation import Translation, left_in
 
 
 class Recording:
@@ -63,6 +63,10 @@ class Recording:
             self._given[self._plain.copies[node].name] = given.name
         self._lowered[self._plain.copies[node]] = lowered
         tensors = {name: self._lowered.get(at) for name, at in values.items()}
+        # A user's Triton kernel is lowered to its arguments, which may be copies of the graph's.
+        for argument, tensor in lowered.items() if isinstance(lowered, dict) else ():
+            if (name := left_in(added[-1], argument)) in self._translation.operations:
+                tensors[name] = tensor
         self._holders.note(self._plain.copies[node], inputs, tensors)
 
     def scheduling_starts(self) -> None:
