@@ -226,7 +226,11 @@ def test_rows_that_a_fill_value_masks_wholly_raise_no_alarm():
     ids=["among other draws", "fused by Inductor", "in a checkpoint"],
 )
 def test_the_rewrites_are_checked_in_spite_of_dropout(model, own_generator):
-    assert_all_checked(report_on(model, parts(keys=16), own_generator=own_generator))
+    tensors = [each.detach().contiguous().requires_grad_() for each in parts(keys=16)]
+    targets = []
+    with rewriting(lambda graph: targets.extend(str(node.target) for node in graph.nodes)):
+        assert_all_checked(report_on(model, tensors, own_generator=own_generator))
+    assert "aten._scaled_dot_product_flash_attention_backward.default" in targets
 
 
 @pytest.mark.parametrize(

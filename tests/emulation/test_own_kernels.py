@@ -168,7 +168,7 @@ def test_the_right_values_in_another_layout_are_a_wrong_argument():
     def transposing(x):
         return doubled(x.t().tanh().contiguous(), x.new_empty(16, 8)).sin()
 
-    def other_layout(args, kwargs, *traced):
+    def other_layout(args, kwargs, *traced, **more):
         source = inductor_graph.ir.ExternKernel.require_exact_strides(
             kwargs["kwargs"]["source"], (1, 16)
         )
@@ -190,6 +190,18 @@ def test_the_right_values_in_another_layout_are_a_wrong_argument():
 def test_a_wrong_rewrite_beside_a_kernel_is_caught(model, operator, sentence):
     with scaling_the_first(operator.default):
         assert report_on(model).finding.sentence.startswith(sentence)
+
+
+@triton_op("own_kernel_tests::times_its_width", mutates_args=())
+def times_its_width(x: torch.Tensor) -> torch.Tensor:
+    wrap_triton(scale)[(1,)](x, target := torch.empty_like(x), 128, x.element_size(), BLOCK=128)
+    return target
+
+
+def test_an_operator_that_chooses_by_dtype_raises_no_alarm():
+    report = report_on(lambda x: times_its_width(x.tanh()))
+    assert (report.finding, report.coverage, report.rewrites_checked) == (None, 1, False)
+    assert report.notes[0].endswith("in fp64, a triton_op gives scale another factor")
 
 
 def test_a_launch_that_a_pass_drops_leaves_the_rewrites_unchecked():
@@ -219,5 +231,4 @@ def test_a_kernel_that_refuses_float64_costs_only_the_reference():
 
     passed = assert_compiles_accurately(model, (randn(8, 16),), emulate="cuda")
     assert passed.kernel_coverage == 1
-    (note,) = passed.notes
-    assert note.startswith("the model cannot run wholly in fp64")
+    assert any(note.startswith("the model cannot run wholly in fp64") for note in passed.notes)
