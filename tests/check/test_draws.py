@@ -196,3 +196,16 @@ def test_our_generator_for_gpus_draws_what_tritons_interpreter_does(tmp_path):
     pytest.importorskip("triton")
     (script := tmp_path / "draw.py").write_text(TRITONS_DRAWS)
     subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+def test_attention_without_dropout_is_no_draw_in_a_checkpoint():
+    """torch 2.11 saves the generator's state around it all the same."""
+
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x).sin()
+
+    def model(x):
+        return checkpoint(attend, x, use_reentrant=False)
+
+    report = kernel_report(model, randn(2, 2, 8, 16).requires_grad_(), training=True)
+    assert (report.finding, report.coverage, report.rewrites_checked) == (None, 1, True)

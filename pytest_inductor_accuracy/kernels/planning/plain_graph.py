@@ -16,10 +16,11 @@ from torch import fx
 from ...compiler.lowering_names import HigherOrderOperator, Match
 from ...compiler.patching import misfit
 from ...compiler.triton_launches import is_launch
-from ..operators import SAVED_STATE, state_before
+from ..operators import SAVED_STATE, is_random, state_before
 from ..own_kernels import read_node
 
 _DEFINITION = "accuracy_definition"
+_NO_STATE = "a state that nothing draws from"
 # In the meta data of a get_attr node, the tensor or the subgraph that it gets.
 ATTRIBUTE = "accuracy_attribute"
 _map_nodes: Callable[[Any, Callable[[fx.Node], Any]], Any] = fx.map_arg
@@ -65,13 +66,21 @@ class PlainGraph:
         if is_launch(node.target):
             kernel, arguments = read_node(node)
             return [self._call(node, kernel, **_map_nodes(arguments, self.copies.__getitem__))]
+        # Some releases also save the state around attention without dropout, which draws nothing.
         if wrapper == "run_with_rng_state":
-            return [self._call(node, *args[1:], **kwargs, **{SAVED_STATE: args[0]})]
+            saved = {SAVED_STATE: args[0]} if is_random(args[1], args[2:], kwargs) else {}
+            return [self._call(node, *args[1:], **kwargs, **saved)]
         if wrapper == "run_and_save_rng_state":
             draw = self._call(node, *args, **kwargs)
+            if not is_random(args[0], args[1:], kwargs):
+                draw.meta["val"] = traced and traced[1]
+                return [draw, self._call(node, _bundle, _NO_STATE, draw)]
             state = self._call(node, state_before, draw)
             state.meta["val"], draw.meta["val"] = traced or (None, None)
             return [draw, state, self._call(node, _bundle, state, draw)]
+        is_member = node.target is operator.getitem and getattr(args[0], "target", None) is _bundle
+        if is_member and args[0].args[args[1]] == _NO_STATE:
+            return [self._call(node, torch.ops.aten.empty.memory_format, [0], dtype=torch.uint8)]
         if wrapper == "with_effects":
             call = self._call(node, *args[1:], **kwargs)
             is_single = traced is not None and len(traced) == 2
