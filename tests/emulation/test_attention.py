@@ -15,13 +15,15 @@ from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.emulation import attention, attention_kernels
 from pytest_inductor_accuracy.emulation.attention import cudas_attention
-from pytest_inductor_accuracy.emulation.cuda import emulating_cuda, why_no_emulation
+from pytest_inductor_accuracy.emulation.cuda import emulating_cuda
 from pytest_inductor_accuracy.numerics import fused_attention
 from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
 from pytest_inductor_accuracy.numerics.randomness import DrawRecorder
 from pytest_inductor_accuracy.tensors.devices import open_device
 from tests.check.faults import kernel_report, rewriting
+from tests.emulation.spoiling import needs_emulation
 
+pytestmark = needs_emulation
 aten = torch.ops.aten
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -190,8 +192,6 @@ def spelt_out(query, key, value):
 
 
 def report_on(model, tensors, **keywords):
-    if problem := why_no_emulation():
-        pytest.skip(problem)
     with emulating_cuda():
         return kernel_report(model, *tensors, training=True, **keywords)
 
@@ -288,7 +288,6 @@ def test_the_run_in_float64_drops_what_fused_attention_dropped(dtype, rate):
     torch.testing.assert_close(results, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
 
 
-@pytest.mark.skipif(bool(why_no_emulation()), reason="CUDA cannot be emulated here")
 def test_a_model_with_dropout_in_its_attention_keeps_its_fp64_reference():
     passed = assert_compiles_accurately(
         two_layers, tuple(parts(FP32)), emulate="cuda", mode="training"

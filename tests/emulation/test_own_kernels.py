@@ -10,16 +10,15 @@ from torch.library import triton_op, wrap_triton
 
 from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.core.failure import FailureKind
-from pytest_inductor_accuracy.emulation.cuda import emulating_cuda, why_no_emulation
+from pytest_inductor_accuracy.emulation.cuda import emulating_cuda
 from tests.check.faults import kernel_report, rewriting, scaling_the_first, wrong_lowering
 from tests.checking import randn
+from tests.emulation.spoiling import needs_emulation
 
-if problem := why_no_emulation():
-    pytest.skip(problem, allow_module_level=True)
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
 
-import triton
-import triton.language as tl
-
+pytestmark = needs_emulation
 aten = torch.ops.aten
 
 
