@@ -20,11 +20,14 @@ def main(device, file):
     torch.manual_seed(0)
     layers = nn.Embedding(50, 64), nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU(), nn.Softmax(-1)
     model, tokens = nn.Sequential(*layers).to(device), torch.randint(50, (4, 8)).to(device)
-    with emulating_cuda() if device == "cpu" else contextlib.nullcontext():
-        with generated_code() as sources, torch.compiler.config.patch(force_disable_caches=True):
-            with torch.autocast(device, torch.bfloat16):
-                output = torch.compile(model)(tokens)
-            output.square().sum().backward()
+    with (
+        emulating_cuda() if device == "cpu" else contextlib.nullcontext(),
+        torch.compiler.config.patch(force_disable_caches=True),
+        generated_code() as sources,
+    ):
+        with torch.autocast(device, torch.bfloat16):
+            output = torch.compile(model)(tokens)
+        output.square().sum().backward()
     results = [output, *(weight.grad for weight in model.parameters())]
     bodies = [body for source in sources for body in BODY.findall(source)]
     torch.save((bodies, [each.detach().cpu() for each in results]), file)

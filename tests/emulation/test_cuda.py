@@ -90,7 +90,7 @@ def test_autocast_gives_the_dtypes_of_cudas(name):
     call, x = AUTOCAST_CALLS[name], randn(4, 4)
     with (
         FakeTensorMode(),
-        mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
+        mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False),
         torch.autocast("cuda", torch.float16),
     ):
         fake = torch.empty(4, 4, device="cuda")
