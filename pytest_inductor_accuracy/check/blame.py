@@ -81,9 +81,11 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
             reason = str(cause) if isinstance(cause, BrokenEnvironment) else describe_error(cause)
             return Result(Status.INFRA_ERROR, reason, detail)
         if isinstance(cause, FaultyLaunch):
-            # In an eager run, the kernel is the model's own.
-            wrong = Status.FAIL_ACCURACY if blame is Status.FAIL_TO_RUN else blame
-            return Result(wrong, str(cause), detail, cause.failure, kernel=cause.failure.kernel)
+            fault = cause.failure
+            if blame is Status.FAIL_TO_RUN:
+                return Result(Status.FAIL_ACCURACY, str(cause), "", fault, kernel=fault.kernel)
+            # In an eager run, the kernel is the model's own, and the traceback shows its launch.
+            return Result(blame, str(cause), detail, fault)
     if is_our_own(error) and not out_of_memory(error):
         return Result(
             Status.INFRA_ERROR, f"the check itself failed: {describe_error(error)}", detail

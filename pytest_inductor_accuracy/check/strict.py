@@ -9,6 +9,7 @@ from typing import Any
 
 from ..compiler import dynamo
 from ..core.boundary import raising_own_errors
+from ..core.errors import FaultyLaunch
 from ..core.failure import Phase
 from ..core.notes import Note
 from ..core.result import Status
@@ -106,6 +107,8 @@ class StrictCheck:
                 with blaming(Status.FAIL_TO_RUN):
                     subject.device.synchronize()
             result = dataclasses.replace(ended.result, notes=[note] * (started > 1))
+            if kernel_check and isinstance(ended.error, FaultyLaunch):
+                kernel_check.launch_raised(ended.error)
             if kernel_check and kernel_check.finding:
                 result = with_finding(result, kernel_check.finding)
             raise CheckEnded(result, ended.error) from None

@@ -43,7 +43,7 @@ class CardPatch(Patchable):
     )
     MOVE_CONSTANT = _row(f"{_LOWERING}.constant_name(self, name)", "leave constants where they are")
     RUN_GRAPH = _row(
-        "torch._inductor.output_code.CompiledFxGraph.__call__()",
+        "torch._inductor.output_code.CompiledFxGraph.__call__",
         "tell an operator that the CPU lacks from a fault",
     )
     CHOOSE_TEMPLATE = _row(
@@ -72,6 +72,7 @@ class CardPatch(Patchable):
     STREAM = _row("torch._C._cuda_getCurrentRawStream", "give a wrapper its stream")
     GET_RANDOM_STATE = _row("torch.cuda.get_rng_state", "save the CPU's generator instead")
     SET_RANDOM_STATE = _row("torch.cuda.set_rng_state", "restore the CPU's generator instead")
+    GENERATORS = _row("torch.cuda.default_generators", "say that there are none")
     ALLOCATE = _row(f"{_GUARDS}._empty_strided_cuda", "give a wrapper the host's memory")
     ASSERT_LAYOUT = _row(f"{_GUARDS}.assert_size_stride", "lay results out as CUDA's kernels do")
     DEVICE_HINT = _row(

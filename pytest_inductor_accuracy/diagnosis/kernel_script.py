@@ -13,6 +13,7 @@ from ..kernels import folding
 from ..kernels.describing import Replay
 from ..kernels.report import KernelFault
 from ..kernels.watching import memory
+from ..kernels.wrapper import kernel_definitions
 from ..numerics import rule
 from ..tensors import subclasses
 from . import saved_limits
@@ -66,12 +67,15 @@ sys.exit(bool(faults))
 '''
 _CALL = "{statements}\nfaults = breaches()"
 _EMULATION = """
+import atexit
+
 from pytest_inductor_accuracy.core.errors import FaultyLaunch
 from pytest_inductor_accuracy.emulation.cuda import emulating_cuda
 from pytest_inductor_accuracy.kernels.rivals import Offers
 
 emulation = emulating_cuda()
 emulation.__enter__()
+atexit.register(emulation.__exit__, None, None, None)
 """
 _EMULATED_CALL = """\
 other_configurations = Offers()
@@ -84,8 +88,7 @@ else:
     faults = breaches()
 for configuration in other_configurations.close():
     with configuration.in_place():
-        faults += [f"with {{configuration.name}}, {{wrong}}" for wrong in breaches()]
-emulation.__exit__(None, None, None)"""
+        faults += [f"with {{configuration.name}}, {{wrong}}" for wrong in breaches()]"""
 
 
 def write(folder: Path, finding: KernelFault, replay: Replay, is_emulated: bool = False) -> None:
@@ -114,14 +117,15 @@ def write(folder: Path, finding: KernelFault, replay: Replay, is_emulated: bool 
 
 def _definitions(source: str, statements: str) -> str:
     """The generated module up to its wrapper, with only the kernels that the statements use."""
-    lines, pieces = source.split("\n"), []
+    lines, pieces, kernels = source.split("\n"), [], kernel_definitions(source)
     for node in ast.parse(source).body:
         if getattr(node, "name", None) in ("Runner", "call"):
             break
-        pieces.append("\n".join(lines[node.lineno - 1 : node.end_lineno]))
+        first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
+        pieces.append("\n".join(lines[first - 1 : node.end_lineno]))
     kept: list[str] = []
     for piece in reversed(pieces):  # A kernel may choose among others that come before it.
-        kernel = re.match(r"(\w+) = async_compile\.", piece)
-        if not kernel or re.search(rf"\b{kernel[1]}\b", "\n".join([statements, *kept])):
+        kernel = next((name for name, text in kernels.items() if piece.endswith(text)), None)
+        if not kernel or re.search(rf"\b{kernel}\b", "\n".join([statements, *kept])):
             kept.append(piece)
     return "\n".join(reversed(kept))

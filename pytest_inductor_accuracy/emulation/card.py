@@ -1,7 +1,8 @@
 """Answers what torch asks of a GPU. Its memory and its generator are the host's."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from ..compiler import compiler_state
 from ..compiler.card_patches import CardPatch
 from ..compiler.patching import private
+from ..core.errors import CannotEmulate
 from ..tensors.eager_internals import replaced_kernels
 
+aten = torch.ops.aten
 CARD = torch.device("cuda", 0)
 H100 = SimpleNamespace(
     name="NVIDIA H100 (emulated)",
@@ -76,14 +79,15 @@ def card_present() -> Iterator[None]:
         CardPatch.DEVICE_GUARD: contextlib.nullcontext(),
         CardPatch.STREAM: 0,
     }
-    allocators = {name: _on_the_host(name) for name in ("empty.memory_format", "empty_strided")}
     with (
         _answering(answers),
         CardPatch.ALLOCATE.replaced_by(private(CardPatch.ALLOCATE.owner, "_empty_strided_cpu")),
         CardPatch.GET_RANDOM_STATE.replaced_by(lambda device=None: torch.get_rng_state()),
         CardPatch.SET_RANDOM_STATE.replaced_by(lambda state, _=None: torch.set_rng_state(state)),
+        CardPatch.GENERATORS.replaced_by(_NoGenerators()),
         # Every other factory, and every copy to the GPU, gets its memory from these.
-        replaced_kernels("CUDA", allocators),
+        _on_the_host("CUDA", aten.empty.memory_format, aten.empty_strided.default),
+        _on_the_host("SparseCUDA", aten._sparse_coo_tensor_with_dims_and_tensors.default),
     ):
         yield
 
@@ -96,9 +100,16 @@ def _answering(answers: Mapping[CardPatch, Any]) -> Iterator[None]:
         yield
 
 
-def _on_the_host(name: str) -> Callable[..., torch.Tensor]:
-    factory = getattr(torch, name.partition(".")[0])
-    return lambda *args, **kwargs: factory(*args, **kwargs | {"device": "cpu"})
+def _on_the_host(key: str, *factories: Any) -> contextlib.AbstractContextManager[None]:
+    def make(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return factory(*args, **kwargs | {"device": "cpu"})
+
+    return replaced_kernels(key, {each.name(): functools.partial(make, each) for each in factories})
+
+
+class _NoGenerators(tuple[Any, ...]):
+    def __getitem__(self, index: Any) -> Any:
+        raise CannotEmulate("the compiled code uses the state of a GPU's own generator")
 
 
 def _forget_the_card() -> None:

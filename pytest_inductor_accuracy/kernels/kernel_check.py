@@ -15,6 +15,7 @@ from torch import distributed, nn
 
 from ..compiler import compiler_state
 from ..core.boundary import called_back
+from ..core.errors import FaultyLaunch
 from ..tensors.calls import invoke
 from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import plain_eager
@@ -104,6 +105,11 @@ class KernelCheck:
     @property
     def finding(self) -> KernelFault | None:
         return self._tally.finding
+
+    def launch_raised(self, fault: FaultyLaunch) -> None:
+        """It becomes the finding, unless an earlier kernel was wrong."""
+        if self._tally.report_launch and not self._tally.finding:
+            self._tally.report_launch(fault)
 
     def start_run(self) -> None:
         self._tally = self._new_tally()

@@ -3,10 +3,13 @@
 import contextlib
 from unittest import mock
 
+import pytest
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.graph import GraphLowering
 
 from tests.checking import check
+
+pytest.importorskip("triton", "3.8")
 
 
 def emulated(model, *inputs, **config):

@@ -20,7 +20,7 @@ from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.emulation.cuda import cudas_operators
 from tests.check.faults import wrong_lowering
 from tests.checking import mlp, randn
-from tests.emulation.cells import emulated, generated_code
+from tests.emulation.cells import editing_kernels, emulated, generated_code
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ def test_a_model_gets_only_triton_kernels_and_all_are_checked(mode, dtype, shape
     assert_passes_with_all_checked(result)
     assert result.reference == "fp64" and result.counters["triton_launches"]
     assert any(note.startswith("CUDA was emulated") for note in result.notes)
-    assert all("async_compile.triton(" in s and "cpp_pybinding" not in s for s in sources)
+    assert all("@triton.jit" in s and "cpp_pybinding" not in s for s in sources)
     assert "cc=90" in sources[0] and "multi_processor_count=132" in sources[0]
 
 
@@ -129,6 +129,7 @@ WRITTEN_FOR_THE_CPU = {
     "factories": lambda x: x.cpu() + torch.arange(12) + torch.ones(12, device="cpu"),
     "another layout": lambda x: [(2 * each).abs() for each in torch.linalg.svd(x)],
     "embedding_bag": lambda x: F.embedding_bag(torch.tensor([[0, 2], [1, 1]]), x),
+    "a sparse gradient": lambda x: F.embedding(torch.tensor([0, 2]), x, sparse=True),
     "a checkpoint": lambda x: torch.utils.checkpoint.checkpoint(
         lambda y: F.dropout(y.sin(), 0.5).cos(), x, use_reentrant=False
     ),
@@ -176,6 +177,14 @@ def test_flex_attentions_templates_run(mode, queries):
     assert all("triton_tem_" in source for source in sources)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_fault_in_an_inner_kernel_of_flex_decoding_shows_in_its_last():
+    inputs = [randn(1, 1, length, 16, seed=seed) for seed, length in enumerate([4, 160, 160])]
+    with editing_kernels("tl.dot(q, k", "1.01 * tl.dot(q, k"):
+        result = emulated(flex_attention, *inputs)
+    assert "flex_attention" in result.kernel and "an earlier kernel" in result.detail
+
+
 def test_a_graph_without_a_triton_kernel_says_that_nothing_was_emulated():
     result = emulated(torch.mm, randn(4, 4), randn(4, 4))
     assert result.status is Status.PASS
@@ -197,6 +206,25 @@ def test_an_operator_that_only_a_gpu_has_is_no_fault_of_the_compiler():
     assert result.status is Status.INFRA_ERROR and "aten::mm.dtype" in result.reason
 
 
+def test_a_setting_that_needs_a_gpus_generator_is_no_fault_of_the_compiler():
+    options = {"align_random_eager": True, "fallback_random": False}
+    result = emulated(lambda x: x + torch.rand(8), randn(8), options=options)
+    assert result.status is Status.INFRA_ERROR and "own generator" in result.reason
+
+
+def test_a_race_that_torch_has_is_found_with_its_call():
+    def transpose_in_place(x):
+        return x.copy_(x.transpose(-1, -2) * 1.0)
+
+    result = emulated(transpose_in_place, randn(652, 5, 5))
+    # Should a later torch mend this, the cell must pass with its kernels checked.
+    if torch.__version__ < "2.15" or result.status is not Status.PASS:
+        assert "has a race on in_ptr0" in result.reason and "call: triton_" in result.detail
+        assert "def triton_" in result.kernel_source
+    else:
+        assert result.kernel_coverage == 1
+
+
 def test_the_process_is_left_as_it_was():
     def state():
         with torch.autocast("cpu"):
@@ -211,7 +239,7 @@ def test_the_process_is_left_as_it_was():
     assert state() == before
     with generated_code() as sources:
         assert_compiles_accurately(function, (randn(4),))
-    assert "cpp_pybinding" in sources[-1] and "async_compile.triton(" not in sources[-1]
+    assert "cpp_pybinding" in sources[-1] and "@triton.jit" not in sources[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Divides a graph's operations among its kernel calls."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ...tensors.precision import ORDINARY_FLOATS
 from ..graph_plan import Holder, Operation, Role, Step
@@ -68,6 +68,21 @@ class Planner:
         self._earlier |= {holder.value: holder for holder in written if not holder.fold}
         self._folded.update(holder for holder in checked if holder.fold)
         return completed
+
+    def with_inner_results(self, steps: Sequence[Step], lasting: Collection[str]) -> list[Step]:
+        """Gets the completed steps, and counts those as checked that are so through later ones.
+
+        A lowering may pass values between its kernels that the graph does not have, as flex
+        attention does. A kernel that reads one is checked from earlier values, so a fault shows.
+        """
+        needed_unchecked, done = set(lasting), []
+        for step in reversed(steps):
+            rest = set(step.writes) - {c for holder in step.results for c in holder.contents}
+            is_inner = not (step.given or rest & needed_unchecked or self._holders(rest))
+            done.append(dataclasses.replace(step, is_complete=True) if rest and is_inner else step)
+            if step.given or not done[-1].is_complete:
+                needed_unchecked.update(step.reads)
+        return done[::-1]
 
     def _holders(self, contents: Iterable[str]) -> list[Holder]:
         present = dict.fromkeys(contents)

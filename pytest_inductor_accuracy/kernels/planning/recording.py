@@ -150,6 +150,8 @@ class Recording:
         every = (*steps, *unaccounted)
         contents = {*given, *(content for step in every for content in step.reads + step.writes)}
         steps = [with_its_draws(planner.complete(s), operations, source) for s in steps]
+        lasting = self._lasting_contents((*unaccounted, *steps))
+        steps = planner.with_inner_results(steps, lasting)
         if not self._is_subgraph:
             unaccounted += unplanned_steps(source, set(self._statements()))
         return GraphPlan(
@@ -159,7 +161,7 @@ class Recording:
             (*steps, *unaccounted),
             {content: self._variable(content) for content in contents},
             bool(self._graph.is_backward),
-            self._lasting_contents((*unaccounted, *steps)),
+            lasting,
             self._graph.name if self._is_subgraph else MAIN_FUNCTION,
             self._holders.slices(),
         )

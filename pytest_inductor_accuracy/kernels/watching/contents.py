@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.failure import FailureKind
+from ...tensors.subclasses import has_plain_storage
 from .. import folding
 from ..graph_plan import Holder, Step
 from ..wrapper import Scope
@@ -34,6 +35,7 @@ class Contents:
         self._buffers = {name: given[name] for name in given if name in graph.last_read}
         # For the contents that kernels left, their checksums then.
         self.left: dict[str, int | None] = {}
+        self._strides: dict[str, tuple[int, ...]] = {}
         self.carried = {
             h: given[h.content].clone() for h in graph.last_carried if h.content in given
         }
@@ -46,6 +48,7 @@ class Contents:
             buffer = self._buffers[content] = self.written(content, scope)
             if isinstance(buffer, torch.Tensor) and is_settled:
                 self.left[content] = checksum(buffer)
+                self._strides[content] = buffer.stride() if has_plain_storage(buffer) else ()
             if content in self._plan.slices:
                 place = self._place(content, scope)
                 if place is None or place.data_ptr() != buffer.data_ptr():
@@ -64,7 +67,14 @@ class Contents:
                 self.carried.pop(holder, None)
 
     def checksums(self, contents: Collection[str]) -> dict[str, int | None]:
-        return {c: checksum(self._buffers[c]) for c in contents if c in self._buffers}
+        return {c: checksum(self._as_it_lay(c)) for c in contents if c in self._buffers}
+
+    def _as_it_lay(self, content: str) -> Any:
+        """A checksum depends on the layout, which may change after an external kernel's call."""
+        buffer, strides = self._buffers[content], self._strides.get(content)
+        if not strides or buffer.stride() == strides:
+            return buffer
+        return buffer.new_empty_strided(buffer.shape, strides).copy_(buffer)
 
     def damage(
         self, content: str, now: dict[str, int | None], scope: Scope, use: str

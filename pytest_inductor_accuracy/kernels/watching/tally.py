@@ -1,11 +1,13 @@
 """Judges the kernel calls of one run with no more work than they need, and keeps the score."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ...core.errors import FaultyLaunch
 from ..graph_plan import GraphPlan, Holder, Step
 from ..losses import Uncheckable
 from ..report import KernelFault
@@ -36,6 +38,8 @@ class Tally:
     finding: KernelFault | None = None
     # Whether a kernel has rightly ordered equal keys in another way than eager does.
     reordered_ties: bool = False
+    # While a kernel's call is under way, this makes a finding of what its launch raises.
+    report_launch: Callable[[FaultyLaunch], None] | None = None
     # Of the graphs and the subgraphs that have run.
     plans_run: dict[GraphPlan, None] = field(default_factory=dict)
     # The resolutions of the calls that have passed, by their bits and by their kind.

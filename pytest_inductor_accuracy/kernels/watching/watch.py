@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...core.boundary import called_back
+from ...core.errors import FaultyLaunch
 from ...core.failure import Failure, FailureKind
 from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import plain_eager, tree_leaves
@@ -77,10 +78,11 @@ class Watch:
         if has_arguments and not self._carefully(self._check_arguments, coming, scope):
             self._known = None
         self._offers.open()
+        self._tally.report_launch = functools.partial(self._report_launch, coming)
 
     @called_back()
     def after(self, step: int, scope: Scope) -> None:
-        rivals = self._offers.close()
+        rivals, self._tally.report_launch = self._offers.close(), None
         if not self._tally.finding:
             ran = self._steps_unseen.pop(step)
             actions = (self._inspect_guards, self._keep_results, self._judge, self._keep_outcome)
@@ -170,6 +172,10 @@ class Watch:
                 summary = f"writes out of bounds, {where} of {variable}"
                 self._report(step, FailureKind.STRAY_WRITE, variable, summary, replay)
                 return
+
+    def _report_launch(self, step: Step, fault: FaultyLaunch) -> None:
+        kind, argument = fault.failure.kind, fault.failure.tensor or ""
+        self._report(step, kind, argument, fault.summary, Replay(step, self._saved))
 
     def _check_arguments(self, step: Step, scope: Scope) -> None:
         call = self._call(step, scope)
