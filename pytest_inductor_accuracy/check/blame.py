@@ -2,6 +2,7 @@
 
 import bdb
 import contextlib
+import dataclasses
 import errno
 import re
 import sys
@@ -14,6 +15,7 @@ from ..core.boundary import is_our_own
 from ..core.errors import (
     BadWorkload,
     BrokenEnvironment,
+    CannotEmulate,
     CannotRunHere,
     FaultyLaunch,
     causes_of,
@@ -58,6 +60,11 @@ _OUT_OF_MEMORY = re.compile(
     r"|\b[A-Z]{3,4}( backend|( driver)? error:|\]:( +Code: \d+, Mess+age:)?)? out of memory"
     r"|_ALLOC_FAILED|_ALLOCATION_FAILED|_ERROR_OUT_OF_(DEVICE_)?MEMORY"
 )
+_ONLY_ON_A_GPU = re.compile(
+    r"not implemented for '(BFloat16|Half|ComplexHalf|Float8\w+)'|Unsupported dtype (BFloat16|Half)"
+    r"|with arguments from the '\w*CPU' backend"
+)
+_EMULATED = "CUDA was emulated: Inductor's kernels for an H100 ran on the CPU, and no GPU was used"
 _RECOMPILE_LIMIT = re.compile(r"the (\w+) cache size limit \(currently set to (\d+)\)")
 _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 
@@ -100,6 +107,16 @@ def result_of_exception(error: BaseException, blame: Status) -> Result:
             "allows; TORCH_LOGS=recompiles says why"
         )
     return Result(status, reason, detail, failure if status.is_failure else None)
+
+
+def as_emulated(result: Result) -> Result:
+    """Neither the model nor the compiler is at fault for an operator that the CPU lacks."""
+    if _ONLY_ON_A_GPU.search(result.error_text):
+        reason = str(CannotEmulate(f"the CPU lacks an operator: {result.error_text}"))
+        result = Result(Status.INFRA_ERROR, reason, result.detail)
+    if result.status in (Status.INFRA_ERROR, Status.SKIPPED):
+        return result
+    return dataclasses.replace(result, notes=[*result.notes, _EMULATED])
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -29,6 +29,7 @@ from ..tensors.copies.borrowing import SavedState
 from ..tensors.copies.copier import Copier
 from ..tensors.devices import open_device
 from .bitwise import compare_bits
+from .blame import as_emulated
 from .capture import what_was_compiled
 from .check_options import CheckOptions
 from .compare.verdict import with_comparison
@@ -49,7 +50,6 @@ from .upstream import UpstreamCheck, prepare_upstream
 PreparedCheck = StrictCheck | UpstreamCheck
 
 _ONLY_FOR_A_PASS = (CautionKind.WEAK, CautionKind.UNPROVEN)
-_EMULATED = "CUDA was emulated: Inductor's kernels for an H100 ran on the CPU, and no GPU was used"
 
 
 def check_workload(
@@ -103,10 +103,10 @@ def check_loaded(
             del check
             if options.config.explore and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
-            return unchecked_if_too_little(result, subject, evidence.kernels)
+            result = unchecked_if_too_little(result, subject, evidence.kernels)
     except CheckEnded as ended:
-        evidence.error = ended.error
-        return ended.result
+        evidence.error, result = ended.error, ended.result
+    return as_emulated(result) if options.config.emulate else result
 
 
 @contextlib.contextmanager
@@ -182,7 +182,6 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:
     subject = check.subject
     notes, passed = [*subject.notes, *check.notes, *result.notes], result.status is Status.PASS
-    notes += [_EMULATED] if subject.config.emulate else []
     compute = str(subject.precision.compute).removeprefix("torch.")
     return dataclasses.replace(
         result,

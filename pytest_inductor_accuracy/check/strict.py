@@ -1,6 +1,5 @@
 """The strict protocol: two eager runs and a reference, and then a comparison of every value."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -136,14 +135,26 @@ class StrictCheck:
 
     def compare(self, compiled: CompiledRun) -> Comparison:
         comparison = self._compare(compiled)
-        if comparison.mismatches and compiled.kernels.reordered_ties:
-            # Eager could have ordered its ties as the kernels did, so such a run is as good.
-            same_calls = dataclasses.replace(self.subject, dynamic=self.subject.dynamic or {})
-            other = None
-            with contextlib.suppress(CheckEnded), InductorsTies():
+        if not (comparison.mismatches and self._may_have_reordered_ties(compiled.kernels)):
+            return comparison
+        # Eager could have ordered its ties as the kernels did, so such a run is as good.
+        same_calls = dataclasses.replace(self.subject, dynamic=self.subject.dynamic or {})
+        try:
+            with InductorsTies():
                 other = prepare_strict(same_calls, SharedRuns(), self.announce)._compare(compiled)
-            return with_other_ties(comparison, other)
-        return comparison
+        except CheckEnded as ended:
+            if ended.result.status is Status.INFRA_ERROR:
+                raise
+            return with_other_ties(comparison, None)
+        return with_other_ties(comparison, other)
+
+    def _may_have_reordered_ties(self, kernels: KernelReport) -> bool:
+        config = self.subject.config
+        if kernels.coverage is not None or not config.compiles_for_accelerator:
+            return kernels.reordered_ties
+        with InductorsTies() as ties:  # No kernel was watched, so any short sort may have.
+            run_once(self.subject)
+        return ties.has_sorted and config.uses_inductor
 
     def _compare(self, compiled: CompiledRun) -> Comparison:
         eager, run = self.beside_eager(compiled.observation)

@@ -42,10 +42,6 @@ class CardPatch(Patchable):
         f"{_LOWERING}.allocate_non_dup_const_name(self, name, data)", "store plain constants"
     )
     MOVE_CONSTANT = _row(f"{_LOWERING}.constant_name(self, name)", "leave constants where they are")
-    RUN_GRAPH = _row(
-        "torch._inductor.output_code.CompiledFxGraph.__call__",
-        "tell an operator that the CPU lacks from a fault",
-    )
     CHOOSE_TEMPLATE = _row(
         "torch._inductor.select_algorithm.AlgorithmSelectorCache.__call__(self, name, choices)",
         "choose a template without timing it",
@@ -53,6 +49,7 @@ class CardPatch(Patchable):
     COMPILE_KERNEL = _row(f"{_TUNER}.precompile(self)", "compile a kernel without loading it")
     LAUNCH_KERNEL = _row(f"{_TUNER}.run(self)", "run a kernel on the CPU")
     SET_DRIVER = _row(f"{_RUNTIME}.triton_helpers.set_driver_to_gpu", "keep our Triton driver")
+    TUNE_OWN_KERNEL = _row("triton.runtime.autotuner.Autotuner.run", "keep false timings apart")
     FLEX_DEVICE = _row(
         "torch.nn.attention.flex_attention._validate_device", "allow flex attention's gradients"
     )

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from ..compiler.patching import private
+from ..tensors.eager_internals import replaced_kernels
 from .attention_choice import AttentionCall, choose_backend
 from .attention_kernels import HOST_KERNELS
 
@@ -23,17 +23,15 @@ _ALIGNMENT = 8
 @contextlib.contextmanager
 def cudas_attention() -> Iterator[None]:
     """It holds for tensors on any device. The fused operators also get kernels for the CPU."""
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That a kernel is overridden.
-            library.impl("scaled_dot_product_attention", _attend, "CompositeImplicitAutograd")
-            for name, kernel in HOST_KERNELS.items():
-                library.impl(name, kernel, "CPU")
-        with _cudnn_first():
-            yield
-    finally:
-        library._destroy()
+    # Dynamo must not compile these, if a function that it has left to eager calls them.
+    choice = {"scaled_dot_product_attention": torch.compiler.disable(_attend)}
+    kernels = {name: torch.compiler.disable(kernel) for name, kernel in HOST_KERNELS.items()}
+    with (
+        replaced_kernels("CompositeImplicitAutograd", choice),
+        replaced_kernels("CPU", kernels),
+        _cudnn_first(),
+    ):
+        yield
 
 
 @contextlib.contextmanager

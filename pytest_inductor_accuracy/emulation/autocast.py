@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -29,6 +30,8 @@ from ..tensors.eager_internals import (
 from .card import CARD
 
 aten = torch.ops.aten
+# The CPU has no kernels for these in half precision, so its own autocast goes on widening them.
+_STILL_WIDENED = ("fft_", "stft", "avg_pool3d")
 _CASTS = (aten.to.dtype, aten._to_copy.default)
 
 
@@ -64,14 +67,23 @@ _policies: dict[Any, _Policy] = {}
 def cudas_autocast() -> Iterator[None]:
     # What this sets up may belong to its thread, which must outlive those of the probes.
     private("torch._C", "_ensureCUDADeviceGuardSet")()
-    # The CPU has no Fourier transforms in half precision, so it goes on widening their inputs.
-    uncast = (name for name in operators_with_kernel("AutocastCPU") if not name.startswith("fft_"))
+    uncast = (n for n in operators_with_kernel("AutocastCPU") if not n.startswith(_STILL_WIDENED))
     kernels: dict[str, Any] = dict.fromkeys(uncast, torch.library.fallthrough_kernel)
     for name in operators_with_kernel("AutocastCUDA"):
         operator = operator_named(f"aten.{name}" + ".default" * ("." not in name))
         kernels[name] = torch.compiler.disable(functools.partial(_cast_and_call, operator))
-    with replaced_kernels("AutocastCPU", kernels):
+    device = property(_device_of_region, lambda region, name: vars(region).update(device=name))
+    with (
+        replaced_kernels("AutocastCPU", kernels),
+        mock.patch.object(torch.autocast, "device", device, create=True),
+    ):
         yield
+
+
+def _device_of_region(region: torch.autocast) -> str:
+    """A model's own `torch.autocast("cuda")` applies to the tensors that stand in for CUDA's."""
+    name: str = vars(region)["device"]
+    return "cpu" if name == CARD.type else name
 
 
 @hands_over

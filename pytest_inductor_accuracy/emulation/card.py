@@ -36,6 +36,7 @@ H100 = SimpleNamespace(
 _REMEMBERING = (
     "torch.utils._triton",
     "torch._inductor.utils",
+    "torch._inductor.codecache.CacheBase",
     "torch._inductor.runtime.hints.DeviceProperties",
 )
 

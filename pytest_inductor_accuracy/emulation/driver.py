@@ -1,7 +1,8 @@
 """A driver for Triton, through which a user's own kernels are launched on CPU tensors."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import triton
 from triton.backends.driver import DriverBase
 
+from ..compiler.card_patches import CardPatch
 from ..core.boundary import hands_over
 from .card import H100
 from .triton_kernel import TARGET, TritonKernel
@@ -21,8 +23,23 @@ _BEFORE_THE_KERNELS = 9
 _kernels: dict[str, TritonKernel] = {}
 
 
-def emulated_driver() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(triton.runtime.driver, "_active", _EmulatedDriver())
+@contextlib.contextmanager
+def emulated_driver() -> Iterator[None]:
+    tune, choices = CardPatch.TUNE_OWN_KERNEL.original(), collections.defaultdict[Any, Any](dict)
+
+    @hands_over
+    def tune_apart(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """A real GPU must not find what is chosen here, in this process or in Triton's cache."""
+        with mock.patch.multiple(
+            tuner, cache=choices[tuner], cache_results=False, do_bench=_run_untimed
+        ):
+            return tune(tuner, *args, **kwargs)
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", _EmulatedDriver()),
+        CardPatch.TUNE_OWN_KERNEL.replaced_by(torch.compiler.disable(tune_apart)),
+    ):
+        yield
 
 
 class _Launcher:
@@ -30,6 +47,7 @@ class _Launcher:
         self._kernel = _kernels.get(metadata.hash) or TritonKernel(source, metadata._asdict())
         _kernels[metadata.hash] = self._kernel
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *given: Any) -> None:
         self._kernel.launch(given[_BEFORE_THE_KERNELS:], given[:3])
 

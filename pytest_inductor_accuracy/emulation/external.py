@@ -5,15 +5,15 @@ Triton kernels count on. It asserts those strides right after each call, so they
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..compiler.card_patches import CardPatch
 from ..compiler.patching import Original
-from ..core.boundary import called_back, hands_over, is_our_own
-from ..core.errors import CannotEmulate, describe_error
+from ..core.boundary import hands_over
+from ..core.errors import CannotEmulate
 from ..tensors.calls import invoke_with
 from ..tensors.eager_internals import plain_eager
 
@@ -51,9 +51,6 @@ def cudas_layouts() -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(CardPatch.ASSERT_LAYOUT.replaced_by(hands_over(lay_out)))
-        patches.enter_context(
-            CardPatch.RUN_GRAPH.replaced_by(_running(CardPatch.RUN_GRAPH.original()))
-        )
         patches.enter_context(CardPatch.DEVICE_HINT.hooked_by(_device_hint))
         if CardPatch.ASSERT_DTYPE.exists:
             assert_dtype = CardPatch.ASSERT_DTYPE.original()
@@ -67,25 +64,6 @@ def _device_hint(original: Original, tensor: torch.Tensor) -> Any:
     Its description tells the device from its offsets, and no other one from a vector of integers.
     """
     return "cpu" if tensor.ndim == 1 and tensor.dtype in _INDICES else original()
-
-
-def _running(run_graph: Callable[..., Any]) -> Callable[..., Any]:
-    @hands_over
-    def run(*args: Any) -> Any:
-        try:
-            return run_graph(*args)
-        except NotImplementedError as error:
-            _own_up(error)
-            raise
-
-    return run
-
-
-def _own_up(error: NotImplementedError) -> None:
-    """Eager has run the model's own operators, so this is one that only a GPU's graph has."""
-    if not is_our_own(error):
-        with called_back():
-            raise CannotEmulate(f"the CPU lacks an operator: {describe_error(error)}") from error
 
 
 def _require_equal(operator: str, on_the_cpu: object, on_a_card: object) -> None:

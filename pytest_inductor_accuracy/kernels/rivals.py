@@ -2,10 +2,17 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from ..numerics.rule import FLOORS
+
+# Two configurations add in different orders, and so may be this many floors apart.
+_FLOORS_APART = 3
 # A backward graph may run in a thread of its own.
 _thread = threading.local()
 
@@ -25,6 +32,19 @@ def offer(rivals: Sequence[Rival]) -> None:
     reference = getattr(_thread, "offers", None)
     if offers := reference and reference():
         offers.rivals += rivals
+
+
+def agree(one: torch.Tensor, other: torch.Tensor, dtypes: Iterable[Any]) -> bool:
+    """Whether two results differ only by rounding, in the coarsest of these dtypes."""
+    if not one.is_floating_point():
+        return one.equal(other)
+    floor = max(FLOORS.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
+    one, other = one.float(), other.float()
+    is_finite = other.isfinite()
+    if not torch.allclose(one[~is_finite], other[~is_finite], equal_nan=True):
+        return False
+    error, size = (each[is_finite].norm() for each in (one - other, other))
+    return bool(error <= _FLOORS_APART * floor * size)
 
 
 class Offers:

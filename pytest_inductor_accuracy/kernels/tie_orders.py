@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from ..tensors.eager_internals import TorchDispatchMode, named_arguments, operator_named
+from ..tensors.calls import invoke_with
+from ..tensors.eager_internals import Onlooker, named_arguments, operator_named
 
 # Gets keys, and whether to sort them in descending order. Gives the positions that sort each row.
 Order = Callable[[torch.Tensor, bool], torch.Tensor]
@@ -66,16 +67,19 @@ class Reordered:
         return order(keys, bool(descending))[..., : eager.shape[-1]]
 
 
-class InductorsTies(TorchDispatchMode):
+class InductorsTies(Onlooker):
     """Makes eager order the ties of a short unstable sort as Inductor's Triton kernels do."""
+
+    has_sorted = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if str(func) in _SORTS and is_open(func, kwargs) and args[0].ndim:
             dim = named_arguments(func, args, kwargs).get("dim", -1)
             if args[0].shape[dim] <= LONGEST_SORT:
+                self.has_sorted = True
                 return Reordered(str(func))(*args, **kwargs)
-        return func(*args, **kwargs)
+        return invoke_with(func, args, kwargs)
 
 
 def stable(keys: torch.Tensor, descending: bool) -> torch.Tensor:

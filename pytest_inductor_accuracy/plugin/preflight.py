@@ -25,7 +25,8 @@ def check_machine(runner: Runner, cells: Sequence[Cell]) -> None:
     if all(outdated):
         raise InputError(outdated[0])
     compiled = {cell.config for cell in cells if cell.config.uses_inductor}
-    if wrappers := sorted({config.wrapper for config in compiled if config.device == HOST.name}):
+    in_cpp = (config for config in compiled if not config.compiles_for_accelerator)
+    if wrappers := sorted({config.wrapper for config in in_cpp}):
         runner.machine.start_precompiling(wrappers)
     devices = {kind: runner.machine.describe(kind) for kind in {c.config.device for c in cells}}
     runnable = [cell for cell in cells if "absent" not in devices[cell.config.device]]

@@ -44,7 +44,7 @@ def write_upstream_csvs(results: Path, records: Sequence[Record]) -> None:
     for record in records:
         if record.result.status is not Status.SKIPPED:  # Upstream writes no row for these.
             files[own_layout.locate(results / UPSTREAM_FOLDER, record.cell).path].append(record)
-            if record.cell.built_in:
+            if record.cell.built_in and not record.cell.config.emulate:
                 files[results / XPU_OPS_FOLDER / _xpu_ops_path(record.cell)].append(record)
     for path, members in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -161,8 +161,8 @@ def _pretrained(recipe: catalog.Recipe, cell: Configuration) -> Any:
 def _really_drops(cell: Configuration) -> bool:
     """Whether dropout keeps the model's own rates.
 
-    On an accelerator, that would cost the fp64 reference. Fused attention makes a mask that no fp64
-    kernel repeats, and a reference that moves to the CPU draws from another generator.
+    On an accelerator, that could cost the fp64 reference. It must read fused attention's mask from
+    the operator, and if it moves to the CPU it draws from another generator.
     """
     on_the_host = not cell.compiles_for_accelerator
     keeps_order = torch.__version__ >= _KEEPS_DRAWS_IN_ORDER

@@ -101,12 +101,54 @@ def test_autocast_gives_the_dtypes_of_cudas(name):
     torch.testing.assert_close(here.float(), call(x, x).float(), atol=0.02, rtol=0.02)
 
 
+@pytest.mark.parametrize("made_earlier", [False, True])
+def test_a_models_own_regions_for_cuda_count(made_earlier):
+    def exact(x):
+        product = x @ x
+        assert product.dtype == torch.float32
+        return product
+
+    earlier = torch.autocast("cuda", enabled=False)(exact)
+
+    def model(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            assert (x @ x).dtype == torch.bfloat16
+            region = earlier if made_earlier else torch.autocast("cuda", enabled=False)(exact)
+            return region(x) + 1
+
+    assert_passes_with_all_checked(emulated(model, randn(8, 8)))
+
+
+def test_a_models_own_cuda_graphs_are_switched_off():
+    def with_graphs(model):
+        return torch.compile(model, mode="reduce-overhead")
+
+    assert_passes_with_all_checked(emulated(mlp(), randn(4, 8), compile=with_graphs))
+
+
+def test_what_the_cpu_lacks_is_no_fault_of_the_model():
+    pool, volume = nn.Sequential(nn.Conv3d(1, 2, 1), nn.AvgPool3d(2)), randn(1, 1, 4, 4, 4)
+    assert emulated(pool, volume, dtype="amp_bf16").status is Status.PASS
+    result = emulated(pool, volume, dtype="bfloat16")
+    assert result.status is Status.INFRA_ERROR and "avg_pool3d" in result.reason
+
+
+@pytest.mark.parametrize("kernel_check", [True, False])
+def test_ties_may_come_in_any_order_beside_control_flow(kernel_check):
+    def ranks(x):
+        return x.floor().sort().indices, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    result = emulated(ranks, randn(4, 16), kernel_check=kernel_check)
+    assert result.status is Status.PASS and any("equal keys" in str(n) for n in result.notes)
+
+
 def test_what_cudas_autocast_refuses_is_the_models_fault():
     def loss(x):
         return F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))
 
     result = emulated(loss, randn(8), dtype="amp_bf16")
     assert result.status is Status.EAGER_1ST_RUN_FAIL and "unsafe to autocast" in result.reason
+    assert result.notes[-1].startswith("CUDA was emulated")
 
 
 def test_the_decompositions_and_the_joint_passes_are_cudas():

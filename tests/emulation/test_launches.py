@@ -4,7 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.nn.attention.flex_attention import flex_attention
 
 from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.core.result import Status
@@ -85,6 +88,33 @@ def test_a_fault_in_any_one_configuration_is_found(block):
 def test_a_stray_read_in_a_later_configuration_names_it():
     result = with_edit(LOAD, "tl.load(in_ptr0 + (x0), xmask | (XBLOCK == 128))")
     assert result.failure.kind is FailureKind.STRAY_READ and "with XBLOCK=128" in result.reason
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_result_without_a_reference_is_held_to_that_of_the_first_configuration():
+    inputs = [randn(1, 1, 128, 16, seed=seed).requires_grad_() for seed in range(3)]
+    with editing_kernels("= tl.sum(", "= (1.0 if XBLOCK == 1 else 1.01) * tl.sum("):
+        result = emulated(flex_attention, *inputs, mode="training")
+    assert result.kernel.startswith("triton_per_") and "first configuration" in result.reason
+
+
+@triton.autotune([triton.Config({"WIDTH": 64}), triton.Config({"WIDTH": 32})], key=[])
+@triton.jit
+def add_rows(rows, sums, WIDTH: tl.constexpr):
+    row = tl.program_id(0)
+    tl.store(sums + row, tl.sum(tl.load(rows + row * 64 + tl.arange(0, WIDTH))))
+
+
+def test_configurations_of_an_own_kernel_that_disagree_are_noted_and_no_choice_is_kept():
+    def model(x):
+        sums = x.new_empty(len(x))
+        add_rows[(len(x),)](x.sin(), sums)
+        return sums.cos()
+
+    result = emulated(model, randn(4, 64))
+    assert result.status is Status.PASS and result.kernel_coverage < 1
+    assert any("other values" in note and "WIDTH=32" in note for note in result.notes)
+    assert not add_rows.cache and "do_bench" not in vars(add_rows)
 
 
 def test_configurations_beyond_the_limit_are_left_out():

@@ -70,6 +70,11 @@ class Compiler:
         return not self._config.is_exported and not any(map(settings.get, WATCHABLE))
 
     @property
+    def _needs_default_wrapper(self) -> bool:
+        """Whatever the model's own options say."""
+        return self._options.is_twin or bool(self._config.emulate)
+
+    @property
     def backend(self) -> Any:
         return self._options.backend_function or resolve_backend(self._config.backend)
 
@@ -93,7 +98,7 @@ class Compiler:
                 for path, value in by_path
                 if path.startswith(_INDUCTOR_CONFIG)
             },
-            **(WATCHABLE if self._options.is_twin else {}),
+            **(WATCHABLE if self._needs_default_wrapper else {}),
         }
 
     @contextlib.contextmanager
@@ -103,7 +108,7 @@ class Compiler:
             enter(raising_own_errors())
             enter(compiler_state.fresh_compiler(self.inductor_settings(), self._cache_tag()))
             enter(internals.patched_settings(self._options.torch_config))
-            if self._options.is_twin:
+            if self._needs_default_wrapper:
                 enter(internals.patched_settings({_INDUCTOR_CONFIG + k: False for k in WATCHABLE}))
                 enter(dynamo.overriding_options(WATCHABLE))
             enter(dynamo.quick_validation())

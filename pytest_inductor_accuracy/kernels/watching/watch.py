@@ -22,7 +22,7 @@ from ..graph_plan import Holder, Operation, Ref, Role, Step
 from ..losses import Losses, Uncheckable
 from ..outcomes import Outcome, Outcomes
 from ..report import KernelFault
-from ..rivals import Offers, Rival
+from ..rivals import Offers, Rival, agree
 from ..wrapper import Scope, source_of
 from . import memory
 from .checksums import checksum
@@ -253,15 +253,36 @@ class Watch:
             self._report_result(step, scope, *wrong, rival)
 
     def _judge_rivals(self, step: Step, scope: Scope, rivals: Sequence[Rival]) -> None:
+        judged = {content for holder in step.results for content in holder.contents}
+        others = [content for content in step.writes if content not in judged] if rivals else []
+        usual = {content: self._contents.written(content, scope).clone() for content in others}
         try:
             for rival in rivals:
                 with rival.in_place():
-                    self._judge(step, self._graph.finish_again(step, scope), rival)
+                    finished = self._graph.finish_again(step, scope)
+                    self._judge(step, finished, rival)
+                    self._hold_to_the_first(step, finished, rival, usual)
                 if self._tally.finding:
                     break
         finally:
             if rivals:  # Those statements may write in place.
                 self._graph.finish_again(step, scope)
+
+    def _hold_to_the_first(
+        self, step: Step, scope: Scope, rival: Rival, usual: dict[str, torch.Tensor]
+    ) -> None:
+        """For results without a reference. Later kernels see only the first configuration's."""
+        named = self._graph.named_in(step, scope).values()
+        dtypes = [self._tally.given_precision, *(getattr(each, "dtype", None) for each in named)]
+        for content, first in usual.items():
+            if self._tally.finding or agree(self._contents.written(content, scope), first, dtypes):
+                continue
+            variable = self._plan.variables[content]
+            summary = f"leaves other values in {variable} when launched with {rival.name}"
+            if step.given:  # Its author may mean that, as with one partial sum for each block.
+                raise Uncheckable(f"kernel {step.kernel} {summary}")
+            summary += " than with its first configuration"
+            self._report(step, FailureKind.WRONG_KERNEL, variable, summary)
 
     def _keep_results(self, step: Step, scope: Scope) -> None:
         is_complete = self._handover and not self._handover.is_under_way
