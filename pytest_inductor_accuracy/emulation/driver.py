@@ -31,7 +31,7 @@ def emulated_driver() -> Iterator[None]:
     def tune_apart(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """A real GPU must not find what is chosen here, in this process or in Triton's cache."""
         with mock.patch.multiple(
-            tuner, cache=choices[tuner], cache_results=False, do_bench=_run_untimed
+            tuner, create=True, cache=choices[tuner], cache_results=False, do_bench=_run_untimed
         ):
             return tune(tuner, *args, **kwargs)
 
