@@ -80,7 +80,7 @@ def _compile(original: Original, module: fx.GraphModule) -> Any:
             return original()
     except Exception as error:
         first_lines = (str(cause).partition("\n")[0] for cause in causes_of(error))
-        if any(map(_CONFUSION.search, first_lines)):
+        if any(map(_CONFUSION.match, first_lines)):
             why = describe_error(error)
             raise CannotEmulate(f"a graph cannot be moved to the GPU: {why}") from error
         raise
