@@ -28,6 +28,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS, Configuration, multiply
 from pytest_inductor_accuracy.core.suites import SUITES
 from pytest_inductor_accuracy.results.saved import read_records
+from pytest_inductor_accuracy.results.upstream_csv import XPU_OPS_FOLDER
 
 _DEIT = "deit_tiny_patch16_224.fb_in1k"
 MODELS = ("BertForMaskedLM", "DistilBertForMaskedLM", "mobilenetv2_100", _DEIT)
@@ -131,7 +132,8 @@ def harness(folder: Path, cell: Cell, output: Path) -> Command:
 
 def statuses(folder: Path) -> str:
     counts: Counter[str] = Counter()
-    for path in folder.rglob("*.csv"):
+    # That folder has a second copy of some rows.
+    for path in (each for each in folder.rglob("*.csv") if XPU_OPS_FOLDER not in each.parts):
         with path.open(newline="", encoding="utf-8") as file:
             counts.update(row["accuracy"] for row in csv.DictReader(file) if "accuracy" in row)
     return ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"

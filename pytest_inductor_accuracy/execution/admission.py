@@ -43,13 +43,14 @@ class Ticket(PlainData):
 
     def memory_in_use(self) -> int:
         """The resident bytes of the cell's child and its subprocesses, such as compilers."""
-        total = 0
+        # A process that is still being started shares its parent's memory, and reports the same.
+        distinct = set()
         with contextlib.suppress(psutil.Error):
             if self.folder and (pid := read_json(Path(self.folder, handoff.PID))):
                 root = psutil.Process(pid)
                 for process in (root, *root.children(recursive=True)):
-                    total += process.memory_info().rss
-        return total
+                    distinct.add(process.memory_info())
+        return sum(each.rss for each in distinct)
 
     def phase(self) -> str:
         return (self.folder and read_json(Path(self.folder, handoff.PHASE))) or "starting"

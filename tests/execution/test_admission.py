@@ -1,10 +1,15 @@
 import contextlib
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 
 from pytest_inductor_accuracy.catalog.estimates import estimate_memory
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.plumbing import handoff
 from pytest_inductor_accuracy.execution import resources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 
@@ -110,3 +115,20 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
     limits = (resources.total_memory(), resources.available_memory(), resources.usable_cores())
     assert limits == (1000, 700, 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's way to start a program")
+def test_a_program_that_a_cell_is_starting_does_not_double_its_memory(tmp_path):
+    # The new process waits to open the pipe, before it has memory of its own.
+    starting = (
+        "import os, sys; held = b'x' * (1 << 28); os.mkfifo('pipe'); "
+        "opening = os.POSIX_SPAWN_OPEN, 0, 'pipe', os.O_RDONLY, 0; "
+        "os.posix_spawn(sys.executable, ['python', '-V'], {}, file_actions=[opening])"
+    )
+    with subprocess.Popen([sys.executable, "-c", starting], cwd=tmp_path) as cell:
+        (tmp_path / handoff.PID).write_text(str(cell.pid))
+        while cell.poll() is None and not psutil.Process(cell.pid).children():
+            time.sleep(0.05)
+        used = Ticket("cell", GIB, "cpu", folder=str(tmp_path)).memory_in_use()
+        (tmp_path / "pipe").write_text("")
+    assert GIB / 4 < used < GIB / 2
