@@ -118,7 +118,8 @@ def test_a_diagnosis_makes_no_trial_on_a_card_that_is_spoilt(card):
 def test_a_diagnosis_script_takes_the_cells_card_flags_and_generator(card, monkeypatch):
     monkeypatch.setattr(torch, card.kind, card.module)
     settings = {"device": card.kind, "card": 6, "deterministic": True, "torch_config": {}}
-    script = script_body._Reproduction(settings | {"threads": torch.get_num_threads()}, "", None)
+    settings |= {"threads": torch.get_num_threads(), "emulate": None}
+    script = script_body._Reproduction(settings, "", None)
     with flags.repeatable_libraries(), deterministic_algorithms(False):
         script.set_flags()
         assert torch.are_deterministic_algorithms_enabled()
@@ -126,6 +127,14 @@ def test_a_diagnosis_script_takes_the_cells_card_flags_and_generator(card, monke
     before = script.random_state()
     card.module.get_rng_state.return_value = torch.ones(8, dtype=torch.uint8)
     assert script.random_state() != before
+
+
+def test_the_script_of_an_emulated_cell_goes_to_the_gpu_only_if_told(monkeypatch):
+    settings = {"device": "cpu", "card": 0, "emulate": "cuda"}
+    assert script_body._Reproduction(settings, "", None).device.type == "cpu"
+    monkeypatch.setattr("sys.argv", ["repro.py", "--on-gpu"])
+    script = script_body._Reproduction(settings, "", None)
+    assert (script.device.type, script.settings["emulate"]) == ("cuda", None)
 
 
 def test_an_allocation_that_failed_is_noticed_even_if_it_was_caught(card):

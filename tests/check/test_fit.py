@@ -188,7 +188,7 @@ def one_call(**keywords):
 @pytest.mark.parametrize(
     ("owner", "name", "replacement", "words"),
     [
-        (Tally, "judge_call", lambda *args: None, "did not catch a wrong value"),
+        (Tally, "judge_call", lambda *args, **kwargs: None, "did not catch a wrong value"),
         (memory, "trespass", lambda value: None, "did not catch a stray write"),
         (wrapper, "_allocates", lambda value: False, "no guard zones"),
     ],
