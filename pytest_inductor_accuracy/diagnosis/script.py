@@ -25,6 +25,7 @@ from ..core.plumbing.files import PACKAGE_FOLDER, write_atomically
 from ..core.plumbing.handoff import SCRIPT, SCRIPT_DATA
 from ..core.plumbing.variables import inherited_variables
 from ..core.result import Status
+from ..emulation import cuda
 from ..numerics import directions, rule
 from ..tensors import aliasing, calls, leaves, subclasses
 from ..tensors.copies.copier import tensors_of
@@ -155,6 +156,7 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "training": config.training,
         "device": config.device,
         "emulate": config.emulate,
+        "emulator": config.emulate and cuda.__name__,
         "dtype": precision.cast_to and str(precision.cast_to).removeprefix("torch."),
         "autocast": precision.autocast and str(precision.autocast).removeprefix("torch."),
         "card": part.options.card,

@@ -98,7 +98,7 @@ class _Reproduction:
         """Only the script of an emulated cell needs the package."""
         if not self.settings["emulate"]:
             return _contextlib.nullcontext()
-        return _pkgutil.resolve_name(f"pytest_inductor_accuracy.emulation.cuda:{part}")()
+        return _pkgutil.resolve_name(f"{self.settings['emulator']}:{part}")()
 
     def set_flags(self) -> None:
         """Sets torch's flags as the cell had them."""

@@ -12,11 +12,9 @@ from pytest_inductor_accuracy.results.upstream_csv import read_upstream_csvs
 
 EDITED = """
 def editing(old, new):
-    from torch._inductor.async_compile import AsyncCompile
-    load = AsyncCompile.triton
-    AsyncCompile.triton = lambda self, name, source, *args, **kwargs: load(
-        self, name, source.replace(old, new), *args, **kwargs
-    )
+    from torch._inductor.codegen.triton import TritonKernel
+    generate = TritonKernel.codegen_kernel
+    TritonKernel.codegen_kernel = lambda *args, **named: generate(*args, **named).replace(old, new)
 
 @accuracy_model(shape="static")
 def wrong():
