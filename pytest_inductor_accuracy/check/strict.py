@@ -150,11 +150,13 @@ class StrictCheck:
 
     def _may_have_reordered_ties(self, kernels: KernelReport) -> bool:
         config = self.subject.config
-        if kernels.coverage is not None or not config.compiles_for_accelerator:
+        has_triton_kernels = config.uses_inductor and config.compiles_for_accelerator
+        if kernels.coverage is not None or not has_triton_kernels:
             return kernels.reordered_ties
-        with InductorsTies() as ties:  # No kernel was watched, so any short sort may have.
+        ties = InductorsTies()
+        with ties:  # No kernel was watched, so any short sort may have.
             run_once(self.subject)
-        return ties.has_sorted and config.uses_inductor
+        return ties.has_sorted
 
     def _compare(self, compiled: CompiledRun) -> Comparison:
         eager, run = self.beside_eager(compiled.observation)

@@ -23,7 +23,7 @@ from ..tensors.eager_internals import (
     operator_named,
     operators_with_kernel,
     replaced_kernels,
-    tree_leaves,
+    tensor_arguments,
     tree_map_only,
     without_autocast,
 )
@@ -99,7 +99,7 @@ def _cast_and_call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 @hands_over  # CUDA's autocast refuses a few operators.
 def _policy_for(operator: Any, named: Mapping[str, Any]) -> _Policy:
     dtype = torch.get_autocast_dtype("cpu")
-    key = operator, dtype, named.get("dtype"), *(t.dtype for t in _tensors_in(named))
+    key = operator, dtype, named.get("dtype"), _dtypes_in(named)
     if key not in _policies:
         # A new thread has none of the modes that trace the call.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -118,7 +118,7 @@ def _probe(operator: Any, named: Mapping[str, Any], dtype: torch.dtype) -> _Poli
             operator(**stand_ins)
     except _Reached as reached:
         called, given = reached.args
-    return _Policy(called, tuple(t.dtype for t in _tensors_in(given)), given.get("dtype"))
+    return _Policy(called, _dtypes_in(given), given.get("dtype"))
 
 
 def _stand_ins(named: Mapping[str, Any]) -> Any:
@@ -129,5 +129,5 @@ def _stand_ins(named: Mapping[str, Any]) -> Any:
         return tree_map_only(torch.Tensor, lambda t: fake_on(CARD, like, t.dtype), named)
 
 
-def _tensors_in(named: Mapping[str, Any]) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(named) if isinstance(leaf, torch.Tensor)]
+def _dtypes_in(named: Mapping[str, Any]) -> tuple[torch.dtype, ...]:
+    return tuple(tensor.dtype for tensor in tensor_arguments((), dict(named)))

@@ -22,7 +22,7 @@ from ..tensors.calls import invoke
 from ..tensors.eager_internals import plain_eager
 from .triton_kernel import TritonKernel
 
-# Of a kernel's launch configurations. Without max-autotune, Inductor offers no more than this.
+# Of a kernel's launch configurations.
 MOST_CONFIGURATIONS = 8
 # They are all tried on a kernel's first launch at each of this many sizes.
 _MOST_SIZES = 3

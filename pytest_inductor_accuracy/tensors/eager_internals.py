@@ -93,15 +93,12 @@ def traced_result(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         return operator(*args, **kwargs)
 
 
-def fake_on(device: torch.device, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
-    """A fake tensor like this one, on another device. A real one is returned as it is."""
+def fake_on(device: torch.device, fake: Any, dtype: torch.dtype) -> Any:
+    """A fake tensor of the same shape as this one."""
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
-    if not isinstance(tensor, FakeTensor) or tensor.layout != torch.strided:
-        return tensor
-    with in_kernel_invocation_manager(tensor.fake_mode):
-        meta = torch.ops.aten.detach(tensor).to(dtype or tensor.dtype)
-        return FakeTensor(tensor.fake_mode, meta, device).requires_grad_(tensor.requires_grad)
+    with in_kernel_invocation_manager(fake.fake_mode):
+        return FakeTensor(fake.fake_mode, torch.ops.aten.detach(fake).to(dtype), device)
 
 
 def operators_with_kernel(key: str) -> list[str]:
