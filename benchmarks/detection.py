@@ -36,10 +36,10 @@ from pytest_inductor_accuracy.child.cells import open_cell
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, EMULATIONS, Configuration
 from pytest_inductor_accuracy.core.job import Job
+from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.suites import SUITES
-from pytest_inductor_accuracy.execution.resources import usable_cores
 from pytest_inductor_accuracy.results.saved import read_records
 
 MODELS = (

@@ -17,7 +17,7 @@ from pytest_inductor_accuracy.compiler import internals
 from pytest_inductor_accuracy.compiler.fast_build import use_fast_build
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
 from pytest_inductor_accuracy.tensors.calls import invoke
 
 

@@ -1,17 +1,23 @@
-"""The `inductor-accuracy` command, for saved results and for `git bisect`. It imports no torch."""
+"""The `inductor-accuracy` command, for watching a job, saved results and `git bisect`.
+
+It imports no torch.
+"""
 
 import argparse
+import contextlib
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from .core.configuration import Configuration
 from .core.errors import InputError
 from .core.plumbing.text import for_terminal
 from .core.record import Record
 from .core.result import Status
+from .core.sampling import DEFAULT_EVERY, DEFAULT_FIRST, Sampling
 from .expectations.update import check_folders, update_expectations
 from .reports.history_text import history_lines
 from .reports.terminal import status_line, summary
@@ -23,6 +29,7 @@ from .results.history.entries import find_entries
 from .results.history.nights import read_nights
 from .results.saved import read_records, read_saved
 from .results.upstream_csv import write_upstream_csvs
+from .watch.command import watch_command
 
 _USAGE_ERROR = 2
 # The exit codes that `git bisect run` understands. It would take 2 for "bad", so the bisect command
@@ -41,6 +48,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         print(for_terminal(f"inductor-accuracy: {error}"), file=sys.stderr)
         return failure
+
+
+def _watch(options: argparse.Namespace) -> int:
+    command = options.job[1:] if options.job[:1] == ["--"] else options.job
+    if not command:
+        raise InputError("watch needs a command, as in: inductor-accuracy watch -- python train.py")
+    sampling = Sampling(options.first, options.every)
+    return watch_command(command, sampling, options.results_dir, _tell)
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -124,14 +145,49 @@ def _results_folders(given: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(folder for path in given for folder in require_folders(path)))
 
 
-def _show(*lines: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(for_terminal("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
+def _show(*lines: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = for_terminal("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream)
+
+
+def _tell(*lines: str) -> None:
+    """Standard output is the watched job's alone. Its terminal may be gone by now."""
+    with contextlib.suppress(OSError):
+        _show(*lines, stream=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="inductor-accuracy")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    watch = commands.add_parser(
+        "watch", help="run a job once, as it is, and check the kernels of its compiled graphs"
+    )
+    watch.add_argument(
+        "--first",
+        type=_count,
+        default=DEFAULT_FIRST,
+        metavar="N",
+        help=f"check each graph on its first N calls at each new shape (default: {DEFAULT_FIRST})",
+    )
+    watch.add_argument(
+        "--every",
+        type=_count,
+        default=DEFAULT_EVERY,
+        metavar="N",
+        help=f"and then on every N-th call (default: {DEFAULT_EVERY})",
+    )
+    watch.add_argument(
+        "--results-dir",
+        type=Path,
+        metavar="DIR",
+        help="where results go (default: a new one in accuracy-results/)",
+    )
+    watch.add_argument(
+        "job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the job, with its own options"
+    )
+    watch.set_defaults(command=_watch)
     report = commands.add_parser(
         "report",
         help="merge results into report.md and report.html; exit 1 if a verdict is missing",

@@ -48,7 +48,7 @@ def test_an_edit_anywhere_in_the_package_changes_the_key_of_shared_runs(
     tmp_path, monkeypatch, file
 ):
     package = shutil.copytree(PACKAGE_FOLDER, tmp_path / PACKAGE_FOLDER.name)
-    monkeypatch.setattr(fingerprint, "PACKAGE_FOLDER", package)
+    monkeypatch.setattr("pytest_inductor_accuracy.core.plumbing.files.PACKAGE_FOLDER", package)
     job = Job(Cell("test_it.py", "model", Configuration()))
     with open_cell(job, lambda job: Loaded(Workload(torch.nn.ReLU(), ()))) as subject:
         before = fingerprint.model_fingerprint(job, subject)

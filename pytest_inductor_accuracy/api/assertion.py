@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from ..core.configuration import AS_GIVEN
 from ..core.errors import NO_FIT, BadWorkload, describe_error
+from ..core.pausing import watching_paused
 from ..core.plumbing.credentials import known_credentials
 from ..core.plumbing.text import for_terminal
 from ..core.result import Result, Status
@@ -86,7 +87,7 @@ def assert_compiles_accurately(
     workload = Workload(model, inputs, more_inputs, loss, compile, program)
     check_multiplier(multiplier)
     axes = {"mode": mode, "dtype": dtype, "shape": shape, "wrapper": wrapper}
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, watching_paused():
         try:
             from ..check.proof import check_with_proof
             from .keywords import options_from_keywords

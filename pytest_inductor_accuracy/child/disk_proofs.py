@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ..check.proof import Proofs
 from ..compiler import internals
+from ..core.plumbing.files import own_sources
 from ..core.plumbing.variables import inherited_variables
-from .fingerprint import digest, own_sources
+from .fingerprint import digest
 
 
 class DiskProofs(Proofs):

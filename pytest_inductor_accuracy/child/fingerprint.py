@@ -13,7 +13,7 @@ import torch
 from ..check.subject import Subject
 from ..compiler import internals
 from ..core.job import Job
-from ..core.plumbing.files import PACKAGE_FOLDER
+from ..core.plumbing.files import PACKAGE_FOLDER, own_sources
 from ..tensors.leaves import MODULE_INTERNALS, walk
 
 # Variables with these prefixes choose among eager's kernels.
@@ -68,10 +68,6 @@ def _sources(job: Job, subject: Subject) -> list[Path]:
         if name.partition(".")[0] in packages and module is not None
     }
     return [*sorted(Path(file) for file in (*files, job.file) if file), *own_sources()]
-
-
-def own_sources() -> list[Path]:
-    return sorted(path for kind in ("*.py", "*.toml") for path in PACKAGE_FOLDER.rglob(kind))
 
 
 def _settings(model: torch.nn.Module) -> Iterator[Any]:

@@ -17,6 +17,7 @@ _KERNELS = Loss(Need.KERNEL_CHECK, "the kernel check")
 _OVERRIDES = Loss(Need.ONE_FEATURE, "--backend, and the kernel check under other wrappers")
 _VARIANT = Loss(Need.ONE_FEATURE, "the cells of this variant")
 _CODE = Loss(Need.ONE_FEATURE, "the saved code of a failing cell")
+_WATCHING = Loss(Need.ONE_FEATURE, "the watching of a job")
 _SPEED = Loss(Need.ONE_FEATURE, "only time")
 
 
@@ -86,6 +87,15 @@ class Patch(Patchable):
         "store a plan with its graph",
     )
     RESTORE_GRAPH = f"{_COMPILED}.after_deserialization(self)", _KERNELS, "watch a cached graph"
+
+    CALL_GRAPH = f"{_COMPILED}.__call__(self, inputs)", _WATCHING, "choose the calls to check"
+    DEFINE_PARTITION = (
+        f"{_WRAPPER}.define_subgraph_launcher_fn(self, name, subgraph_code)",
+        _WATCHING,
+        "read the parts of a wrapper that become CUDA graphs",
+    )
+    REMOTE_GRAPHS = f"{_CACHES}.FxGraphCache.get_remote_cache()", _WATCHING, "compile afresh"
+    REMOTE_AUTOGRAD = f"{_AUTOGRAD_CACHE}.get_remote_cache()", _WATCHING, "trace autograd afresh"
 
     INDUCTOR_BACKEND = (
         "torch._TorchCompileInductorWrapper.__call__(self, model_, inputs_)",

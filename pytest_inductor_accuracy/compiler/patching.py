@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -93,6 +93,29 @@ class Patchable(enum.Enum):
         with self.replaced_by(self._calling(hook)):
             yield
 
+    @contextlib.contextmanager
+    def looked_on_by(self, hook: Hook, tell: Callable[[Exception], None]) -> Iterator[None]:
+        """For a running job. If the hook fails, `tell` gets the error, and torch goes on."""
+        hooks = [_harmless(hook, tell)]
+        try:
+            with self.lent_to(self._calling(lambda *given: hooks[0](*given), tell)):
+                yield
+        finally:
+            hooks[0] = lambda original, *_: original()
+
+    @contextlib.contextmanager
+    def lent_to(self, value: Any) -> Iterator[None]:
+        """Like `replaced_by`, but a patch that someone else has put over ours stays on exit."""
+        self.original()
+        holder = private(self.owner)
+        stored = inspect.getattr_static(holder, self.attribute)
+        setattr(holder, self.attribute, value)
+        try:
+            yield
+        finally:
+            if inspect.getattr_static(holder, self.attribute) is value:
+                setattr(holder, self.attribute, stored)
+
     def replace_for_good(self, value: Any) -> None:
         """For the rest of the process's life."""
         setattr(private(self.owner), self.attribute, value)
@@ -103,7 +126,7 @@ class Patchable(enum.Enum):
     def _misfit(self, what: str) -> Misfit:
         return misfit(f"{what}. We patch it to {self.purpose}. Without it we lose {self.loss.what}")
 
-    def _calling(self, hook: Hook) -> Any:
+    def _calling(self, hook: Hook, tell: Callable[[Exception], None] | None = None) -> Any:
         """Whatever torch passes is passed on, so a parameter that we do not read may change."""
         original = self.original()
         stored = inspect.getattr_static(private(self.owner), self.attribute)
@@ -124,10 +147,45 @@ class Patchable(enum.Enum):
                     given = signature.bind(*args, **kwargs)
                     read = [kwargs[name] if name in kwargs else args[at] for name, at in places]
                 except (TypeError, IndexError) as error:
-                    raise self._misfit(f"{self} takes other arguments than we know") from error
+                    problem = self._misfit(f"{self} takes other arguments than we know")
+                    if tell is None:
+                        raise problem from error
+                    tell(problem)
+                    return invoke_with(function, args, kwargs)
                 return hook(Original(function, given), *read)
 
         return type(stored)(patched) if isinstance(stored, classmethod | staticmethod) else patched
+
+
+@dataclass(frozen=True)
+class _Remembered(Original):
+    """Keeps what its call returned or raised."""
+
+    returned: list[Any] = field(default_factory=list)
+    raised: list[Exception] = field(default_factory=list)
+
+    def __call__(self) -> Any:
+        try:
+            self.returned.append(super().__call__())
+        except Exception as error:
+            self.raised.append(error)
+            raise
+        return self.returned[0]
+
+
+def _harmless(hook: Hook, tell: Callable[[Exception], None]) -> Hook:
+    def harmless(original: Original, *read: Any) -> Any:
+        call = _Remembered(original.function, original.given)
+        try:
+            return hook(call, *read)
+        except Exception as error:
+            if call.raised:
+                call.raised.clear()
+                raise
+            tell(error)
+        return call.returned[0] if call.returned else original()
+
+    return harmless
 
 
 def private(owner: str, attribute: str | None = None) -> Any:

@@ -21,11 +21,11 @@ from ..core.device_types import HOST, device_type
 from ..core.errors import NO_FIT, BrokenEnvironment
 from ..core.failure import Failure, FailureKind
 from ..core.job import Job
-from ..core.plumbing import handoff
+from ..core.plumbing import handoff, resources
 from ..core.plumbing.files import read_json, write_json
 from ..core.result import Diagnosis, Result, Status
 from ..core.variation import Variation
-from . import cards, diagnosing, endings, janitor, resources, stamps
+from . import cards, diagnosing, endings, janitor, stamps
 from .admission import Queue, Ticket
 from .caches import Caches, cache_folder
 from .confirmation import Attempt, run_and_confirm

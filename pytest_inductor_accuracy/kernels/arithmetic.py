@@ -1,21 +1,18 @@
 """The precisions in which a plan's operations are evaluated, besides the graph's own."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
 
-from ..tensors.devices import open_device
 from ..tensors.eager_internals import in_transform, tree_map_only
 from ..tensors.precision import ORDINARY_FLOATS
 from .definitions import COMPOUND
 from .evaluation import apply
 from .folding import fold
 from .graph_plan import Operation, Role
-
-T = TypeVar("T")
+from .room import make_for, where_fp64_is
 
 # How far another float32 implementation may land: 32 rounding steps, since a fast approximation or
 # a long sum loses several.
@@ -25,24 +22,6 @@ _SUMS = frozenset(
     {"sum", "mean", "var", "var_mean", "cumsum", "mm", "addmm", "bmm", "baddbmm"}
     | {"index_put", "scatter_add", "scatter_reduce"}
 )
-
-
-@functools.cache
-def fp64_device(device: torch.device) -> torch.device:
-    """The device itself, or the host if it has no float64."""
-    is_fit = device.type in ("cpu", "meta") or open_device(device.type, device.index or 0).has_fp64
-    return device if is_fit else torch.device("cpu")
-
-
-def where_fp64_is(value: T) -> T:
-    """With each tensor and each device in it moved to `fp64_device`."""
-
-    def moved(part: Any) -> Any:
-        if isinstance(part, torch.Tensor) and not part.is_cpu:
-            return part.to(fp64_device(part.device))
-        return fp64_device(part) if isinstance(part, torch.device) else part
-
-    return tree_map_only((torch.Tensor, torch.device), moved, value)  # type: ignore[no-any-return]
 
 
 class _Wide:
@@ -61,6 +40,7 @@ class _Wide:
         is_cast = operation.target == _CAST and args[1] in ORDINARY_FLOATS
         if is_cast and self._widen(args[0].dtype) == self._widen(args[1]):
             return args[0]
+        make_for(args)
         wide_args, wide_kwargs = map_aggregate((args, kwargs), self._widen)
         try:
             return apply(operation, wide_args, dict(wide_kwargs))

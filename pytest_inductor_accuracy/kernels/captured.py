@@ -17,9 +17,9 @@ from ..tensors.eager_internals import plain_eager, tensor_arguments
 from ..tensors.subclasses import is_wrapper, plain_parts, rewrapped
 from . import operators
 from .answering import CapturedCalls
-from .arithmetic import where_fp64_is
 from .definitions import control_flow, flex
 from .planning.origins import origin_of
+from .room import make_for, where_fp64_is
 from .ties import Ties
 
 Definitions = Mapping[str, Callable[..., Any]]
@@ -77,6 +77,7 @@ class WideRun(Float64):
         wrappers = filter(is_wrapper, tensor_arguments(args, kwargs)) if types else ()
         if any(not hasattr(each, "device_mesh") for each in wrappers):
             return NotImplemented
+        make_for(() if getattr(func, "is_view", False) else args)
         run = functools.partial(super().__torch_dispatch__, func, types, args, kwargs)
         return self._ties.settle(func, args, run)
 

@@ -164,6 +164,10 @@ class GraphPlan(Computation):
     function: str = MAIN_FUNCTION
     # For each content that is a slice of a concatenation: that buffer, and the slice's layout.
     slices: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    # For CUDA graphs, Inductor moves some of the steps into functions of these names.
+    partitions: tuple[str, ...] = ()
+    # The positions of the outputs that are not merely kept for the backward pass. None for all.
+    visible: tuple[int, ...] | None = None
 
     @property
     def is_subgraph(self) -> bool:

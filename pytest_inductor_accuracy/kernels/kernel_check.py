@@ -11,38 +11,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import distributed, nn
 
 from ..compiler import compiler_state
 from ..core.boundary import called_back
 from ..core.errors import FaultyLaunch
 from ..tensors.calls import invoke
-from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import plain_eager
 from .definitions import philox
 from .describing import describe_untaken
 from .evaluation import Arithmetic, evaluate_graph
 from .graph_plan import GraphPlan, Step
-from .losses import Losses, Uncheckable
+from .losses import REWRITES, Losses, Uncheckable
 from .outcomes import Outcomes
 from .placing import describe_rewrite
-from .report import KernelFault, KernelReport
+from .report import RESOLVED_SHARE, KernelFault, KernelReport
 from .rewrites import Capture, Rewrites
 from .watching.loaded_graph import Graph
 from .watching.tally import Tally
 from .watching.watch import Watch
-from .wrapper import observed, source_of, unplanned_steps
+from .wrapper import Observable, source_of, unplanned_steps
 
-# `kernel_resolution` holds for this share of the buffers.
-_RESOLVED_SHARE = 0.95
-# A graph's rewrites are checked on the first call at each of this many sizes.
-_MOST_SIZES = 3
-# With more elements than this in its inputs, one size must do: fp64 is then much of a cell's cost.
-_LARGE_GRAPH = 10**8
 _EXTERNAL_CALL = re.compile(r"^ +(\w+ = )?(extern_kernels|torch\.ops)\.", re.MULTILINE)
 # With these settings of Inductor, each kernel is called from Python, where it can be watched.
 WATCHABLE = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
-_REWRITES = "the rewrites of a graph"
 
 
 @dataclass(frozen=True)
@@ -144,7 +135,7 @@ class KernelCheck:
         generated = tally.coverage(only_generated=True)
         return KernelReport(
             finding,
-            float(np.quantile(tally.resolutions, _RESOLVED_SHARE)) if tally.resolutions else None,
+            float(np.quantile(tally.resolutions, RESOLVED_SHARE)) if tally.resolutions else None,
             tally.coverage(),
             generated,
             rewrites_checked=bool(self._rewrites_passed) and not self._has_lost_rewrites,
@@ -160,7 +151,7 @@ class KernelCheck:
             try:
                 difference = rewrites.first_difference(references)
             except Exception as error:
-                self.cannot_check(_REWRITES, error)
+                self.cannot_check(REWRITES, error)
                 continue
             if difference:
                 sources = {p: g.module for g in self.graphs for p in g.plan.with_subgraphs()}
@@ -174,12 +165,12 @@ class KernelCheck:
         self._has_lost_rewrites = True
         self._losses.add(what, error)
 
-    def graph_hidden(self) -> None:
+    def graph_hidden(self, compiled: Any) -> None:
         """A graph's own options, given to torch.compile, keep its kernels from being watched."""
         self._loaded += 1
         self._has_hidden_graph = True
 
-    def graph_loaded(self, module: ModuleType, plan: GraphPlan | None) -> None:
+    def graph_loaded(self, compiled: Any, module: ModuleType, plan: GraphPlan | None) -> None:
         self._loaded += 1
         if plan is None and not self._losses.met_an_error:  # Another process may have cached it.
             self.cannot_check("the kernels of a graph", Uncheckable("it came without a plan"))
@@ -188,7 +179,7 @@ class KernelCheck:
             graphs = {each.function: Graph(module, each) for each in plans}
             steps = {each.function: each.steps for each in plans}
             start = functools.partial(self._observer, graphs)
-            self._patches.enter_context(observed(module, steps, start))
+            self._patches.enter_context(Observable(module, steps).observed(start))
         except Exception as error:
             self._has_unwatched_graph = True
             self.cannot_check("the kernels of a graph", error)
@@ -208,7 +199,6 @@ class KernelCheck:
             return _Evaluated(evaluate_graph(graph.plan, args, self._substitute))
 
     def graph_captured(self, graph: torch.fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
-        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
         loaded, watched = self._loaded, len(self.graphs)
         compiled = compile_graph()
         # Without a plan, a wrapper would run its kernels on float64 inputs.
@@ -227,16 +217,15 @@ class KernelCheck:
 
     def _note_call(self, call: Capture, seen: set[Any]) -> None:
         key = (id(call.graph), *map(_size_of, call.args))
-        large = sum(a.numel() for a in call.args if isinstance(a, torch.Tensor)) > _LARGE_GRAPH
-        if len(seen) < (1 if large else _MOST_SIZES):
+        if len(seen) < call.most_sizes:
             seen.add(key)
         if key in seen and key not in self._captures and key not in self._rewrites_passed:
             try:
                 with plain_eager():
-                    self._captures[key] = dataclasses.replace(call, args=_kept(call.args))
+                    self._captures[key] = call.kept()
                 self._outcomes.room += 1
             except Exception as error:
-                self.cannot_check(_REWRITES, error)
+                self.cannot_check(REWRITES, error)
 
     @contextlib.contextmanager
     def _evaluating(self, arithmetic: Arithmetic) -> Iterator[None]:
@@ -251,19 +240,6 @@ def _plan_of_nothing(source: str) -> GraphPlan:
     """For a graph that has no plan. Its kernel calls still count against the coverage."""
     external = (Step("", generated=False) for _ in _EXTERNAL_CALL.finditer(source))
     return GraphPlan({}, (), {}, (*external, *unplanned_steps(source)), {}, backward=False)
-
-
-def _kept(args: Sequence[Any]) -> list[Any]:
-    """The model may change its inputs and buffers later. Any values of its weights will do.
-
-    But where there are ranks, weights may be gathered for one call, and then freed.
-    """
-    copier = Copier()
-    lasting = () if distributed.is_available() and distributed.is_initialized() else nn.Parameter
-    return [
-        copier.copy(arg) if torch.is_tensor(arg) and not isinstance(arg, lasting) else arg
-        for arg in args
-    ]
 
 
 def _size_of(arg: Any) -> Any:

@@ -1,6 +1,7 @@
 """Keeps account of what the kernel check had to leave out."""
 
 import logging
+import traceback
 from types import ModuleType
 
 from ..compiler.patching import misfit
@@ -8,6 +9,8 @@ from ..core.errors import Misfit, describe_error
 from ..core.plumbing.text import clip
 
 log = logging.getLogger(__name__)
+
+REWRITES = "the rewrites of a graph"
 
 _LONGEST_ERROR = 200
 
@@ -22,9 +25,12 @@ class Losses:
     But it may also show that the check is broken, so the self-test is then run again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, logs: bool = True) -> None:
         self.notes: list[str] = []
         self.met_an_error = False
+        # The first such error, in a line and with its traceback.
+        self.first_error = self.first_traceback = ""
+        self._logs = logs
 
     def remark(self, note: str | None) -> None:
         if note and note not in self.notes:
@@ -36,11 +42,14 @@ class Losses:
         if isinstance(error, ImportError) or _is_missing_name(error):
             raise misfit(describe_error(error)) from error
         is_known = isinstance(error, Uncheckable)
-        self.met_an_error |= not is_known
+        if not (is_known or self.met_an_error):
+            self.met_an_error, self.first_error = True, describe_error(error)
+            self.first_traceback = "".join(traceback.format_exception(error))
         why = clip(str(error) if is_known else describe_error(error), _LONGEST_ERROR)
         if (note := f"{what} were not checked: {why}") not in self.notes:
             self.notes.append(note)
-            log.info(note, exc_info=not is_known)
+            if self._logs:
+                log.info(note, exc_info=not is_known)
 
 
 def _is_missing_name(error: Exception) -> bool:

@@ -12,6 +12,7 @@ import torch
 from ..tensors.aliasing import Aliases
 from ..tensors.eager_internals import tree_leaves, tree_map_only
 from .graph_plan import Operation
+from .room import where_fp64_is
 
 # In a loop, later calls repeat the last outcome that was kept.
 _MOST_REPETITIONS = 64
@@ -28,7 +29,7 @@ class Outcome:
 
     def take_copies(self) -> None:
         """Call this once the results are complete, and before their memory is used again."""
-        tensors = (self.result, self.written)
+        tensors = where_fp64_is((self.result, self.written))
         self.result, self.written = tree_map_only(torch.Tensor, torch.clone, tensors)
 
 

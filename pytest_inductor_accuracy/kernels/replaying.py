@@ -24,12 +24,12 @@ from ..tensors.eager_internals import (
 )
 from ..tensors.precision import ORDINARY_FLOATS
 from . import operators
-from .arithmetic import where_fp64_is
 from .definitions import philox
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .operators import DROPOUT, SAVED_STATE, family_of, leaves_of_arguments, state_before
 from .outcomes import Outcome, Outcomes
+from .room import where_fp64_is
 
 _SEEDS = "prims.inductor_seeds"
 # Two calls count as the same if their arguments are this close, even in a run in float32.
@@ -124,7 +124,10 @@ class FinalCalls:
                 return delivered(call.outcome, operator, named)
         outcome = self._outcomes.find(operation, (args, kwargs), self._repetitions[id(operation)])
         self._repetitions[id(operation)] += 1
-        outcome = outcome or invented(operator, args, kwargs)
+        if outcome is None:
+            outcome = invented(operator, args, kwargs)
+            if family == _SEEDS:  # Equal ones would pass for a fault of the compiler.
+                outcome.result.copy_(torch.arange(len(outcome.result)) + (len(self.made) << 32))
         self.made.append(FinalCall(operation, family, arguments, outcome, self.in_backward))
         return delivered(outcome, operator, named)
 

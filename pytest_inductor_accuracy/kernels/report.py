@@ -7,6 +7,9 @@ import torch
 from ..core.failure import Failure
 from .describing import Replay
 
+# `kernel_resolution` holds for this share of the buffers.
+RESOLVED_SHARE = 0.95
+
 
 @dataclass(frozen=True)
 class KernelFault:

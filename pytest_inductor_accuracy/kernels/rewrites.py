@@ -5,11 +5,13 @@ final graphs are reached through the compiled function, so AOTAutograd's own wor
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import distributed, nn
 
 from ..numerics.directions import direction
 from ..numerics.float64 import in_float64
@@ -18,7 +20,7 @@ from ..tensors.copies.copier import Copier
 from ..tensors.eager_internals import in_transform, without_autocast
 from ..tensors.precision import ORDINARY_FLOATS
 from ..tensors.subclasses import plain_parts, without_nesting
-from . import arithmetic
+from . import arithmetic, room
 from .answering import CapturedCalls
 from .captured import CapturedGraph, Reading, WideRun, other_readings
 from .doubts import Slot, Values, doubts_between, gravity, is_among
@@ -30,6 +32,9 @@ from .replaying import Arguments, FinalCall, FinalCalls
 from .ties import Ties
 
 _ROUNDED_SAMPLES = 3
+_MOST_SIZES = 3
+# With more elements than this in its inputs, one size must do: fp64 is then much of the cost.
+_LARGE_GRAPH = 10**8
 _FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
@@ -45,6 +50,24 @@ class Capture:
     compiled: Callable[..., Any]
     args: Sequence[Any]
     grad_enabled: bool
+    # If not, the backward graph is left alone, and so is not compiled for our sake.
+    with_gradients: bool = True
+
+    @property
+    def most_sizes(self) -> int:
+        """At how many sizes to check this graph, each on its first call."""
+        elements = sum(arg.numel() for arg in self.args if isinstance(arg, torch.Tensor))
+        return 1 if elements > _LARGE_GRAPH else _MOST_SIZES
+
+    def kept(self) -> "Capture":
+        """The model may change its inputs and buffers later. Any values of its weights will do.
+
+        But where there are ranks, weights may be gathered for one call, and then freed.
+        """
+        has_ranks = distributed.is_available() and distributed.is_initialized()
+        copier, lasting = Copier(), () if has_ranks else nn.Parameter
+        args = [arg if isinstance(arg, lasting) else _copy(arg, copier) for arg in self.args]
+        return dataclasses.replace(self, args=args)
 
 
 @dataclass(frozen=True)
@@ -86,7 +109,7 @@ class Rewrites:
         self._substitute = substitute
         self._outcomes = outcomes
         self._devices = {arg.device for arg in capture.args if isinstance(arg, torch.Tensor)}
-        self._on_host = self._devices != set(map(arithmetic.fp64_device, self._devices))
+        self._on_host = self._devices != set(map(room.fp64_device, self._devices))
         self._share_weights = share_weights and not (capture.grad_enabled or self._on_host)
         self.reading = Reading()
         self._ties = Ties()
@@ -193,7 +216,7 @@ class Rewrites:
                 if isinstance(output, torch.Tensor)
             }
             calls.in_backward = True
-            values |= _gradients(values, leaves)
+            values |= _gradients(values, leaves) if self._capture.with_gradients else {}
         # BatchNorm updates its statistics without a word to autograd, so only the values tell.
         values |= {
             Slot(False, index): arg
@@ -254,6 +277,7 @@ def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _copy(arg: Any, copier: Copier) -> Any:
+    room.make_for([arg])
     return copier.copy(arg) if isinstance(arg, torch.Tensor) else arg
 
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 
@@ -49,6 +48,29 @@ class Observer(Protocol):
     def returning(self, outputs: Any, scope: Scope) -> Any: ...
 
 
+class Bystander:
+    """An `Observer` that does nothing."""
+
+    replaces_call = False
+    outputs = None
+
+    def allocated(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer
+
+    def before(self, step: int, scope: Scope) -> None:
+        pass
+
+    def after(self, step: int, scope: Scope) -> None:
+        pass
+
+    def returning(self, outputs: Any, scope: Scope) -> Any:
+        return outputs
+
+
+def sizes_in(scope: Scope) -> dict[str, int]:
+    return {name: value for name, value in scope.items() if type(value) is int}
+
+
 def source_of(module: ModuleType) -> str:
     return Path(str(module.__file__)).read_text(encoding="utf-8")
 
@@ -81,28 +103,37 @@ def unplanned_steps(source: str, known: Container[str] = ()) -> list[Step]:
     return [Step(name, True) for line, name in calls if name in kernels and line not in known]
 
 
-@contextlib.contextmanager
-def observed(
-    module: ModuleType,
-    steps: Mapping[str, Sequence[Step]],
-    start: Callable[[str, list[Any]], Observer],
-) -> Iterator[None]:
-    """`steps` are by function. On each call of one, `start` gets its name and its arguments."""
-    source = source_of(module)
-    nodes, lines = ast.walk(ast.parse(source)), source.split("\n")
-    definitions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(mock.patch.object(module, "_start_observer", start, create=True))
+class Observable:
+    """A wrapper, with a second version of each of its functions that reports to an observer."""
+
+    def __init__(self, module: ModuleType, steps: Mapping[str, Sequence[Step]]) -> None:
+        """`steps` are by function."""
+        self._module = module
+        self._versions: list[tuple[Any, CodeType]] = []
+        source = source_of(module)
+        nodes, lines = ast.walk(ast.parse(source)), source.split("\n")
+        definitions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
         for name, own_steps in steps.items():
             definition = definitions[name]
             _add_reports(definition, lines, own_steps)
             definition.body[:0] = _statements(_PROLOGUE.format(name), definition.body[0])
             compiled = compile(ast.Module([definition], []), str(module.__file__), "exec")
             function = getattr(getattr(module, "Runner", None), name, None) or getattr(module, name)
-            undo.callback(setattr, function, "__code__", function.__code__)
-            # Inductor holds the function in several places by now, so its code is exchanged.
-            function.__code__ = next(c for c in compiled.co_consts if isinstance(c, CodeType))
-        yield
+            code = next(c for c in compiled.co_consts if isinstance(c, CodeType))
+            self._versions.append((function, code))
+
+    @contextlib.contextmanager
+    def observed(self, start: Callable[[str, list[Any]], Observer]) -> Iterator[None]:
+        """On each call of one of the functions, `start` gets its name and its arguments."""
+        with contextlib.ExitStack() as undo:
+            # Another thread may have entered a function just before the exit, so the name stays.
+            vars(self._module)["_start_observer"] = start
+            undo.callback(setattr, self._module, "_start_observer", lambda *_: Bystander())
+            for function, code in self._versions:
+                undo.callback(setattr, function, "__code__", function.__code__)
+                # Inductor holds the function in several places by now, so its code is exchanged.
+                function.__code__ = code
+            yield
 
 
 def _add_reports(definition: ast.FunctionDef, lines: Sequence[str], steps: Sequence[Step]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 
 _SESSION = pytest.StashKey["AccuracySession"]()
 _TAKEN_ALIASES = pytest.StashKey[list[str]]()
+# Only under --watch-compiled, which has the results folder itself.
+_FOLDER_OF_CELLS = pytest.StashKey[Path]()
 _RUN_ID = pytest.StashKey[str]()
 _SHARED = "inductor_accuracy"
+_WATCH, _RESULTS_DIR = "inductor_watch_compiled", "inductor_results_dir"
 # An argument that selects built-in cells starts with a suite's name or its catalog file.
 _ANCHORS = {
     anchor
@@ -46,7 +49,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_RUN_ID] = shared.get("run_id") or os.urandom(6).hex()
     if config.getoption("help"):
         return
-    typed = any(config.getoption(option.key) for option in options.OPTIONS)
+    is_watching = config.getoption(_WATCH) or config.getini(_WATCH)
+    # Beside --watch-compiled, these do not ask for the built-in cells.
+    neutral = (_WATCH, _RESULTS_DIR) if is_watching else ()
+    typed = any(config.getoption(each.key) for each in options.OPTIONS if each.key not in neutral)
+    if is_watching and not config.getoption("collectonly"):
+        _watch_tests(config)
     pasted = any(_may_be_ours(argument) for argument in config.args)
     selects = pasted or any(
         config.getoption(f"inductor_{name}") for name in ("suite", "model", *AXES)
@@ -98,9 +106,17 @@ def _session(config: pytest.Config) -> "AccuracySession":
         from .session import AccuracySession
 
         taken = config.stash.get(_TAKEN_ALIASES, [])
-        config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken)
+        folder = config.stash.get(_FOLDER_OF_CELLS, None)
+        config.stash[_SESSION] = AccuracySession(config, config.stash[_RUN_ID], taken, folder)
         config.pluginmanager.register(config.stash[_SESSION], "inductor-accuracy-session")
     return config.stash[_SESSION]
+
+
+def _watch_tests(config: pytest.Config) -> None:
+    from .watched_tests import WatchedTests
+
+    config.pluginmanager.register(plugin := WatchedTests(config), "inductor-accuracy-watch")
+    config.stash[_FOLDER_OF_CELLS] = plugin.folder / "cells"
 
 
 def _may_be_ours(argument: str) -> bool:

@@ -11,12 +11,12 @@ import pytest
 from .. import catalog
 from ..core.cell import Cell
 from ..core.errors import BrokenEnvironment
+from ..core.plumbing.resources import usable_cores
 from ..core.plumbing.text import for_terminal
 from ..core.plumbing.variables import ignored_variables
 from ..core.record import Record
 from ..core.result import Result, Status
 from ..core.suites import SUITES
-from ..execution.resources import usable_cores
 from ..expectations.lookup import ExpectedFolder
 from ..expectations.update import Update, update_expectations
 from ..reports.terminal import list_files, summary

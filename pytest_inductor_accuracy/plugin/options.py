@@ -81,6 +81,7 @@ OPTIONS = (
         "set a key of any config module of torch, as in `_dynamo.config.compiled_autograd=True`, "
         "while the model is built and in every run, backward passes too; may be repeated",
     ),
+    Option("watch-compiled", None, "check the kernels that the project's own tests compile"),
     Option("seed", "N", "the seed of weights and inputs (default: 1337)"),
     Option("expected-dir", "DIR", "a folder of expected statuses; if repeated, later ones win"),
     Option("update-expected", None, "record this run's statuses in the last expected folder"),

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import pytest
@@ -55,7 +55,14 @@ class AccuracySession:
     """
 
     @_usage_errors()
-    def __init__(self, config: pytest.Config, run_id: str, taken_aliases: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        run_id: str,
+        taken_aliases: Sequence[str],
+        results_dir: Path | None,
+    ) -> None:
+        """A `results_dir` takes the place of that of the options."""
         self._config = config
         self._taken_aliases = taken_aliases
         self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
@@ -71,7 +78,7 @@ class AccuracySession:
         self._in_other_shards = 0
         shared = self._worker.get(PAYLOAD, {}) if self._worker else {}
         self._settings = settings = read_settings(config, shared.get("expected"))
-        self._results_dir = settings.results_dir
+        self._results_dir = results_dir or settings.results_dir
         earlier: dict[str, Record] = {}
         if self._worker is not None:
             self._cells = [Cell.from_dict(cell) for cell in shared.get("cells", ())]

@@ -122,7 +122,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         default_expected_dirs=expected["default"],
         update_expected=updating,
         graph_breaks=given.choice("graph-breaks", ("strict", "warn", "ignore"), "strict"),
-        results_dir=next(reversed(given.paths("results-dir")), None),
+        results_dir=read_results_dir(config),
         resume=given.is_set("resume"),
         cell_timeout=given.last("cell-timeout", _seconds, _DEFAULT_TIMEOUT),
         cold=given.is_set("cold"),
@@ -135,6 +135,10 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
         streams_output=config.getoption("capture", None) in ("no", "tee-sys"),
     )
+
+
+def read_results_dir(config: pytest.Config) -> Path | None:
+    return next(reversed(_Given(config).paths("results-dir")), None)
 
 
 def share_expected(settings: Settings) -> dict[str, Any]:

@@ -89,9 +89,7 @@ class ResultsFolder:
             shutil.rmtree(self.path / code_path(record.cell), ignore_errors=True)
             (self.path / log_path(record.cell)).unlink(missing_ok=True)
         for name, content in attachments.items():
-            path = _inside(self.path, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            new_file(self.path, name).write_bytes(content)
 
     def finish(self, records: Sequence[Record]) -> None:
         try:
@@ -128,6 +126,13 @@ def kernel_path(cell: Cell) -> str:
 
 def diagnosis_path(cell: Cell, name: str) -> str:
     return f"diagnoses/{_cell_path(cell)}/{name}"
+
+
+def new_file(folder: Path, name: str) -> Path:
+    """Where to write the file that has this path within a results folder."""
+    path = _inside(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def files_of(record: Record, folder: Path) -> list[tuple[str, Path]]:

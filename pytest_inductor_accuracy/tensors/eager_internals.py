@@ -33,6 +33,47 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def apart_from_the_job() -> Iterator[None]:
+    """For our own work amid someone's job. None of its modes sees that, or changes it."""
+    with contextlib.ExitStack() as undo:
+        enter = undo.enter_context
+        enter(_disable_current_modes())
+        for _ in range(torch._C._len_torch_function_stack()):
+            enter(torch.overrides._pop_mode_temporarily())
+        enter(without_autocast())
+        enter(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """Keeps a backward pass of ours in this thread, and out of the job's checkpoints and checks."""
+    with contextlib.ExitStack() as undo:
+        enter = undo.enter_context
+        enter(torch.inference_mode(False))
+        enter(torch.autograd.set_multithreading_enabled(False))
+        if torch.is_anomaly_enabled():
+            enter(torch.autograd.set_detect_anomaly(False))
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            enter(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept))
+        yield
+
+
+def has_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(action: Callable[[], None]) -> None:
+    """Call this during one."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def tensor_arguments(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that torch dispatches on. Unlike `tensors_in`, it looks into no other object."""
     return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

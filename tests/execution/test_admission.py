@@ -9,8 +9,7 @@ import pytest
 from pytest_inductor_accuracy.catalog.estimates import estimate_memory
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
-from pytest_inductor_accuracy.core.plumbing import handoff
-from pytest_inductor_accuracy.execution import resources
+from pytest_inductor_accuracy.core.plumbing import handoff, resources
 from pytest_inductor_accuracy.execution.admission import Queue, Ticket
 
 GIB = 1 << 30

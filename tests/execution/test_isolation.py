@@ -171,7 +171,7 @@ def test_a_cell_is_stopped_before_the_machine_runs_out_of_memory(project):
         "conftest.py",
         """
         import os
-        from pytest_inductor_accuracy.execution import resources
+        from pytest_inductor_accuracy.core.plumbing import resources
         real = resources.available_memory
         resources.available_memory = lambda: 0 if os.path.exists("full") else real()
         """,

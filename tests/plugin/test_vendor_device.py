@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_inductor_accuracy.execution.resources import usable_cores
+from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
 from tests.conftest import CHECKOUT
 
 ACME = ("--device=acme", "--shape=static", "--backend=aot_eager")

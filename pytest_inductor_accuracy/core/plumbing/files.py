@@ -1,11 +1,14 @@
 """Reads and writes files that another process may read at any moment."""
 
+import atexit
 import contextlib
 import errno
 import json
 import os
+import shutil
 import stat
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +17,10 @@ from typing import Any
 PACKAGE_FOLDER = Path(__file__).parents[2]
 
 _WRITABLE_BY_ANYONE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
+
+def own_sources() -> list[Path]:
+    return sorted(path for kind in ("*.py", "*.toml") for path in PACKAGE_FOLDER.rglob(kind))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -57,6 +64,18 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError):  # Windows denies a file that is being replaced.
         return None
+
+
+def temporary_folder(parent: Path | None) -> Path:
+    """It is removed when this process ends, but not when one that was forked from it does."""
+    folder, owner = Path(tempfile.mkdtemp(dir=parent)), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
 
 
 def files_under(folder: Path, follow_links: bool = False) -> Iterator[Path]:

@@ -4,7 +4,8 @@ import copy
 import pickle
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any, Protocol
 
 from torch import fx
 
@@ -15,17 +16,32 @@ from ..graph_plan import GraphPlan
 from . import plain_graph
 from .recording import Recording
 
-if TYPE_CHECKING:
-    from ..kernel_check import KernelCheck
-
 # The attributes that hold our own data on Inductor's objects.
 _RECORDING = "accuracy_recording"
 _PLAN = "accuracy_plan"
 
 
+class Listener(Protocol):
+    """Learns of each graph. `compiled` is Inductor's object, which a call of it goes through."""
+
+    def cannot_check(self, what: str, error: Exception) -> None: ...
+
+    def graph_captured(self, graph: fx.GraphModule, compile_graph: Callable[[], Any]) -> Any:
+        """Gets the graph that Dynamo captured. Returns what Dynamo is to call."""
+
+    def graph_hidden(self, compiled: Any) -> None:
+        """Its kernels are not called from Python."""
+
+    def graph_loaded(self, compiled: Any, module: ModuleType, plan: GraphPlan | None) -> None: ...
+
+
 class Hooks:
-    def __init__(self, check: "KernelCheck", cached: bool) -> None:
-        """If `cached`, a plan is stored with its graph, so that a warm run has it too."""
+    def __init__(self, check: Listener, cached: bool, with_cuda_graphs: bool = False) -> None:
+        """If `cached`, a plan is stored with its graph, so that a warm run has it too.
+
+        A graph that will be recorded as a CUDA graph counts as hidden, unless `with_cuda_graphs`.
+        """
+        self._with_cuda_graphs = with_cuda_graphs
         self._check = check
         self._cached = cached
         # Even within one run, Inductor takes a graph that it has seen before from its cache.
@@ -33,7 +49,7 @@ class Hooks:
 
     def by_patch(self) -> dict[Patch, Hook]:
         """In the order in which a compilation reaches them."""
-        return {
+        hooks: dict[Patch, Hook] = {
             Patch.COMPILE_GRAPH: self._compile_graph,
             Patch.APPLY_PATTERN: self._apply_pattern,
             Patch.LOWER_GRAPH: self._lower_graph,
@@ -46,6 +62,9 @@ class Hooks:
             Patch.CREATE_GRAPH: self._create_graph,
             Patch.RESTORE_GRAPH: self._restore_graph,
         }
+        if self._with_cuda_graphs:
+            hooks[Patch.DEFINE_PARTITION] = self._define_partition
+        return hooks
 
     def _compile_graph(self, original: Original, output: Any, module: fx.GraphModule) -> Any:
         try:  # It is copied, since Inductor's first passes change it in place.
@@ -101,6 +120,10 @@ class Hooks:
         self._tell(V.graph, Recording.call_ends)
         return written
 
+    def _define_partition(self, original: Original, wrapper: Any, name: str, code: Any) -> Any:
+        self._tell(V.graph, Recording.partition_written, name, code)
+        return original()
+
     def _create_graph(self, original: Original, compiled: Any, function: Any, graph: Any) -> None:
         original()
         recording = vars(graph).pop(_RECORDING, None)
@@ -116,9 +139,9 @@ class Hooks:
         return path
 
     def _load(self, compiled: Any) -> None:
-        replayed = config.triton.cudagraphs and "cuda" in compiled.device_types
+        replayed = may_be_recorded(compiled) and not self._with_cuda_graphs
         if config.cpp_wrapper or config.fx_wrapper or replayed:
-            self._check.graph_hidden()
+            self._check.graph_hidden(compiled)
             return
         name, stored = getattr(compiled, _PLAN, (None, None))
         plan = self._plans.get(name) or (pickle.loads(stored) if stored else None)
@@ -126,7 +149,7 @@ class Hooks:
         module = next((each for each in modules if each.key == compiled.cache_key), None)
         if module is None:
             raise misfit("the module of a compiled graph is not in PyCodeCache.modules")
-        self._check.graph_loaded(module, plan)
+        self._check.graph_loaded(compiled, module, plan)
 
     def _tell(self, graph: Any, event: Callable[..., None], *args: Any) -> None:
         """An error ends the recording, and so leaves the graph without a plan."""
@@ -136,3 +159,8 @@ class Hooks:
             except Exception as error:
                 delattr(graph, _RECORDING)
                 self._check.cannot_check("the kernels of a graph", error)
+
+
+def may_be_recorded(compiled: Any) -> bool:
+    """Whether a graph that is being loaded may come to be replayed as a CUDA graph."""
+    return bool(config.triton.cudagraphs and "cuda" in compiled.device_types)

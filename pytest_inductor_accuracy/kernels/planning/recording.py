@@ -41,6 +41,7 @@ class Recording:
         self._given: dict[str | None, str] = {}
         self._unclaimed: dict[Any, None] = {}
         self._calls: list[WrittenCall] = []
+        self._partitions: list[str] = []
         self._depth = 0
         # The scheduler's node of an external kernel, while its call is being written.
         self._external: Any = None
@@ -115,6 +116,12 @@ class Recording:
         if not self._depth:
             self._graph.wrapper_code.writeline(LineContext(self._calls[-1]))
 
+    def partition_written(self, name: str, code: Any) -> None:
+        """Inductor hands over the functions of subgraphs in the same way, but without marks."""
+        if any(mark in self._calls for _, mark in code.line_map if type(mark) is WrittenCall):
+            read_statements(code, self._graph.scheduler.name_to_buf)
+            self._partitions.append(name)
+
     def wrapper_written(self, wrapper: Any) -> None:
         read_statements(wrapper, self._graph.scheduler.name_to_buf)
         self.plan = self._make_plan(wrapper.value)
@@ -164,7 +171,13 @@ class Recording:
             lasting,
             self._graph.name if self._is_subgraph else MAIN_FUNCTION,
             self._holders.slices(),
+            tuple(self._partitions),
+            self._visible_outputs(),
         )
+
+    def _visible_outputs(self) -> tuple[int, ...] | None:
+        output = self._graph.module.graph.find_nodes(op="output")[0]
+        return tuple(output.meta.get("user_visible_output_idxs", ())) or None
 
     def _lasting_buffers(self) -> set[str]:
         return {*self._parts(self._graph.get_output_names()), *self._graph.graph_inputs}

@@ -81,6 +81,12 @@ def holds_poison(tensor: torch.Tensor) -> int:
     return int((words == POISON).all(dim=1).sum())
 
 
+def address_of(value: Any) -> int:
+    """The same for all tensors that share a storage."""
+    plain = isinstance(value, torch.Tensor) and has_plain_storage(value)
+    return value.untyped_storage().data_ptr() if plain else id(value)
+
+
 def _guards_of(value: Any) -> tuple[torch.Tensor, torch.Tensor, int] | None:
     if not isinstance(value, torch.Tensor) or not has_plain_storage(value):
         return None

@@ -44,7 +44,7 @@ class Tally:
     plans_run: dict[GraphPlan, None] = field(default_factory=dict)
     # The resolutions of the calls that have passed, by their bits and by their kind.
     _by_bits: dict[Any, list[float]] = field(default_factory=dict)
-    _by_kind: dict[Any, list[float]] = field(default_factory=dict)
+    by_kind: dict[Any, list[float]] = field(default_factory=dict)
 
     def count(self, step: Step, checked: bool) -> None:
         self.calls[step.generated, checked] += 1
@@ -67,12 +67,12 @@ class Tally:
         judge, bits = self.judge_of(call), (id(call.step), *call.checksums)
         resolutions = None if None in bits else self._by_bits.get(bits)
         if resolutions is None and self._passes_like_its_kind(call, judge):
-            resolutions = self._by_kind[call.kind]
+            resolutions = self.by_kind[call.kind]
         if resolutions is None:
             wrong, resolutions = self._assess_with_choices(call, judge)
             if wrong:
                 return wrong
-        self._by_bits[bits] = self._by_kind[call.kind] = resolutions
+        self._by_bits[bits] = self.by_kind[call.kind] = resolutions
         self.resolutions += [] if is_rival else resolutions
         return None
 
@@ -92,7 +92,7 @@ class Tally:
         return wrong, resolutions
 
     def _passes_like_its_kind(self, call: KernelCall, judge: Judge) -> bool:
-        if call.kind not in self._by_kind or sum(map(torch.numel, call.inputs)) < _LARGE_CALL:
+        if call.kind not in self.by_kind or sum(map(torch.numel, call.inputs)) < _LARGE_CALL:
             return False
         return all(judge.passes_in_float32(each, call.evaluate) for _, each in call.rounds())
 

@@ -13,7 +13,6 @@ from ...core.failure import Failure, FailureKind
 from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import plain_eager, tree_leaves
 from ...tensors.leaves import tensors_in
-from ...tensors.subclasses import has_plain_storage
 from ..definitions import philox
 from ..describing import Replay, describe_place, describe_result, origins_of
 from ..evaluation import apply, needed_for
@@ -23,7 +22,7 @@ from ..losses import Losses, Uncheckable
 from ..outcomes import Outcome, Outcomes
 from ..report import KernelFault
 from ..rivals import Offers, Rival, agree
-from ..wrapper import Scope, source_of
+from ..wrapper import Scope, sizes_in, source_of
 from . import memory
 from .checksums import checksum
 from .contents import Contents, expression_of
@@ -131,9 +130,7 @@ class Watch:
         return True
 
     def _take_inputs(self, step: Step, scope: Scope) -> None:
-        if step.kernel == self._tally.replayed:
-            sizes = {name: value for name, value in scope.items() if type(value) is int}
-            self._saved = sizes | Copier().copy(self._graph.named_in(step, scope))
+        self._saved = self._variables_for_a_replay(step, scope)
         contents = self._contents
         sums = self._inspect_contents(step.reads, scope, f"{step.kernel} read it")
         known = {holder.value: contents.carried[holder] for holder in step.carried}
@@ -143,11 +140,18 @@ class Watch:
             else:
                 known[holder.value] = contents.value(holder, scope)
         # The kernel may overwrite what it reads.
-        written = {_memory_of(scope[name]) for name in step.changes if name in scope}
-        known |= {name: each.clone() for name, each in known.items() if _memory_of(each) in written}
+        written = {memory.address_of(scope[name]) for name in step.changes if name in scope}
+        known |= {
+            name: each.clone() for name, each in known.items() if memory.address_of(each) in written
+        }
         self._checksums = [sums.get(each) for holder in step.inputs for each in holder.contents]
         self._checksums += [checksum(contents.carried[holder]) for holder in step.carried]
         self._known = known
+
+    def _variables_for_a_replay(self, step: Step, scope: Scope) -> dict[str, Any]:
+        if step.kernel != self._tally.replayed:
+            return {}
+        return sizes_in(scope) | Copier().copy(self._graph.named_in(step, scope))
 
     def _inspect_lasting(self, scope: Scope) -> None:
         self._inspect_contents(self._plan.lasting, scope, "it was returned")
@@ -195,9 +199,11 @@ class Watch:
 
     def _keep_outcome(self, step: Step, scope: Scope) -> None:
         if self._is_delegated(step):
-            arrived = {_memory_of(scope[name]) for name in step.changes if name in scope}
+            arrived = {memory.address_of(scope[name]) for name in step.changes if name in scope}
             for outcome in list(self._awaited):
-                if arrived & set(map(_memory_of, tree_leaves((outcome.result, outcome.written)))):
+                if arrived & set(
+                    map(memory.address_of, tree_leaves((outcome.result, outcome.written)))
+                ):
                     self._awaited.remove(outcome)
                     outcome.take_copies()
         if (handover := self._handover) is None:
@@ -251,6 +257,11 @@ class Watch:
         )
         if wrong := self._tally.judge_call(call, is_rival=rival is not None):
             self._report_result(step, scope, *wrong, rival)
+        elif rival is None:
+            self._passed(call)
+
+    def _passed(self, call: KernelCall) -> None:
+        """For a subclass that looks further at a call which is right."""
 
     def _judge_rivals(self, step: Step, scope: Scope, rivals: Sequence[Rival]) -> None:
         judged = {content for holder in step.results for content in holder.contents}
@@ -350,8 +361,3 @@ def _part(content: str) -> str:
 def _brief(value: Any) -> str:
     is_tensor = isinstance(value, torch.Tensor)
     return f"a {value.dtype} tensor of shape {list(value.shape)}" if is_tensor else repr(value)
-
-
-def _memory_of(value: Any) -> int:
-    plain = isinstance(value, torch.Tensor) and has_plain_storage(value)
-    return value.untyped_storage().data_ptr() if plain else id(value)

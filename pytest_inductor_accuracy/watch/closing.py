@@ -1,0 +1,50 @@
+"""Ends the watching of a job: writes its reports, and words its verdicts for the terminal."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..core.record import Record
+from ..core.result import Result, Status
+from ..reports.writing import write_reports
+from ..results.findings import Findings
+from ..results.folder import HTML_REPORT
+from ..results.saved import read_saved
+
+# The suite of the cells that stand for processes.
+SUITE = "watch"
+# Among a result's counters.
+CHECKED_CALLS, MISSED_CALLS = "checked_kernel_calls", "missed_kernel_calls"
+NEVER_WATCHED = (
+    "not watched: Dynamo's tracing and guards, code outside Inductor's graphs, AOTInductor's "
+    "packages, and the results of custom operators and collectives"
+)
+
+
+def report_on(folder: Path) -> list[Record]:
+    """Writes the reports of what the folder holds by now."""
+    saved = read_saved([folder])
+    write_reports(folder, Findings(saved.records, folders=saved.folders))
+    return saved.records
+
+
+def describe_verdict(result: Result, folder: Path | None) -> str:
+    first, _, rest = result.detail.partition("\n")
+    if result.status is Status.PASS:
+        lines = [f"pass: {first}", textwrap.indent(rest, "    ")]
+    else:
+        lines = [f"{result.status}: {result.reason}", rest if first == result.reason else ""]
+    script = result.diagnosis and result.diagnosis.kernel_script
+    for words, name in (("generated code", result.kernel_file), ("script for the kernel", script)):
+        lines += [f"    {words}: {folder / name}"] if folder and name else []
+    lines += [f"    note: {note}" for note in result.notes]
+    return "\n".join(filter(None, lines))
+
+
+def describe_records(records: Sequence[Record], folder: Path) -> Iterator[str]:
+    for record in records:
+        yield f"{record.cell.model}: {describe_verdict(record.result, folder)}"
+
+
+def last_lines(folder: Path) -> list[str]:
+    return [NEVER_WATCHED, f"report: {folder / HTML_REPORT}"]
