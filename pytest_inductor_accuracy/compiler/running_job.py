@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
+import inspect
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,15 @@ def current_compilation() -> Any:
 
 
 def name_of_traced_function() -> str:
-    """While Dynamo compiles a frame. It leaves out torch's own wrappers of a module."""
+    """While Dynamo compiles a frame. It prefers the user's own code to wrappers around that."""
     codes: list[types.CodeType] = TracingContext.get_traced_code() or []
-    own = (c for c in codes if not Path(c.co_filename).is_relative_to(Path(torch.__file__).parent))
-    forwards = (code for code in codes if code.co_name == "forward")
-    first_own = next(own, None)
-    code = first_own or next(forwards, None) or next(iter(codes), None)
+
+    def rank(code: types.CodeType) -> tuple[bool, bool, bool]:
+        is_torchs = Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
+        is_wrapper = bool(code.co_flags & inspect.CO_VARARGS) and code.co_name != "forward"
+        return is_wrapper, is_torchs and code.co_name != "forward", is_torchs
+
+    code = min(codes, key=rank, default=None)
     if code is None:
         return "a graph"
     name = code.co_name.replace(_RESUMED, "the rest of ")
@@ -54,14 +58,14 @@ def is_capturing() -> bool:
 
 
 @contextlib.contextmanager
-def graphs_cached_in(folder: Path) -> Iterator[None]:
+def graphs_cached_in(folder: Callable[[], Path]) -> Iterator[None]:
     """A graph from the job's own caches would have no plan, and ours must not get into them.
 
     Each of its cache folders gets a stand-in, so a job that switches to an empty one still can.
     """
 
     def stand_in(original: Original) -> str:
-        return str(folder / hashlib.sha256(os.fsencode(original())).hexdigest()[:16])
+        return str(folder() / hashlib.sha256(os.fsencode(original())).hexdigest()[:16])
 
     with contextlib.ExitStack() as patches:
         for cache in (Patch.GRAPH_CACHE, Patch.AUTOGRAD_CACHE):

@@ -14,6 +14,7 @@ from ..compiler import internals, triton_launches
 from ..numerics import fused_attention
 from ..tensors.eager_internals import (
     Onlooker,
+    is_faking,
     named_arguments,
     traced_result,
     tree_leaves,
@@ -105,6 +106,8 @@ class CapturedCalls(Onlooker):
         kwargs = kwargs or {}
         if triton_launches.is_launch(func):
             return self._launch(kwargs)
+        if is_faking():  # DTensor finds the shapes of its results so.
+            return func(*args, **kwargs)
         if any(each is not torch.Tensor for each in types):
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         if not self.answers(func, args, kwargs):

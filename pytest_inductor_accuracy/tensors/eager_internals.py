@@ -61,6 +61,11 @@ def own_autograd() -> Iterator[None]:
         yield
 
 
+def is_faking() -> bool:
+    """Whether operators only work out the shapes of their results."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def has_modes() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
 

@@ -72,6 +72,8 @@ class Trail:
     def _birth(self, call: KernelCall, holder: Holder, made: Worst) -> Birth | None:
         """None if it came in with the graph's inputs, or if it is an infinity that is meant."""
         operations = needed_for(call.operations, [holder.value])
+        if made is Worst.INFINITY and any(map(_names_infinity, operations)):
+            return None
         used = {holder.value, *(name for operation in operations for name in operation.inputs)}
         given = Worst.FINITE
         for source in (*call.step.inputs, *call.step.carried):
@@ -82,8 +84,6 @@ class Trail:
         if given >= made:
             return None
         culprit = _first_to_make_it(call, operations)
-        if made is Worst.INFINITY and any(map(_names_infinity, operations)):
-            return None
         wide = next(call.evaluate([holder.value], in_float64))[1]
         cause = "fp64 makes it too, so it is the model's own"
         if worst_in([wide]) < made:

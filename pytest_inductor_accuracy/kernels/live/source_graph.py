@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...compiler.running_job import has_compiled_autograd, is_capturing
+from ...tensors.devices import open_device
 from ...tensors.eager_internals import (
     apart_from_the_job,
     in_transform,
@@ -126,7 +127,16 @@ class SourceGraph:
         score.add_losses(losses)
 
     def _wherever_there_is_room(self, capture: Capture, losses: Losses) -> KernelFault | None:
-        with apart_from_the_job(), own_autograd(), room.sparing_the_job():
+        kinds = {arg.device.type for arg in capture.args if isinstance(arg, torch.Tensor)}
+        with (
+            apart_from_the_job(),
+            own_autograd(),
+            room.sparing_the_job(),
+            contextlib.ExitStack() as undo,
+        ):
+            # Nothing here draws, but DTensor moves a card's generator on as if it had.
+            for kind in kinds - {"cpu", "meta"}:
+                undo.enter_context(open_device(kind).restoring_generators())
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._compare(capture, losses)
             with room.on_the_host():

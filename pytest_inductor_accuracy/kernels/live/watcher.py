@@ -59,6 +59,8 @@ class Watcher:
         self._hooks = Hooks(self, cached=False, with_cuda_graphs=True)
         self._patches = contextlib.ExitStack()
         self._users = 0
+        # Each stretch starts with an empty cache, so that it sees what the compiler does now.
+        self._stretches = 0
         self._thread = _ThisThread()
         self._one_check_at_a_time = threading.Lock()
         self._unchecked = UncheckedCalls()
@@ -85,6 +87,7 @@ class Watcher:
     @contextlib.contextmanager
     def scoring(self, score: Score, is_outermost: bool = False) -> Iterator[None]:
         with self.installed():
+            self._stretches += 1
             self._scores.insert(0 if is_outermost else len(self._scores), score)
             try:
                 yield
@@ -104,11 +107,13 @@ class Watcher:
 
     def _install(self) -> None:
         self_test(checks_kernels=True)
-        self._cache = self._cache or temporary_folder(self.scratch)
+        cache = self._cache = self._cache or temporary_folder(self.scratch)
         with contextlib.ExitStack() as patches:
             for patch, hook in self._hooks.by_patch().items():
                 patches.enter_context(patch.looked_on_by(hook, self._tell))
-            patches.enter_context(running_job.graphs_cached_in(self._cache))
+            patches.enter_context(
+                running_job.graphs_cached_in(lambda: cache / str(self._stretches))
+            )
             patches.enter_context(self._seeing_calls())
             self._patches = patches.pop_all()
 
