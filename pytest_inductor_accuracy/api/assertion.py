@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..core.configuration import AS_GIVEN
-from ..core.errors import NO_FIT, BadWorkload, describe_error
+from ..core.errors import NO_FIT, BadWorkload, InputError, UnfitPackage, describe_error
 from ..core.plumbing.credentials import known_credentials
 from ..core.plumbing.text import for_terminal
 from ..core.result import Result, Status
@@ -62,6 +62,9 @@ def assert_compiles_accurately(
     reset, so functions that you compiled earlier compile again. Inside `torch.autocast`, the model
     runs under that autocast. A pass in which little was checked gives a warning.
 
+    If the model communicates over a process group, each of those ranks must make this call. They
+    then all return, or all raise the same error, which names the rank that found it.
+
     Args:
         model, inputs, more_inputs, loss, compile, program: As for `Workload`.
         mode: "inference" or "training".
@@ -89,25 +92,45 @@ def assert_compiles_accurately(
     with _ONE_AT_A_TIME:
         try:
             from ..check.proof import check_with_proof
+            from ..check.ranks.agreement import Precedence, as_a_team, precedence
             from .keywords import options_from_keywords
+            from .shared_verdict import shared_verdict
         except (ImportError, AttributeError) as error:
             raise RuntimeError(f"{NO_FIT}: {describe_error(error)}") from error
-        options = options_from_keywords(
-            workload, axes, device, backend, explore, kernel_check, emulate
-        )
-        result, evidence = check_with_proof(workload, options, multiplier)
-    result = result.without_credentials(known_credentials()).clipped()
-    # A skip is the model's own request to its test runner.
-    if evidence.error and (result.status is Status.SKIPPED or type(evidence.error) is BadWorkload):
-        raise evidence.error
-    if result.status is Status.INFRA_ERROR:
-        raise RuntimeError(for_terminal(result.reason)) from evidence.error
-    if result.status is not Status.PASS:
-        _fail(_message(result, evidence.error), evidence.error, *evidence.values)
+        with as_a_team() as team:
+            try:
+                options = options_from_keywords(
+                    workload, axes, device, backend, explore, kernel_check, emulate
+                )
+            except (TypeError, ValueError) as error:
+                if team and (refusal := shared_verdict(team, error, Precedence.FAILURE)):
+                    raise refusal from error
+                raise
+            result, evidence = check_with_proof(workload, options, multiplier)
+        result = result.without_credentials(known_credentials()).clipped()
+        verdict = _verdict(result, evidence.error)
+        if team:
+            verdict = shared_verdict(team, verdict, precedence(result))
+    if verdict is not None:
+        if verdict is evidence.error:
+            raise verdict
+        _fail(verdict, evidence.error, *evidence.values)
     for caution in result.cautions:
         warnings.warn(for_terminal(str(caution)), stacklevel=2)
     notes = list(map(str, result.notes))
     return Passed(result.resolution, notes, result.kernel_coverage, result.kernel_resolution)
+
+
+def _verdict(result: Result, error: BaseException | None) -> BaseException | None:
+    """What to raise."""
+    if isinstance(error, UnfitPackage):  # A cell is skipped, but here the keywords were asked for.
+        return InputError(str(error))
+    # A skip is the model's own request to its test runner.
+    if error and (result.status is Status.SKIPPED or type(error) is BadWorkload):
+        return error
+    if result.status is Status.INFRA_ERROR:
+        return RuntimeError(for_terminal(result.reason))
+    return None if result.status is Status.PASS else AssertionError(_message(result, error))
 
 
 def _message(result: Result, error: BaseException | None) -> str:
@@ -123,11 +146,11 @@ def _message(result: Result, error: BaseException | None) -> str:
 
 
 def _fail(
-    message: str,
+    verdict: BaseException,
     cause: BaseException | None,
     compiled: Any = None,
     eager: Any = None,
     reference: Any = None,
 ) -> NoReturn:
     # In a debugger, `compiled`, `eager` and `reference` hold the first wrong value.
-    raise AssertionError(message) from cause
+    raise verdict from cause

@@ -15,7 +15,7 @@ from .phases import CheckEnded, phase
 from .runs.call_planning import batch_size, with_batch
 from .runs.eager import run_once
 from .runs.observation import Leaf, LeafKind, Observation, Snapshot, leaves_of
-from .strict import StrictCheck
+from .strict import CompiledRun, StrictCheck
 from .subject import Subject
 
 # A smaller batch is grown to this, so that there are at least two smaller ones to compare with.
@@ -58,9 +58,11 @@ class _BitwiseRuns:
             if "rerun" in kinds:
                 with compiler_state.empty_caches():
                     again = self._run(self._subject)
-                yield first_different_bits(first, again, "rerun", "when compiled again")
+                yield first_different_bits(
+                    first.observation, again.observation, "rerun", "when compiled again"
+                )
             if warm is not None:
-                yield first_different_bits(first, warm, "warm", "from a warm cache")
+                yield first_different_bits(first.observation, warm, "warm", "from a warm cache")
             if "eager" in kinds:
                 yield first_different_bits(
                     *self._check.beside_eager(first), "eager", "than in eager"
@@ -78,7 +80,7 @@ class _BitwiseRuns:
         run = self._run(self._subject, key)
         if not compiler_state.inductors_count("fxgraph_cache_hit"):
             self._note_no_effect("the warm run found no graph in Inductor's cache")
-        return run
+        return run.observation
 
     def _across_batches(self) -> Mismatch | None:
         subject, given = self._subject, self._subject.calls[0]
@@ -89,7 +91,7 @@ class _BitwiseRuns:
         inputs = with_batch(given, largest)
         whole = subject.with_calls([inputs])
         eager = run_once(whole)
-        compiled = self._run(whole, by_row=True) if eager else []
+        compiled = self._run(whole, by_row=True).observation if eager else []
         compared = False
         for size in (largest >> halvings for halvings in range(1, largest.bit_length())):
             part = subject.with_calls([with_batch(inputs, size)])
@@ -97,7 +99,7 @@ class _BitwiseRuns:
             if not leaves_of(in_eager[0]):
                 continue
             compared, where = True, f"in a batch of {size} than in one of {largest}"
-            runs = _same_rows(compiled, self._run(part, by_row=True), largest, size)
+            runs = _same_rows(compiled, self._run(part, by_row=True).observation, largest, size)
             if mismatch := first_different_bits(*runs, "batch", where):
                 if first_different_bits(*in_eager, "batch", where):
                     self.notes.append("eager's bits also depend on the size of the batch")
@@ -106,7 +108,7 @@ class _BitwiseRuns:
             self._note_no_effect("no output has a row for each sample at two batch sizes")
         return None
 
-    def _run(self, subject: Subject, key: str | None = None, by_row: bool = False) -> Observation:
+    def _run(self, subject: Subject, key: str | None = None, by_row: bool = False) -> CompiledRun:
         """`by_row` asks Inductor to treat a row alike in any batch, if this torch can."""
         settings = dict(subject.options.inductor_config)
         if by_row and "batch_invariant" in internals.inductor_config_keys():
@@ -120,7 +122,7 @@ class _BitwiseRuns:
         compiler = check.compiler()
         subject.device.release_memory()
         with phase(check.announce, Phase.BITWISE, Status.FAIL_TO_RUN), compiler.active():
-            return check.run_compiled(compiler).observation
+            return check.run_compiled(compiler)
 
 
 def _same_rows(

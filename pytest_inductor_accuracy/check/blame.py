@@ -25,6 +25,7 @@ from ..core.failure import Failure, FailureKind
 from ..core.plumbing.files import PACKAGE_FOLDER
 from ..core.plumbing.text import clip
 from ..core.result import DETAIL_LIMIT, Result, Status
+from .ranks.agreement import RaisedOnOtherRank, stand_in_for
 from .runs.program import NoGenerator, call_in_turn, run_program
 
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE, errno.ENOMEM, errno.EIO}
@@ -72,6 +73,8 @@ _HINTS = re.compile(r"\s{0,9}Set TORCHDYNAMO_VERBOSE=1 .*")
 def result_of_exception(error: BaseException, blame: Status) -> Result:
     """The status is `blame`, unless the error asks for a skip or shows that the machine failed."""
     error = _as_the_model_raised_it(error)
+    if isinstance(error, RaisedOnOtherRank):
+        return stand_in_for(error.rank, blame)
     if isinstance(error, CannotRunHere | unittest.SkipTest) or _is_pytests_skip(error):
         return Result(Status.SKIPPED, str(error))
     if isinstance(error, BadWorkload):

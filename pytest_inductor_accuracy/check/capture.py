@@ -8,8 +8,10 @@ from ..core.configuration import Configuration
 from ..core.failure import Failure, FailureKind
 from ..core.notes import Caution, CautionKind
 from ..core.result import Result, Status
+from .ranks.agreement import on_every_rank
 from .runs.compilation import Compiler
 from .runs.eager import count_operators
+from .runs.prebuilt import notes_on_package
 from .subject import Subject
 
 # With a smaller share of its operators in graphs, a model ran mostly in eager.
@@ -27,9 +29,12 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         reason = f"fullgraph allows no graph break: {breaks[0].reason}"
         failure = Failure(FailureKind.GRAPH_BREAK, facts={"error": breaks[0].reason})
         return listed.failing(Status.FAIL_TO_RUN, failure, reason)
-    if not result.counters["unique_graphs"]:
+    if not (result.counters["unique_graphs"] or compiler.prebuilt.ran):
         reason = "torch.compile captured no graph, so the compiler was not tested"
         return listed.failing(Status.NOT_COMPILED, Failure(FailureKind.NO_GRAPH), reason)
+    if compiler.prebuilt.ran:  # What is inside it cannot be counted.
+        result.notes += notes_on_package(subject)
+        return result
     result.symbolic = compiler.symbolic() if config.shape == "dynamic" else None
     if result.symbolic is False:
         result.notes.append("no size stayed symbolic, so this cell ran static code")
@@ -88,7 +93,10 @@ def _compiled_share(compiler: Compiler, subject: Subject, result: Result) -> flo
     """None if it is unknown. Counting costs an eager run, which a single whole graph is spared."""
     # A program may use submodules without calling the model.
     in_parts = _compiles_itself(subject) or subject.workload.program is not None
-    if not (in_parts or result.graph_break_reasons or result.counters["fallbacks_to_eager"]):
+    is_whole = not (in_parts or result.graph_break_reasons or result.counters["fallbacks_to_eager"])
+    if on_every_rank("one whole graph", is_whole):
         return 1.0
     in_eager = count_operators(subject) if subject.config.protocol == "strict" else 0
+    if is_whole:
+        return 1.0
     return min(1.0, compiler.census.operators_run / in_eager) if in_eager else None

@@ -32,6 +32,8 @@ class Evidence:
     values: Sequence[Any] = ()
     # What the kernel check found on the given calls.
     kernels: KernelReport = field(default_factory=KernelReport)
+    # Whether the compiled run called an AOTInductor package that the check did not build.
+    kernels_were_prebuilt: bool = False
 
 
 def announce_nothing(name: Phase) -> None:

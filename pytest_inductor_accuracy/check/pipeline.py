@@ -94,16 +94,19 @@ def check_loaded(
         with blaming(Status.INFRA_ERROR), open_subject(load, options, announce) as subject:
             check = prepare(subject, shared, announce)
             result = compile_and_compare(check, announce, evidence)
+            explores = options.config.explore and not evidence.kernels_were_prebuilt
             if options.config.bitwise and result.status is Status.PASS:
                 assert isinstance(check, StrictCheck)
                 result = compare_bits(check, result)
-            if options.config.explore and result.status is Status.PASS:
+            if explores and result.status is Status.PASS:
                 assert isinstance(check, StrictCheck)
                 result = check_own_generator(check, result)
             del check
-            if options.config.explore and result.status is Status.PASS:
+            if explores and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
-            result = unchecked_if_too_little(result, subject, evidence.kernels)
+            result = unchecked_if_too_little(
+                result, subject, evidence.kernels, evidence.kernels_were_prebuilt
+            )
     except CheckEnded as ended:
         evidence.error, result = ended.error, ended.result
     return as_emulated(result) if options.config.emulate else result
@@ -165,6 +168,7 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
             dataclasses.replace(ended.result, graph_break_reasons=breaks), check
         )
     subject.device.release_memory()
+    evidence.kernels_were_prebuilt = compiler.prebuilt.ran
     result = what_was_compiled(compiler, subject)
     if result.status is Status.PASS:
         if isinstance(check, StrictCheck):

@@ -24,6 +24,7 @@ from .capture import what_was_compiled
 from .check_options import CheckOptions
 from .phases import CheckEnded, Evidence, blaming
 from .pipeline import check_workload, open_subject
+from .ranks.agreement import alone
 from .runs.compilation import Compiler
 from .runs.sharing import SharedRuns
 from .strict import StrictCheck, prepare_strict
@@ -117,7 +118,12 @@ def _prove(claim: Claim, card: int) -> str | None:
         return Loaded(Workload(planted_faults.tiny_model, inputs))
 
     try:
-        with blaming(Status.INFRA_ERROR), _unrecorded(), open_subject(load, options) as subject:
+        with (
+            blaming(Status.INFRA_ERROR),
+            alone(),
+            _unrecorded(),
+            open_subject(load, options) as subject,
+        ):
             failure = _try(prepare_strict(subject, SharedRuns()))
     except CheckEnded as ended:
         raise BrokenEnvironment(ended.result.reason) from ended.error

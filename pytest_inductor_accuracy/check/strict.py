@@ -11,7 +11,7 @@ from ..core.boundary import raising_own_errors
 from ..core.errors import FaultyLaunch
 from ..core.failure import Phase
 from ..core.notes import Note
-from ..core.result import Status
+from ..core.result import Result, Status
 from ..kernels.kernel_check import KernelCheck
 from ..kernels.report import KernelReport
 from ..kernels.tie_orders import InductorsTies
@@ -21,15 +21,17 @@ from .compare import preconditions
 from .compare.assessment import assess
 from .compare.comparison import Comparison
 from .compare.evidence import word_comparison
-from .compare.noise import Noise, Sample
+from .compare.noise import Noise, Sample, jitter_steps
 from .compare.pairing import Target, Targets, pair_with_reference, pair_with_targets, without_state
 from .compare.verdict import with_finding, with_other_ties
 from .phases import Announce, CheckEnded, announce_nothing, blaming, phase
+from .ranks.agreement import first_failure, from_each_rank, on_any_rank, one_run
 from .runs.call_planning import dynamic_dimensions
 from .runs.compilation import Compiler
 from .runs.eager import run_eager_twice, run_jittered, run_once, runs_on_scaled_inputs
 from .runs.gradients import ScaledGradients
 from .runs.observation import Key, LeafKind, Observation, leaves_of
+from .runs.prebuilt import with_unchecked_package
 from .runs.recorder import observe
 from .runs.reference import run_reference
 from .runs.sharing import SharedRuns
@@ -40,6 +42,8 @@ from .subject import Subject
 class CompiledRun:
     observation: Observation
     kernels: KernelReport
+    # An exported model or a package keeps its state to itself. It shows only in later outputs.
+    hides_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,16 @@ class StrictCheck:
         return Compiler(options, dimensions, kernel_check=watcher)
 
     def run_compiled(self, compiler: Compiler) -> CompiledRun:
+        with one_run("a compiled run"):
+            observation = self._observe_compiled(compiler)
+        report = self._report(compiler)
+        if compiler.prebuilt.ran:
+            return CompiledRun(observation, with_unchecked_package(report, self.subject), True)
+        if report.coverage is not None and not (report.finding or report.is_doubtful):
+            self.shared.keep_for_twins(self.subject, observation, report)
+        return CompiledRun(observation, report, self.subject.config.is_exported)
+
+    def _observe_compiled(self, compiler: Compiler) -> Observation:
         subject, kernel_check = self.subject, compiler.kernel_check
         instance, started = subject.instance(), 0
 
@@ -95,8 +109,9 @@ class StrictCheck:
                 blaming(Status.FAIL_TO_RUN),
                 raising_own_errors(),
                 dynamo.compiling_backward(compiler.backend),
+                compiler.prebuilt.watching(subject),
             ):
-                observation = observe(subject, instance, compiled, after_step=start_step)
+                return observe(subject, instance, compiled, after_step=start_step)
         except CheckEnded as ended:
             note = f"the first call ran; it was call {started} that raised"
             if subject.workload.program:
@@ -111,57 +126,59 @@ class StrictCheck:
             if kernel_check and kernel_check.finding:
                 result = with_finding(result, kernel_check.finding)
             raise CheckEnded(result, ended.error) from None
-        if kernel_check is None:
-            return CompiledRun(observation, self._report_without_kernel_check())
+
+    def _report(self, compiler: Compiler) -> KernelReport:
+        subject = self.subject
+        if compiler.kernel_check is None:
+            return KernelReport(
+                needs_twin=subject.options.kernel_check and subject.config.uses_inductor
+            )
         self.announce(Phase.REWRITES)
         outputs = [t for t in self.targets.values() if t.leaf.kind is LeafKind.OUTPUT]
-        report = kernel_check.finish_run([each.reference for each in outputs])
-        if report.coverage is not None and not (report.finding or report.is_doubtful):
-            self.shared.keep_for_twins(self.subject, observation, report)
-        return CompiledRun(observation, report)
+        return compiler.kernel_check.finish_run([each.reference for each in outputs])
 
-    def _report_without_kernel_check(self) -> KernelReport:
-        subject = self.subject
-        if not (subject.options.kernel_check and subject.config.uses_inductor):
-            return KernelReport()
-        return KernelReport(needs_twin=True)
-
-    def beside_eager(self, run: Observation) -> tuple[Observation, Observation]:
+    def beside_eager(self, run: CompiledRun) -> tuple[Observation, Observation]:
         """Eager's run and this compiled one, as far as they can be compared."""
-        if self.subject.config.is_exported:
-            # An exported model keeps its state to itself. It shows only in later outputs.
-            return without_state(self.eager), without_state(run)
-        return self.eager, run
+        if run.hides_state:
+            return without_state(self.eager), without_state(run.observation)
+        return self.eager, run.observation
 
     def compare(self, compiled: CompiledRun) -> Comparison:
         comparison = self._compare(compiled)
-        if not (comparison.mismatches and self._may_have_reordered_ties(compiled.kernels)):
+        is_wrong = on_any_rank("a mismatch", comparison.mismatches)
+        if not (is_wrong and self._may_have_reordered_ties(compiled.kernels)):
             return comparison
         # Eager could have ordered its ties as the kernels did, so such a run is as good.
         same_calls = dataclasses.replace(self.subject, dynamic=self.subject.dynamic or {})
+        other: Comparison | None
         try:
             with InductorsTies():
                 other = prepare_strict(same_calls, SharedRuns(), self.announce)._compare(compiled)
         except CheckEnded as ended:
             if ended.result.status is Status.INFRA_ERROR:
                 raise
-            return with_other_ties(comparison, None)
+            other = None
+        # All ranks are held to the same eager run.
+        if on_any_rank("a mismatch with other ties", other is None or other.mismatches):
+            other = None
         return with_other_ties(comparison, other)
 
     def _may_have_reordered_ties(self, kernels: KernelReport) -> bool:
         config = self.subject.config
         has_triton_kernels = config.uses_inductor and config.compiles_for_accelerator
-        if kernels.coverage is not None or not has_triton_kernels:
-            return kernels.reordered_ties
+        if not on_any_rank("unwatched sorts", kernels.coverage is None and has_triton_kernels):
+            return on_any_rank("reordered ties", kernels.reordered_ties)
         ties = InductorsTies()
         with ties:  # No kernel was watched, so any short sort may have.
             run_once(self.subject)
-        return ties.has_sorted
+        return on_any_rank("short sorts", ties.has_sorted)
 
     def _compare(self, compiled: CompiledRun) -> Comparison:
-        eager, run = self.beside_eager(compiled.observation)
+        eager, run = self.beside_eager(compiled)
         pairs = pair_with_targets(self.targets, run)
         assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]
+        while self._add_jittered_run(None):  # Other ranks may need more of them.
+            pass
         comparison = word_comparison(eager, run, assessments, self.subject.step_name)
         values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
         return dataclasses.replace(
@@ -181,9 +198,16 @@ class StrictCheck:
         """The samples at hand, and then on each request one more run with jittered weights."""
         yield from self.noise.growing_samples(target)
         while not self.noise.is_complete(target):
-            number, steps = self.noise.next_jitter(target)
-            self.noise.add_jittered(steps, run_jittered(self.subject, number, steps, self.announce))
+            self._add_jittered_run(jitter_steps(target))
             yield self.noise.samples(target)
+
+    def _add_jittered_run(self, wanted_steps: int | None) -> bool:
+        """Makes the run that the first rank asks for. False if none asks for one."""
+        steps = next(filter(None, from_each_rank("more noise", wanted_steps)), None)
+        if steps is not None:
+            number = self.noise.next_jitter(steps)
+            self.noise.add_jittered(steps, run_jittered(self.subject, number, steps, self.announce))
+        return steps is not None
 
 
 def prepare_strict(
@@ -192,14 +216,18 @@ def prepare_strict(
     announce(Phase.EAGER)
     runs = shared.eager(given, lambda: run_eager_twice(given, announce))
     subject = dataclasses.replace(
-        given, calls=runs.calls, calls_compiled_parts=runs.called_compiled_code
+        given,
+        calls=runs.calls,
+        calls_compiled_parts=runs.called_compiled_code,
+        calls_a_package=runs.called_a_package,
     )
     eager = runs.first
 
     @functools.cache
     def draws_matter() -> bool:
         reseeded = run_once(subject, other_seed=True)
-        return preconditions.is_moved(eager, runs.second, reseeded, subject.precision.compute)
+        moved = preconditions.is_moved(eager, runs.second, reseeded, subject.precision.compute)
+        return on_any_rank("draws that matter", moved)
 
     with phase(announce, Phase.REFERENCE, Status.EAGER_1ST_RUN_FAIL), dynamo.uncompiled():
         reference = shared.reference(
@@ -213,33 +241,42 @@ def prepare_strict(
     targets = pair_with_reference(
         eager, reference.observation or [], subject.precision.compute, subject.loaded.multiplier
     )
-    if ending := preconditions.why_nothing_to_compare(eager):
-        raise CheckEnded(ending)
+    _end_if_any("nothing to compare", preconditions.why_nothing_to_compare(eager))
     has_program = subject.workload.program is not None
     compute = subject.precision.compute
-    if subject.config.training and (
-        ending := preconditions.why_nothing_is_trained(eager, has_program)
-    ):
+    untrained = (
+        preconditions.why_nothing_is_trained(eager, has_program)
+        if subject.config.training
+        else None
+    )
+    if on_any_rank("no gradients", untrained):
         # The gradients may be among the outputs.
         rescaled = run_once(subject, watch=ScaledGradients())
-        if not (rescaled and preconditions.is_moved(eager, runs.second, rescaled, compute)):
-            raise CheckEnded(ending)
-        for target in targets.values():
+        are_outputs = rescaled and preconditions.is_moved(eager, runs.second, rescaled, compute)
+        _end_if_any("nothing is trained", None if are_outputs else untrained)
+        for target in targets.values() if untrained else ():
             target.follows_gradients = True
-    if ending := preconditions.why_eager_is_unsteady(
+    unsteady = preconditions.why_eager_is_unsteady(
         eager, runs.second, targets, compute, subject.step_name
-    ):
-        raise CheckEnded(ending)
+    )
+    _end_if_any("unsteady eager runs", unsteady)
 
     notes = list(runs.notes)
     if reference.note:
         notes.append(f"{reference.note}, so the reference is {reference.name}")
     notes += filter(None, [preconditions.weakness(eager)])
     noise = Noise(targets, runs.second, reference.nudged)
-    if reference.fp64_drew_otherwise and not jitterable_weights(subject.model):
+    if reference.fp64_drew_otherwise and not on_any_rank(
+        "weights to jitter", jitterable_weights(subject.model)
+    ):
         # Eager shows no noise against itself, and here there is no weight to move.
         for scaled in runs_on_scaled_inputs(subject):
             noise.add_other_inputs(scaled, with_integers=False)
     return StrictCheck(
         subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
     )
+
+
+def _end_if_any(topic: str, ending: Result | None) -> None:
+    if first := first_failure(topic, ending):
+        raise CheckEnded(first)

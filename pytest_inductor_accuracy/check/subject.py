@@ -60,6 +60,8 @@ class Subject:
     load: Load
     # Cleared if the model turns out to call none of the compiled parts that it holds.
     calls_compiled_parts: bool = True
+    # Set if it turns out to call an AOTInductor package, even in eager.
+    calls_a_package: bool = False
     # A variation sets these two. Its calls are then final, and the check plans no further ones.
     dynamic: Dimensions | None = None
     manners: Sequence[Manner] = ()

@@ -15,7 +15,9 @@ _FINE_RESOLUTION = 0.01
 _ERROR_OF_ZEROS = 1.0
 
 
-def unchecked_if_too_little(result: Result, subject: Subject, kernels: KernelReport) -> Result:
+def unchecked_if_too_little(
+    result: Result, subject: Subject, kernels: KernelReport, prebuilt: bool = False
+) -> Result:
     if result.status is not Status.PASS:
         return result
     resolution, coverage = result.resolution, kernels.generated_coverage
@@ -27,6 +29,12 @@ def unchecked_if_too_little(result: Result, subject: Subject, kernels: KernelRep
         return result.failing(Status.UNCHECKED, Failure(FailureKind.ZEROS_WOULD_PASS), reason)
     if coverage is None or coverage >= _LEAST_COVERAGE or _resolves_finely(resolution, subject):
         return result
+    if prebuilt:
+        reason = (
+            "a package's kernels cannot be checked, and the comparison of outputs is too coarse to "
+            "catch a wrong one. Try float32 or the aoti wrapper, or switch the kernel check off"
+        )
+        return result.failing(Status.UNCHECKED, Failure(FailureKind.LOW_COVERAGE), reason)
     reason = (
         f"only {as_percent(coverage)} of the calls of generated kernels were checked, "
         "and the comparison of outputs is too coarse to catch a wrong one. Try float32"

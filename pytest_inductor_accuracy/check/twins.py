@@ -11,6 +11,7 @@ from ..core.result import Status
 from ..kernels.report import KernelReport
 from .compare.pairing import without_state
 from .phases import CheckEnded, phase
+from .ranks.agreement import on_any_rank
 from .runs.observation import Observation, leaves_of, same_leaf
 from .strict import CompiledRun, StrictCheck
 from .subject import Subject
@@ -20,13 +21,19 @@ _SHARED = "the kernels were checked under the default wrapper, which gave the sa
 
 def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
     """Call this after the run's own compiler has been left."""
-    if not run.kernels.needs_twin:
+    if not on_any_rank("a twin", run.kernels.needs_twin):
         return run
+    report = _twins_report(check, run)
+    # It may have been only another rank that needed the twin.
+    return dataclasses.replace(run, kernels=report) if run.kernels.needs_twin else run
+
+
+def _twins_report(check: StrictCheck, run: CompiledRun) -> KernelReport:
     twin, ours = twin_of(check), run.observation
     if check.usual_calls < len(check.subject.calls):  # The others only make CUDA graphs replay.
         ours = ours[: check.usual_calls]
     if report := check.shared.from_twin(check.subject.with_calls(twin.subject.calls), ours):
-        return _sharing(run, report)
+        return _sharing(report)
     compiler = twin.compiler()
     twin.subject.device.release_memory()
     try:
@@ -35,16 +42,18 @@ def with_twins_report(check: StrictCheck, run: CompiledRun) -> CompiledRun:
     except CheckEnded as ended:
         if ended.result.status is Status.INFRA_ERROR:
             raise
-        return _unchecked(
-            run, f"the model fails under the default wrapper with {ended.result.reason}"
+        return KernelReport.of_nothing(
+            f"the model fails under the default wrapper with {ended.result.reason}"
         )
     if theirs.kernels.needs_twin:
-        return _unchecked(run, "the backend never calls them from Python")
+        return KernelReport.of_nothing("the backend never calls them from Python")
     # An AOTInductor package does not show the model's state.
-    visible = without_state if check.subject.config.is_exported else list
+    visible = without_state if run.hides_state else list
     if not _have_equal_bits(visible(ours), visible(theirs.observation)):
-        return _unchecked(run, "this wrapper's results differ from those of the default wrapper")
-    return _sharing(run, theirs.kernels)
+        return KernelReport.of_nothing(
+            "this wrapper's results differ from those of the default wrapper"
+        )
+    return _sharing(theirs.kernels)
 
 
 def twin_of(check: StrictCheck) -> StrictCheck:
@@ -69,10 +78,5 @@ def _have_equal_bits(first: Observation, second: Observation) -> bool:
     return ours.keys() == theirs.keys() and all(same_leaf(ours[key], theirs[key]) for key in ours)
 
 
-def _sharing(run: CompiledRun, report: KernelReport) -> CompiledRun:
-    shared = dataclasses.replace(report, is_a_twins=True, notes=[*report.notes, _SHARED])
-    return dataclasses.replace(run, kernels=shared)
-
-
-def _unchecked(run: CompiledRun, why: str) -> CompiledRun:
-    return dataclasses.replace(run, kernels=KernelReport.of_nothing(why))
+def _sharing(report: KernelReport) -> KernelReport:
+    return dataclasses.replace(report, is_a_twins=True, notes=[*report.notes, _SHARED])

@@ -110,6 +110,11 @@ class Patch(Patchable):
     BUILD_KERNEL = f"{_ASYNC}.cpp_pybinding(self, argtypes, source_code)", _SPEED, "delay a build"
     AWAIT_KERNELS = f"{_ASYNC}.wait(self, scope)", _SPEED, "build a graph's kernels together"
     BUILD_WRAPPER = f"{_CACHES}.CppWrapperCodeCache.load_async()", _SPEED, "build a wrapper at -O1"
+    CALL_PACKAGE = (
+        "torch.export.pt2_archive._package.AOTICompiledModel.__call__(self)",
+        Loss(Need.ONE_FEATURE, "the check of an AOTInductor package that was built beforehand"),
+        "see that a package runs",
+    )
 
 
 def self_test(checks_kernels: bool) -> list[tuple[Any, ...]]:

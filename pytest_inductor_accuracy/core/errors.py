@@ -22,6 +22,10 @@ class CannotRunHere(Exception):
     """The cell is known not to run on this installation, and is skipped."""
 
 
+class UnfitPackage(CannotRunHere):
+    """The configuration asks for what an AOTInductor package, built beforehand, may not take."""
+
+
 class BadWorkload(TypeError):
     """A workload does not keep to its interface. That is no fault of the compiler."""
 

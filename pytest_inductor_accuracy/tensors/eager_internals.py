@@ -41,6 +41,9 @@ def tensor_arguments(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
 def call_with_modes_inside(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Goes straight to the kernel, so that modes see the calls that it makes, and not this one."""
     keys = functools.reduce(or_, map(torch._C._dispatch_keys, tensor_arguments(args, kwargs)))
+    # No tensor has this key. The ranks of a check meet there, before a collective.
+    if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.BackendSelect):
+        keys = keys.add(torch._C.DispatchKey.BackendSelect)
     below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
     return operator.redispatch(keys & below_modes, *args, **kwargs)
 

@@ -54,7 +54,7 @@ class Noise:
         return bool(self._nudged)
 
     def samples(self, target: Target) -> list[Sample]:
-        return [*self._fixed_samples, *self._jittered[_jitter_steps(target)]]
+        return [*self._fixed_samples, *self._jittered[jitter_steps(target)]]
 
     @property
     def _fixed_samples(self) -> list[Sample]:
@@ -65,18 +65,17 @@ class Noise:
 
         A target uses only as many as it needs, so its limit does not depend on other targets.
         """
-        jittered = self._jittered[_jitter_steps(target)]
+        jittered = self._jittered[jitter_steps(target)]
         # A gradient that may jump always gets one jittered run, or `resolution` would be too good.
-        counts = range(1 if _jitter_steps(target) > 1 else 0, len(jittered) + 1)
+        counts = range(1 if jitter_steps(target) > 1 else 0, len(jittered) + 1)
         return ([*self._fixed_samples, *jittered[:count]] for count in counts)
 
     def is_complete(self, target: Target) -> bool:
-        return len(self._jittered[_jitter_steps(target)]) >= MOST_JITTERED_RUNS
+        return len(self._jittered[jitter_steps(target)]) >= MOST_JITTERED_RUNS
 
-    def next_jitter(self, target: Target) -> tuple[int, int]:
-        """The number of the next jittered run, from 1, and by how many steps it moves weights."""
-        steps = _jitter_steps(target)
-        return len(self._jittered[steps]) + 1, steps
+    def next_jitter(self, steps: int) -> int:
+        """The number of the next run that moves weights by this many steps, from 1."""
+        return len(self._jittered[steps]) + 1
 
     def add_jittered(self, steps: int, run: Observation) -> None:
         self._jittered[steps].append(self._sample(leaves_of(run), self._weight))
@@ -124,6 +123,7 @@ def _scaled(deviation: Deviation, weight: float) -> Deviation:
     )
 
 
-def _jitter_steps(target: Target) -> int:
+def jitter_steps(target: Target) -> int:
+    """By how many rounding steps the weights move for this target's samples."""
     may_jump = target.follows_gradients and target.compute == torch.float32
     return _GRADIENT_JITTER_STEPS if may_jump else 1

@@ -17,6 +17,7 @@ from ...numerics.rule import MULTIPLIER, Yardstick
 from ..compare.comparison import Comparison, Mismatch
 from ..compare.evidence import structural_mismatches
 from ..compare.verdict import may_be_rounding
+from ..ranks.agreement import on_any_rank
 from ..runs.eager import runs_on_scaled_inputs
 from ..runs.observation import Observation, leaves_of
 from ..strict import CompiledRun, StrictCheck
@@ -60,19 +61,23 @@ def is_excused(
     plain: Result,
     usual: Usual,
 ) -> bool:
-    """Whether ill-conditioning explains all that is wrong. Each value needs its own excuse."""
-    if any(structural_mismatches(*check.beside_eager(run.observation), "")):
-        return False
+    """Whether ill-conditioning explains all that is wrong. Each value needs its own excuse.
+
+    All ranks call this if one of them has failed.
+    """
+    is_malformed = any(structural_mismatches(*check.beside_eager(run), ""))
     hows = {change.how for change in variation.changes}
     lacks_spread = not hows.isdisjoint(WITHOUT_SPREAD)
     compute = check.subject.precision.compute
     compiled, most = leaves_of(run.observation), conditioning.most_noise(check, plain)
     is_unsteady = conditioning.is_ill_conditioned(check, plain)
-    if (finding := failed.kernels.finding) and not (
+    finding = failed.kernels.finding
+    has_wrong_kernel = finding and not (
         _is_at_a_cut(finding.values, compute)
         or (lacks_spread and _is_residue(finding))
         or (is_unsteady and _is_as_bad_in_eager(finding, most))
-    ):
+    )
+    if on_any_rank("a fault without excuse", is_malformed or has_wrong_kernel):
         return False
 
     def is_at_a_cut(mismatch: Mismatch) -> bool:
@@ -81,9 +86,10 @@ def is_excused(
             (compiled[mismatch.key].numbers, target.eager, target.reference), compute
         )
 
-    if failed.mismatches and (
+    may_cancel = failed.mismatches and (
         lacks_spread or may_be_rounding(failed) or any(map(is_at_a_cut, failed.mismatches))
-    ):
+    )
+    if on_any_rank("values that may cancel", may_cancel):
         # Scaling the inputs by a few rounding steps shows what cancels, and keeps ties and zeros.
         # Chosen values lie on boundaries on purpose, where any scaling would flip an integer.
         with_integers = hows.isdisjoint(VALUES.keys() - {REVERSED})

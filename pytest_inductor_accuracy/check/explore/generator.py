@@ -23,6 +23,7 @@ from ...tensors.calls import invoke, invoke_with
 from ...tensors.eager_internals import Onlooker, named_arguments, tree_leaves
 from ..compare.verdict import with_finding
 from ..phases import CheckEnded, phase
+from ..ranks.agreement import on_any_rank
 from ..runs.eager import run_once
 from ..runs.sharing import SharedRuns
 from ..strict import StrictCheck
@@ -135,7 +136,7 @@ def check_own_generator(check: StrictCheck, plain: Result) -> Result:
     if not run_once(subject, watch=calls):
         note = "Inductor's own generator was not tested: eager raised while its draws were noted"
         return dataclasses.replace(plain, notes=[*plain.notes, note])
-    if not calls.draws_anything:
+    if not on_any_rank("random operators", calls.draws_anything):
         return plain
     result = dataclasses.replace(plain, notes=[*plain.notes, f"also compiled {_OWN_GENERATOR}"])
     try:

@@ -10,6 +10,8 @@ from ...core.variation import Call, Exploration, Variation
 from ...kernels.report import KernelReport
 from ..compare.comparison import Comparison
 from ..phases import Announce, Evidence
+from ..ranks.agreement import from_each_rank, on_any_rank
+from ..runs.call_planning import forms_of
 from ..subject import Subject
 from ..twins import with_default_wrapper
 from .shrinking import shrink
@@ -27,10 +29,14 @@ def explore(
     evidence: Evidence,
 ) -> Result:
     """`plain` is the pass on the given calls. A failure keeps its counts, which rows may store."""
+    forms = list(map(forms_of, subject.calls))
+    if len(set(from_each_rank("the inputs", repr(forms)))) > 1:
+        text = "no variation was tried, because the ranks' inputs differ in size, dtype or layout"
+        return dataclasses.replace(plain, notes=[*plain.notes, Caution(CautionKind.WEAK, text)])
     bench = Bench(subject, plain, announce, note_variation)
     record, failure, remarks = _search(bench)
     reports = bench.kernel_reports
-    if failure is None and evidence.kernels.is_a_twins:
+    if failure is None and on_any_rank("a twin", evidence.kernels.is_a_twins):
         failure, reports = _search_with_twin(bench)
     notes: list[Note] = [str(record), *remarks]
     result = plain

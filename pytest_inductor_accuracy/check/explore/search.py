@@ -3,13 +3,14 @@
 import functools
 import itertools
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...compiler.guards import sizes_at_bounds
 from ...core.result import Status
 from ...core.variation import Call, Change, Exploration, Place, Variation
+from ..ranks.agreement import from_each_rank, on_every_rank
 from .changes import DTYPE_ENDS, EXTREMES, changeable_tensors
 from .sizes import Changes, Sizes, in_turn
 from .trials import Bench, Fate, Session, Trial
@@ -35,7 +36,7 @@ class Search:
         self.bench = bench
         self.budget = budget
         # The number of weights goes into the seed, so that a suite's models get different draws.
-        weights = sum(weight.numel() for weight in bench.given.model.parameters())
+        weights = count_weights(bench)
         self.draw = random.Random(f"{bench.given.options.seed} {weights}")
         self.tensors = changeable_tensors(bench.given.calls[0])
         self.accepts = functools.cache(lambda changes: bench.accepts(single(changes)))
@@ -83,7 +84,11 @@ class Search:
         """On the symbolic graph that `opening` has compiled. Returns the calls that passed."""
         assert session.compiler
         base, passed, tries = opening.calls[0].changes, [], 0
-        bounds = sizes_at_bounds(session.compiler.census.shape_environments)
+        own = sizes_at_bounds(session.compiler.census.shape_environments)
+        bounds: dict[int, set[int]] = defaultdict(set)
+        for found in from_each_rank("bounds", [(size, sorted(own[size])) for size in own]):
+            for size, beside in found:
+                bounds[size].update(beside)
         wanted = in_turn(
             sizes.mixed(self.draw),
             sizes.at_bounds(base, bounds),
@@ -140,9 +145,16 @@ class Search:
             return change.how == DTYPE_ENDS and self.tensors[change.inputs[0]].element_size() > 1
 
         plain, program = self.bench.plain, self.bench.given.workload.program
-        if plain.compiled_share == 1 and not (plain.graph_break_reasons or program):
+        is_whole = plain.compiled_share == 1 and not (plain.graph_break_reasons or program)
+        if on_every_rank("all is in one graph", is_whole):
             return values
         return filter(None, (tuple(itertools.filterfalse(is_huge, each)) for each in values))
+
+
+def count_weights(bench: Bench) -> int:
+    """On the rank that has the most."""
+    own = sum(weight.numel() for weight in bench.given.model.parameters())
+    return max(from_each_rank("the number of weights", own))
 
 
 def single(changes: Changes, symbolic: tuple[Place, ...] = ()) -> Variation:

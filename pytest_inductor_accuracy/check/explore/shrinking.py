@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ...core.signatures import fail_alike
 from ...core.variation import RESIZED, Call, Change, Variation
+from ..ranks.agreement import on_every_rank
 from .changes import changeable_tensors
 from .trials import Bench, Trial
 
@@ -23,7 +24,8 @@ def shrink(failure: Trial, after_history: Variation, bench: Bench) -> Trial | No
         for candidate in candidates:
             if candidate not in tried and len(tried) < _MOST_TRIES:
                 tried.add(candidate)
-                if fail_alike((trial := bench.try_alone(candidate)).result, failure.result):
+                trial = bench.try_alone(candidate)
+                if on_every_rank("it fails alike", fail_alike(trial.result, failure.result)):
                     return trial
         return None
 

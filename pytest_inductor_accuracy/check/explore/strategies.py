@@ -8,10 +8,11 @@ import itertools
 
 from ...core.variation import Call, Variation
 from ...tensors.leaves import tensors_in
+from ..ranks.agreement import from_each_rank
 from ..runs.call_planning import batch_size
 from . import candidates
 from .changes import PERMUTED
-from .search import Budget, Search, single
+from .search import Budget, Search, count_weights, single
 from .sizes import Changes, Sizes, in_turn
 from .trials import Bench, Session
 
@@ -26,10 +27,11 @@ _ELEMENTS_WITH_FEW_WEIGHTS = 1 << 17
 
 def search_thoroughly(bench: Bench) -> Search:
     """For a user's own model. The smaller it is, the more is tried."""
-    shares = _OPERATORS_TO_SHARE // max(1, bench.plain.counters["calls_captured"])
+    operators = from_each_rank("the number of operators", bench.plain.counters["calls_captured"])
+    shares = _OPERATORS_TO_SHARE // max(1, *operators)
     shares = max(_FEWEST_SHARES, min(_MOST_SHARES, shares))
     elements = _MOST_GROWTH * _input_elements(bench)
-    if sum(weight.numel() for weight in bench.given.model.parameters()) < _FEW_WEIGHTS:
+    if count_weights(bench) < _FEW_WEIGHTS:
         elements = max(elements, _ELEMENTS_WITH_FEW_WEIGHTS)
     search = Search(bench, Budget(3 * shares, 5 * shares, 2 * shares, elements))
     layouts = candidates.layouts(search.tensors)

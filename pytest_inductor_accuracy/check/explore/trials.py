@@ -17,6 +17,7 @@ from ...kernels.report import KernelReport
 from ...tensors.leaves import tensors_in
 from ..compare.verdict import with_comparison
 from ..phases import Announce, CheckEnded, Evidence, phase
+from ..ranks.agreement import first_failure, from_each_rank, on_any_rank, on_every_rank
 from ..runs.compilation import Compiler
 from ..runs.eager import run_once
 from ..runs.sharing import SharedRuns
@@ -79,7 +80,7 @@ class Bench:
         operators = self.usual.operators * len(variation.calls)
         screen = Screen(_SPARE_OPERATORS + _MOST_WORK * operators) if self.usual.sizes else None
         ran = run_once(varied(self.given, variation), host if has_indices else None, screen)
-        return bool(ran) and not (screen and screen.has_refused)
+        return on_every_rank("eager accepts it", ran and not (screen and screen.has_refused))
 
     @contextlib.contextmanager
     def session(self) -> Iterator["Session"]:
@@ -101,9 +102,10 @@ class Bench:
         except CheckEnded as ended:
             if ended.result.status is Status.INFRA_ERROR:
                 raise
-            unsteady = ended.result.status is Status.EAGER_TWO_RUNS_DIFFER
+            unsteady = on_any_rank("unsteady", ended.result.status is Status.EAGER_TWO_RUNS_DIFFER)
             return Fate.ILL_CONDITIONED if unsteady else Fate.REFUSED
-        return Fate.ILL_CONDITIONED if cannot_be_judged(check, self.plain) else check
+        is_hopeless = on_any_rank("it cannot be judged", cannot_be_judged(check, self.plain))
+        return Fate.ILL_CONDITIONED if is_hopeless else check
 
 
 class Session:
@@ -118,7 +120,8 @@ class Session:
 
     @property
     def graphs(self) -> int:
-        return self.compiler.census.graphs if self.compiler else 0
+        """Of all ranks together."""
+        return sum(from_each_rank("graphs", self.compiler.census.graphs)) if self.compiler else 0
 
     def attempt(
         self, variation: Variation, may_compile: bool = True, with_twin: bool = False
@@ -142,31 +145,33 @@ class Session:
                 run = check.run_compiled(self.compiler)
         except CheckEnded as ended:
             failure = ended.result.failure
-            if missed or (failure and failure.kind is FailureKind.RECOMPILE_LIMIT):
+            at_limit = failure and failure.kind is FailureKind.RECOMPILE_LIMIT
+            if on_any_rank("a missing graph", missed or at_limit):
                 return Trial(variation, Fate.NEEDS_A_GRAPH)
             # The user's own mark_dynamic may forbid the variation.
-            if "ConstraintViolationError" in ended.result.error_text:
+            if on_any_rank("a constraint", "ConstraintViolationError" in ended.result.error_text):
                 return Trial(variation, Fate.REFUSED)
             if not ended.result.status.recordable:
                 raise
-            return Trial(variation, Fate.FAILED, ended.result, Evidence(ended.error))
-        if missed:
+            first = first_failure("what a variation raised", ended.result) or ended.result
+            return Trial(variation, Fate.FAILED, first, Evidence(ended.error))
+        if on_any_rank("a missing graph", missed):
             return Trial(variation, Fate.NEEDS_A_GRAPH)
         if with_twin:
             self._active.close()
             run = with_twins_report(check, run)
         bench.announce(Phase.COMPARING)
         comparison = check.compare(run)
-        if comparison.fails and not is_excused(
-            check, run, comparison, variation, bench.plain, bench.usual
-        ):
-            result = with_comparison(Result(Status.PASS), comparison)
+        fails, wrong = on_any_rank("a variation fails", comparison.fails), None
+        if fails and not is_excused(check, run, comparison, variation, bench.plain, bench.usual):
+            wrong = with_comparison(Result(Status.PASS), comparison) if comparison.fails else None
+        if result := first_failure("a variation", wrong):
             return Trial(
                 variation, Fate.FAILED, result, Evidence(None, comparison.first_wrong_values)
             )
         if self.graphs > graphs:
             self.history.append(variation)
-        if comparison.fails or is_ill_conditioned(check, bench.plain):
+        if fails or on_any_rank("ill-conditioned", is_ill_conditioned(check, bench.plain)):
             return Trial(variation, Fate.ILL_CONDITIONED)
         bench.kernel_reports.append(run.kernels)
         return Trial(variation, Fate.PASSED)

@@ -28,6 +28,14 @@ def at_least(count: int, calls: Calls) -> Calls:
     return [*calls, *(Copier().copy(calls[n % len(calls)]) for n in range(len(calls), count))]
 
 
+def forms_of(inputs: Inputs) -> list[tuple[object, ...]]:
+    """What a kernel takes for granted about each tensor."""
+    return [
+        (path, t.dtype, t.device.type, (t.shape, t.stride()) if has_plain_storage(t) else t.numel())
+        for path, t in tensors_in(inputs)
+    ]
+
+
 def varying_dimensions(calls: Calls) -> Dimensions:
     """For each input's path, the dimensions that differ between calls."""
     shapes: dict[str, list[torch.Size]] = defaultdict(list)

@@ -21,6 +21,7 @@ from ...tensors.leaves import tensors_in
 from ..check_options import CheckOptions
 from ..subject import Calls, Dimensions
 from .exported import Exported
+from .prebuilt import Prebuilt
 from .program import compiled_by
 
 _INDUCTOR_CONFIG = "_inductor.config."
@@ -62,6 +63,7 @@ class Compiler:
         self._protocol_settings = protocol_settings or {}
         self._packages: list[Exported] = []
         self.census = dynamo.Census()
+        self.prebuilt = Prebuilt()
         self.kernel_check = kernel_check if self.calls_kernels_from_python else None
 
     @property

@@ -23,9 +23,11 @@ from ...tensors.copies.copier import Copier
 from ...tensors.leaves import tensors_in
 from ...tensors.subclasses import has_plain_storage
 from ..phases import Announce, CheckEnded, phase
+from ..ranks.agreement import from_each_rank, on_any_rank, one_run
 from ..subject import Calls, Subject
 from .call_planning import CALLS_WITH_STATE, at_least, further_calls, with_replays
 from .observation import Observation, Snapshot, same_leaf, share_equal_leaves
+from .prebuilt import Prebuilt
 from .recorder import observe
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class EagerRuns:
     notes: list[Note]
     # Whether the model called anything that torch.compile had returned.
     called_compiled_code: bool
+    called_a_package: bool
 
 
 def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
@@ -64,7 +67,12 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
             ended.result.notes.append("inference runs without gradients; choose the mode training")
         raise
     drew, recorder = _drew_random_numbers(subject), DrawRecorder(subject.device)
-    with phase(announce, Phase.SECOND_EAGER, Status.EAGER_2ND_RUN_FAIL), uncompiled():
+    prebuilt = Prebuilt()
+    with (
+        phase(announce, Phase.SECOND_EAGER, Status.EAGER_2ND_RUN_FAIL),
+        uncompiled(),
+        prebuilt.watching_eager(subject),
+    ):
         # A built-in model that repeats its first call bit for bit is spared the other calls.
         if subject.loaded.read_only_weights and not drew and _repeats_exactly(subject, first[0]):
             second = first
@@ -75,17 +83,23 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
             f"the gradients of modules outside the model were not compared ({', '.join(outside)})"
         )
         notes.append(Caution(CautionKind.WEAK, f"{text}. Make them part of it"))
-    return EagerRuns(subject.calls, usual_calls, first, second, recorder.draws, notes, bool(called))
+    return EagerRuns(
+        subject.calls, usual_calls, first, second, recorder.draws, notes, bool(called), prebuilt.ran
+    )
 
 
 def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
     """One more sample of eager's noise. It is empty if none can be had."""
-    if not jitterable_weights(subject.model):
+    if not on_any_rank("weights to jitter", jitterable_weights(subject.model)):
         return []
     announce(Phase.NOISE)
     instance = subject.instance()
     try:
-        with uncompiled(), jittered(instance.model, subject.precision.compute, number, steps):
+        with (
+            one_run("a jittered run"),
+            uncompiled(),
+            jittered(instance.model, subject.precision.compute, number, steps),
+        ):
             return observe(subject, instance)
     except Exception as error:
         if is_our_own(error):
@@ -103,7 +117,7 @@ def run_once(
     """One more eager run. The result is empty if eager raises."""
     instance = subject.instance(device=device)
     try:
-        with uncompiled(), watch or contextlib.nullcontext():
+        with one_run("a further eager run"), uncompiled(), watch or contextlib.nullcontext():
             return observe(subject, instance, other_seed=other_seed)
     except Exception as error:
         if is_our_own(error):
@@ -127,14 +141,18 @@ def _run_on_scaled_inputs(subject: Subject, steps: int) -> Observation:
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
         step = max(torch.finfo(tensor.dtype).eps, torch.finfo(subject.precision.compute).eps)
         tensor.data.as_strided((length,), (1,), 0).mul_(1 + steps * step)
-    return run_once(subject.with_calls(calls)) if floats else []
+    return run_once(subject.with_calls(calls)) if on_any_rank("inputs to scale", floats) else []
 
 
 def count_operators(subject: Subject) -> int:
     """How many the model and its submodules run in eager, without their backward passes."""
     instance = subject.instance()
     try:
-        with uncompiled(), EagerOperators(instance.model) as operators:
+        with (
+            one_run("the count of operators"),
+            uncompiled(),
+            EagerOperators(instance.model) as operators,
+        ):
             observe(subject, instance)
     except Exception:
         log.info("the operators could not be counted", exc_info=True)
@@ -149,12 +167,8 @@ def _plan_and_run(given: Subject) -> tuple[Subject, Observation, list[Note]]:
     state = StateChanges()
     subject, first, notes = _plan_sizes_and_run(given, state)
     stateful = state.seen or any(name.startswith("model") for s in first for name in s.mutated)
-    if (
-        stateful
-        and given.options.is_users_own
-        and len(first) < CALLS_WITH_STATE
-        and not given.workload.program
-    ):
+    wants_more = on_any_rank("state that changes", stateful and len(first) < CALLS_WITH_STATE)
+    if wants_more and given.options.is_users_own and not given.workload.program:
         lengthen = functools.partial(at_least, CALLS_WITH_STATE)
         refusal = "the model's state changes, but further calls to check that raised"
         subject, first = _run_longer(subject, lengthen, refusal, notes)
@@ -176,8 +190,10 @@ def _plan_sizes_and_run(
             why = describe_error(error)
             notes.append(f"only one size was tried; give another in more_inputs ({why})")
     # A program that yields several times has made its own later calls.
-    if given.workload.program and len(first := _run(given, state=state)) != 1:
-        return given, first, notes
+    if given.workload.program:
+        first = _run(given, state=state)
+        if set(from_each_rank("the number of yields", len(first))) != {1}:
+            return given, first, notes
     subject = given.with_calls(at_least(2, given.calls))
     return subject, _run(subject, state=state), notes
 
@@ -187,7 +203,8 @@ def _run_longer(
 ) -> tuple[Subject, Observation]:
     """If the further calls cannot be made, `refusal` is noted and the calls stay as they were."""
     try:
-        longer = subject.with_calls(lengthen(subject.calls))
+        with one_run("the plan of further calls"):
+            longer = subject.with_calls(lengthen(subject.calls))
         return longer, _run(longer)
     except Exception as error:
         why = f" ({describe_error(error)})"
@@ -199,8 +216,8 @@ def _run_longer(
 def _run(
     subject: Subject, draws: DrawRecorder | None = None, state: StateChanges | None = None
 ) -> Observation:
-    instance = subject.instance()
-    with contextlib.ExitStack() as watches:
+    with one_run("an eager run"), contextlib.ExitStack() as watches:
+        instance = subject.instance()
         if subject.options.is_users_own:
             watches.enter_context(subject.outsiders.watching(instance.model))
         if draws is not None:

@@ -13,6 +13,7 @@ from ...numerics.float64 import Float64, in_float64
 from ...numerics.fused_dropout import FusedDropout
 from ...numerics.randomness import DrawRecorder, Draws
 from ..blame import out_of_memory
+from ..ranks.agreement import on_any_rank, one_run
 from ..subject import Subject
 from .observation import Observation
 from .recorder import observe
@@ -51,7 +52,7 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
     One that drew other random numbers cannot be used, as the difference would count as noise.
     """
     note, drew_otherwise, random_dtypes = None, False, draws.dtypes
-    for attempt in _attempts(subject, bool(draws.made)):
+    for attempt in _attempts(subject, on_any_rank("random numbers", draws.made)):
         if drew_otherwise and attempt.dtype is not torch.float32:
             continue
         name = attempt.name
@@ -60,16 +61,18 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
             recorder = DrawRecorder(subject.device)
             with recorder if draws.made else contextlib.nullcontext():
                 observation = _run(subject, attempt, mode)
-            if (operator := draws.first_other_than(recorder.draws)) and draws_matter():
+            operator = draws.first_other_than(recorder.draws)
+            if on_any_rank("other random numbers", operator) and draws_matter():
                 if not drew_otherwise:
-                    note = f"the {name} run drew other random numbers than eager, in {operator}"
+                    where = f"in {operator}" if operator else "on another rank"
+                    note = f"the {name} run drew other random numbers than eager, {where}"
                 drew_otherwise = True
                 del observation
                 continue
             if mode and mode.narrow_operators:
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
                 note = "some operators have no fp64 kernel and ran in float32"
-            has_casts = mode is not None and mode.met_a_cast
+            has_casts = on_any_rank("casts", mode is not None and mode.met_a_cast)
             nudges = (1, -1) if mode and has_casts and mode.keeps_casts else ()
             modes = [_mode(subject, attempt, random_dtypes, nudge) for nudge in nudges]
             nudged = [_run(subject, attempt, each) for each in modes]
@@ -118,6 +121,7 @@ def _mode(
 
 def _run(subject: Subject, attempt: _Attempt, mode: Float64 | None) -> Observation:
     shared = attempt.dtype is None
-    instance = subject.instance(attempt.dtype or torch.float64, attempt.device, shared)
-    with in_float64(mode) if mode else contextlib.nullcontext():
-        return observe(subject, instance, autocast=False)
+    with one_run(f"the {attempt.name} run"):
+        instance = subject.instance(attempt.dtype or torch.float64, attempt.device, shared)
+        with in_float64(mode) if mode else contextlib.nullcontext():
+            return observe(subject, instance, autocast=False)

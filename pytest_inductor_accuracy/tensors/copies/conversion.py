@@ -8,6 +8,7 @@ from ..eager_internals import replace_tensors
 from ..precision import ORDINARY_FLOATS
 from ..subclasses import is_wrapper
 from .copier import Copier, tensors_of
+from .data_parallel import replicated_parts
 
 
 def convert_in_place(
@@ -29,6 +30,12 @@ def convert_in_place(
         raise BadWorkload(
             "the model cannot be copied, and converting its tensor subclasses cannot be undone, "
             f"so it runs only where it is, with the dtype {AS_GIVEN}"
+        )
+    if for_a_while and replicated_parts(model) and pending():
+        raise BadWorkload(
+            "the model cannot be copied, and DistributedDataParallel would stop averaging the "
+            "gradients of converted weights, so it runs only where it is, with the dtype "
+            f"{AS_GIVEN}"
         )
     try:
         if device is not None and any(tensor.device != device for tensor in pending()):

@@ -13,6 +13,7 @@ from ..leaves import attribute_state, children_of, tensors_in
 from ..precision import ORDINARY_FLOATS
 from ..subclasses import has_plain_storage, is_freed, is_wrapper, plain_parts, rewrapped
 from .closures import Rebinder
+from .data_parallel import copy_parts_on_subgroups
 
 T = TypeVar("T")
 
@@ -41,7 +42,9 @@ class Copier:
                 self._memo[id(weight)] = dress_like(weight, weight.detach())
         self._register(tensors_of(model))
         self._memo |= {id(context): context for context in compile_contexts(model)}
-        copied = self.copy(model)
+        self._register([tensor for _, tensor in tensors_in(model)])
+        copy_parts_on_subgroups(model, self._memo)
+        copied = copy.deepcopy(model, self._memo)
         if copied is model:
             raise TypeError("its __deepcopy__ returns the model itself")
         for module in model.modules():
