@@ -18,7 +18,7 @@ def assert_shows(text, excerpt):
         if line.strip() not in ("", "..."):
             pattern = re.compile(".+?".join(map(re.escape, VARYING.split(line.strip()))))
             found = pattern.search(text, position)
-            assert found, f"the quickstart promises {line!r}"
+            assert found, f"the manual promises {line!r}"
             position = found.end()
 
 

@@ -15,6 +15,7 @@ from sphinx.util.typing import ExtensionMetadata
 
 import pytest_inductor_accuracy as package
 from pytest_inductor_accuracy import cli
+from pytest_inductor_accuracy.api.watching import Watched
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration
 from pytest_inductor_accuracy.plugin.options import OPTIONS, Option
 
@@ -110,6 +111,7 @@ def _fill_in(app: Sphinx, page: str, source: list[str]) -> None:
         **{_kind(option): partial(_options, _kind(option)) for option in OPTIONS},
         **{name: partial(_api, name) for name in package.__all__},
         "returned object": _returned,
+        "yielded object": partial(_autodoc, "autoclass", f"{Watched.__module__}.Watched"),
         "commands": _commands,
         "navigation": partial(_navigation, source[0]),
     }

@@ -7,7 +7,7 @@ from ..compiler import dynamo
 from ..core.configuration import Configuration
 from ..core.failure import Failure, FailureKind
 from ..core.notes import Caution, CautionKind
-from ..core.result import Result, Status
+from ..core.result import PREBUILT, Result, Status
 from .ranks.agreement import on_every_rank
 from .runs.compilation import Compiler
 from .runs.eager import count_operators
@@ -34,6 +34,7 @@ def what_was_compiled(compiler: Compiler, subject: Subject) -> Result:
         return listed.failing(Status.NOT_COMPILED, Failure(FailureKind.NO_GRAPH), reason)
     if compiler.prebuilt.ran:  # What is inside it cannot be counted.
         result.notes += notes_on_package(subject)
+        result.counters[PREBUILT] = 1
         return result
     result.symbolic = compiler.symbolic() if config.shape == "dynamic" else None
     if result.symbolic is False:

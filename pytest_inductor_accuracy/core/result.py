@@ -17,6 +17,9 @@ from .variation import Exploration, Variation
 # A pass that uses more than this share of its limit is pointed out.
 CLOSE_MARGIN = 0.8
 
+# A result has this among its counters if it is of a package that the check did not build.
+PREBUILT = "prebuilt_package"
+
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
 DETAIL_LIMIT = 64_000

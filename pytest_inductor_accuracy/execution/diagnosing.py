@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core.failure import FailureKind
 from ..core.plumbing import handoff
 from ..core.plumbing.files import read_json
-from ..core.result import Diagnosis, Result, Status
+from ..core.result import PREBUILT, Diagnosis, Result, Status
 
 _DIAGNOSED = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # Each step's share of the time that is left when it starts.
@@ -46,7 +46,12 @@ def diagnose(
 
 
 def can_be_diagnosed(result: Result) -> bool:
-    """A diagnosis compares within tolerances, and so cannot see a failure of `--bitwise`."""
+    """A diagnosis compares within tolerances, and so cannot see a failure of `--bitwise`.
+
+    It also compiles anew, which says nothing of a package that was built beforehand.
+    """
+    if PREBUILT in result.counters:
+        return False
     kind = result.failure and result.failure.kind
     return result.status in _DIAGNOSED and kind is not FailureKind.DIFFERENT_BITS
 

@@ -16,11 +16,12 @@ from .report_html import render_html
 _HISTORY_PAGE = "history.html"
 
 
-def write_reports(folder: Path, findings: Findings) -> None:
+def write_reports(folder: Path, findings: Findings, is_last: bool = True) -> None:
+    """GitHub's summary of a job can only be added to, so it gets only the last report."""
     markdown = render_markdown(findings).encode()
     write_atomically(folder / MARKDOWN_REPORT, markdown)
     write_atomically(folder / HTML_REPORT, render_html(findings, folder).encode())
-    if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+    if is_last and (job_summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         with Path(job_summary).open("ab") as file:
             file.write(b"\n" + markdown)
 

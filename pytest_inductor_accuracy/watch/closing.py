@@ -21,10 +21,10 @@ NEVER_WATCHED = (
 )
 
 
-def report_on(folder: Path) -> list[Record]:
+def report_on(folder: Path, is_last: bool = True) -> list[Record]:
     """Writes the reports of what the folder holds by now."""
     saved = read_saved([folder])
-    write_reports(folder, Findings(saved.records, folders=saved.folders))
+    write_reports(folder, Findings(saved.records, folders=saved.folders), is_last)
     return saved.records
 
 

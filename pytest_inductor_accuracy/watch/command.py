@@ -81,12 +81,14 @@ class _News:
             if self._stamp == (stamp := (self._folder / RESULTS).stat().st_mtime_ns):
                 return
             self._stamp = stamp
-            for record in read_records(self._folder).values():
-                name, result = record.cell.model, record.result
-                if result.status is Status.FAIL_ACCURACY and name not in self._told:
+            records = read_records(self._folder).values()
+            wrong = [each for each in records if each.result.status is Status.FAIL_ACCURACY]
+            for record in wrong:
+                if (name := record.cell.model) not in self._told:
                     self._told.add(name)
-                    self._tell(f"{_HEADING} {name}: {result.reason}. The job goes on")
-                    report_on(self._folder)
+                    self._tell(f"{_HEADING} {name}: {record.result.reason}. The job goes on")
+            if wrong:
+                report_on(self._folder, is_last=False)
 
 
 def _add_own_results(folder: Path, scratch: Path, command: Sequence[str], repro: str) -> None:

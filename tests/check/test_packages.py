@@ -1,6 +1,7 @@
 """An AOTInductor package that was built beforehand, given through `compile`."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.core.notes import CautionKind, is_caution
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.execution.diagnosing import can_be_diagnosed
 from tests.check.faults import wrong_lowering
 from tests.checking import Stateful, check, mlp, randn
 
@@ -102,6 +104,7 @@ def what_has_no_effect_is_pointed_out(model, load):
     result = check(model, X, compile=lambda _: load(), backend="inductor", wrapper="cpp")
     assert result.status is Status.PASS and result.kernel_coverage is None
     assert any(is_caution(note, CautionKind.UNPROVEN) for note in result.notes)
+    assert not can_be_diagnosed(dataclasses.replace(result, status=Status.FAIL_ACCURACY))
 
 
 def a_coarse_comparison_is_not_enough(model, load):

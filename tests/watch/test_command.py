@@ -161,7 +161,9 @@ time.sleep(600)
     process = start(project, "--results-dir=out", "--", sys.executable, "-c", script)
     try:
         news = next(line for line in process.stderr if line.startswith("inductor-accuracy"))
-        while not Path("out/report.html").exists():
+        while not (
+            Path("out/report.md").exists() and "kernel.py" in Path("out/report.md").read_text()
+        ):
             time.sleep(0.05)
     finally:
         os.killpg(process.pid, signal.SIGKILL)
