@@ -78,9 +78,10 @@ class WatchedTests:
         if self._has_started and self._item:
             from ..watch.stint import Stint
 
-            from_here = str(self._config.cwd_relative_nodeid(self._item.nodeid))
-            repro = shell_command(["pytest", _TITLE, from_here])
             file, _, name = str(self._item.nodeid).partition("::")
+            path, here = self._item.path, self._config.invocation_params.dir
+            path = path.relative_to(here) if path.is_relative_to(here) else path
+            repro = shell_command(["pytest", _TITLE, f"{path}::{name}"])
             self._stint = Stint(
                 Sampling(), lambda: self.folder, repro, (file, name), complain=self._complain
             )

@@ -14,7 +14,7 @@ from pytest_inductor_accuracy.core.failure import FailureKind
 from pytest_inductor_accuracy.kernels import standalone
 from pytest_inductor_accuracy.kernels.standalone import check_kernels
 from pytest_inductor_accuracy.kernels.watching.tally import Tally
-from tests.check.faults import wrong_lowering
+from tests.check.faults import kernel_report, wrong_lowering
 
 aten = torch.ops.aten
 JOB = """
@@ -152,3 +152,16 @@ def test_a_check_that_has_gone_blind_raises(region, inputs):
         check_kernels(),
     ):
         torch.compile(lambda *inputs: sum(inputs, torch.arange(50.0)).sin())(*inputs)
+
+
+@pytest.mark.parametrize("reduction", ["amin", "sum"])
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_slice_of_a_concatenation_may_be_changed_in_place(reduction, is_returned):
+    def aggregate(x, index, weight):
+        pooled = torch.zeros_like(x).scatter_reduce(0, index, x, reduction, include_self=False)
+        joined = torch.cat([x.tanh(), pooled, x.sum(0).expand_as(x)], 1)
+        return joined if is_returned else joined @ weight
+
+    inputs = torch.randn(4, 8), torch.tensor([[0], [0], [1], [1]]).expand(4, 8), torch.randn(24, 8)
+    report = kernel_report(aggregate, *inputs)
+    assert (report.finding, report.coverage, report.notes) == (None, 1, [])

@@ -31,12 +31,19 @@ def test_a_pass_names_its_graphs_and_says_how_much_was_checked():
 
 
 def test_a_wrong_kernel_is_named_with_its_line_and_a_script_that_shows_it():
-    finished = []
-    with pytest.raises(AssertionError) as raised, wrong_lowering(aten.tanh.default):
-        with watch_compiled() as watched:
-            finished.append(train(steps=1))
-            (record,) = records()  # It is on the disk before the block ends.
-    assert finished and watched.summary == str(raised.value)
+    def job():
+        train(steps=1)
+        stored.extend(records())  # It is on the disk before the block ends.
+
+    stored = []
+    with (
+        pytest.raises(AssertionError) as raised,
+        wrong_lowering(aten.tanh.default),
+        watch_compiled() as watched,
+    ):
+        job()
+    (record,) = stored
+    assert watched.summary == str(raised.value)
     assert watched.summary.startswith(f"fail_accuracy: kernel {record['kernel']} leaves buf")
     assert "tanh" in record["kernel"] and "operators: aten.tanh" in watched.summary
     assert "jobs.py:16" in watched.summary and "on call 1 of forward" in watched.summary
@@ -49,9 +56,12 @@ def test_a_wrong_kernel_is_named_with_its_line_and_a_script_that_shows_it():
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 def test_a_kernel_that_goes_wrong_later_is_found_on_the_next_call_that_is_due(kind):
     spoilt = []
-    with spoiling_a_kernel(kind, when=lambda call: call > 3, tell=spoilt.append):
-        with pytest.raises(AssertionError) as raised, watch_compiled(first=2, every=5):
-            train(steps=6)
+    with (
+        spoiling_a_kernel(kind, when=lambda call: call > 3, tell=spoilt.append),
+        pytest.raises(AssertionError) as raised,
+        watch_compiled(first=2, every=5),
+    ):
+        train(steps=6)
     (record,) = records()
     assert (record["kernel"], record["failure"]["step"]) == (spoilt[0].split()[1], 5)
     assert ("in the backward pass" in str(raised.value)) == (kind == "backward")
@@ -59,18 +69,25 @@ def test_a_kernel_that_goes_wrong_later_is_found_on_the_next_call_that_is_due(ki
 
 @pytest.mark.parametrize("calls_backward", [True, False])
 def test_a_wrong_rewrite_is_found_whether_or_not_a_backward_pass_comes(calls_backward):
-    with pytest.raises(AssertionError, match="a rewrite changed the values of the graph"):
-        with scaling_the_first(aten.tanh.default), watch_compiled():
-            output = torch.compile(Net())(torch.randn(12, 16))
-            if calls_backward:
-                output.sum().backward()
-                assert records()[0]["failure"]["kind"] == "wrong_rewrite"
+    def job():
+        output = torch.compile(Net())(torch.randn(12, 16))
+        if calls_backward:
+            output.sum().backward()
+            stored.extend(records())
+
+    stored, wrong = [], pytest.raises(AssertionError, match="a rewrite changed the values of the g")
+    with wrong, scaling_the_first(aten.tanh.default), watch_compiled():
+        job()
+    assert [each["failure"]["kind"] for each in stored] == ["wrong_rewrite"] * calls_backward
 
 
 def test_a_wrong_rewrite_of_the_backward_graph_is_found():
-    with pytest.raises(AssertionError, match="a rewrite changed the values of the backward graph"):
-        with scaling_the_first(aten.mm.default), watch_compiled():
-            train(steps=1)
+    with (
+        pytest.raises(AssertionError, match="a rewrite changed the values of the backward graph"),
+        scaling_the_first(aten.mm.default),
+        watch_compiled(),
+    ):
+        train(steps=1)
 
 
 def test_each_new_shape_is_checked():
@@ -120,9 +137,11 @@ def test_a_graph_from_before_is_said_not_to_be_watched_but_one_from_an_earlier_b
     early, x = torch.compile(lambda x: x.tanh()), torch.randn(5)
     late = torch.compile(lambda x: x.tanh())
     early(x)
-    with pytest.raises(AssertionError, match="(?s)^unchecked: .*before the watching began"):
-        with watch_compiled():
-            early(x)
+    with (
+        pytest.raises(AssertionError, match=r"(?s)^unchecked: .*before the watching began"),
+        watch_compiled(),
+    ):
+        early(x)
     with pytest.warns(UserWarning, match="was not watched"), watch_compiled() as watched:
         early(x), late(x)
     assert watched.kernel_coverage == 0.5
@@ -132,23 +151,27 @@ def test_a_graph_from_before_is_said_not_to_be_watched_but_one_from_an_earlier_b
 
 
 def test_a_cpp_wrapper_is_said_not_to_be_watched():
-    with pytest.raises(AssertionError, match=r"(?s)^unchecked: .*has a C\+\+ wrapper"):
-        with watch_compiled():
-            torch.compile(torch.tanh, options={"cpp_wrapper": True})(torch.randn(5))
+    with (
+        pytest.raises(AssertionError, match=r"(?s)^unchecked: .*has a C\+\+ wrapper"),
+        watch_compiled(),
+    ):
+        torch.compile(torch.tanh, options={"cpp_wrapper": True})(torch.randn(5))
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="an error has no notes")
 def test_the_blocks_own_error_comes_through_with_the_finding_as_a_note():
-    with pytest.raises(KeyError) as raised, wrong_lowering(aten.tanh.default), watch_compiled():
+    def diverge():
         train(steps=1)
         raise KeyError("diverged")
+
+    with pytest.raises(KeyError) as raised, wrong_lowering(aten.tanh.default), watch_compiled():
+        diverge()
     assert "fail_accuracy: kernel " in raised.value.__notes__[0]
 
 
 def test_blocks_nest_and_the_one_call_is_left_to_itself():
-    with watch_compiled() as outer:
-        with watch_compiled() as inner:
-            train(steps=1)
+    with watch_compiled() as outer, watch_compiled() as inner:
+        train(steps=1)
         with pytest.raises(AssertionError), wrong_lowering(aten.tanh.default):
             assert_compiles_accurately(torch.tanh, (torch.randn(5),))
         torch.compile(torch.tanh)(torch.randn(5))

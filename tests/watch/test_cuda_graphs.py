@@ -57,8 +57,8 @@ def recorder():
     with (
         emulating_cuda(),
         mock.patch.object(compile_fx, "cudagraphify", recorder),
-        mock.patch.object(torch.cuda, "is_initialized", lambda: recorder.is_recording),
-        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True),
+        mock.patch.object(torch.cuda, "is_initialized", side_effect=lambda: recorder.is_recording),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
         mock.patch.object(torch.Tensor, "item", waiting_for_the_gpu),
     ):
         yield recorder
@@ -66,9 +66,12 @@ def recorder():
 
 @pytest.mark.parametrize("partitioned", [True, False])
 def test_the_call_before_the_recording_is_checked(recorder, partitioned):
-    with torch._inductor.config.patch(graph_partition=partitioned):
-        with generated_code() as sources, watch_compiled(every=4) as watched:
-            train(steps=4, mode="reduce-overhead")
+    with (
+        torch._inductor.config.patch(graph_partition=partitioned),
+        generated_code() as sources,
+        watch_compiled(every=4) as watched,
+    ):
+        train(steps=4, mode="reduce-overhead")
     assert ("def partition_0(" in sources[0]) == partitioned
     assert (watched.kernel_coverage, recorder.replays) == (1, 4)
     assert "forward (jobs.py:15): 1 of 4 calls, and its rewrites" in watched.summary
@@ -76,6 +79,9 @@ def test_the_call_before_the_recording_is_checked(recorder, partitioned):
 
 
 def test_a_wrong_kernel_in_a_partition_is_named(recorder):
-    with pytest.raises(AssertionError, match=r"^fail_accuracy: kernel triton_\w*tanh"):
-        with wrong_lowering(torch.ops.aten.tanh.default), watch_compiled():
-            train(steps=1, mode="reduce-overhead")
+    with (
+        pytest.raises(AssertionError, match=r"^fail_accuracy: kernel triton_\w*tanh"),
+        wrong_lowering(torch.ops.aten.tanh.default),
+        watch_compiled(),
+    ):
+        train(steps=1, mode="reduce-overhead")

@@ -74,10 +74,12 @@ def test_an_overflow_is_told_from_what_fp64_makes_too():
 
 
 def test_a_nan_that_neither_eager_nor_fp64_makes_is_a_wrong_kernel():
-    with spoiling_a_kernel(factor=torch.nan, when=lambda call: call > 4):
-        with pytest.raises(AssertionError, match=r"disagrees on NaN .* on call 5 of forward"):
-            with watch_compiled():
-                train(steps=6)
+    with (
+        spoiling_a_kernel(factor=torch.nan, when=lambda call: call > 4),
+        pytest.raises(AssertionError, match=r"disagrees on NaN .* on call 5 of forward"),
+        watch_compiled(),
+    ):
+        train(steps=6)
 
 
 def test_the_infinities_of_a_mask_and_a_nan_that_is_dropped_are_not_reported():

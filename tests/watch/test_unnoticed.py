@@ -166,10 +166,12 @@ def test_no_backward_graph_is_compiled_for_our_sake():
 )
 def test_an_error_of_ours_ends_in_our_verdict_and_not_in_the_job(target):
     plain, seen = unwatched(train), []
-    with mock.patch(OURS + target, side_effect=ZeroDivisionError("ours")):
-        with pytest.raises(RuntimeError, match=r"^infra_error: .*ZeroDivisionError: ours"):
-            with watch_compiled():
-                seen.append(train())
+    with (
+        mock.patch(OURS + target, side_effect=ZeroDivisionError("ours")),
+        pytest.raises(RuntimeError, match=r"^infra_error: .*ZeroDivisionError: ours"),
+        watch_compiled(),
+    ):
+        seen.append(train())
     assert seen == [plain]
 
 
@@ -223,8 +225,12 @@ def test_a_reference_that_would_fill_the_host_is_left_out_with_a_note(monkeypatc
         return (x[:, None] - x[None]).abs().sum(-1)
 
     monkeypatch.setattr(room, "available_memory", lambda: 1 << 29)
-    with pytest.warns(UserWarning, match="more than half of the host's free memory"):
-        with watch_compiled() as watched:
-            torch.compile(distances)(torch.randn(512, 64))
-            torch.compile(torch.tanh)(torch.randn(5))
+    with (
+        pytest.warns(UserWarning, match="more than half of the host's free memory"),
+        watch_compiled() as watched,
+    ):
+        (
+            torch.compile(distances)(torch.randn(512, 64)),
+            torch.compile(torch.tanh)(torch.randn(5)),
+        )
     assert watched.kernel_coverage == 0.5 and "but not its rewrites" in watched.summary

@@ -67,7 +67,7 @@ class LiveWatch(Watch):
         changing = {
             name: each for name, each in named.items() if memory.address_of(each) in written
         }
-        return sizes_in(scope) | named | Copier().copy(changing)
+        return {**sizes_in(scope), **named, **Copier().copy(changing)}
 
     def _judge(self, step: Step, scope: Scope, rival: Rival | None = None) -> None:
         with contextlib.suppress(torch.OutOfMemoryError):

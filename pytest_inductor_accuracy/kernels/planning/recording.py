@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -202,20 +202,23 @@ class Recording:
         Then come steps that nothing watches, for the buffers that are used but that no call wrote.
         """
         graph, buffer_of = self._graph, self._holders.buffer_of
-        returned, lasting = self._parts(graph.get_output_names()), self._lasting_buffers()
+        changes = self._changes_in_place()
+        returned = self._parts(graph.get_output_names(), changes)
+        lasting = self._lasting_buffers()
         read_later: set[str] = set()
         accounted: set[str] = set()
         steps = []
         for call in reversed(self._calls):
-            accounted.update(name for node in call.nodes for name in node.get_buffer_names())
+            accounted.update(own := {n for node in call.nodes for n in node.get_buffer_names()})
+            changes = [content for content in changes if content not in own]
             if any(isinstance(node.node, ir.MultiOutput) for node in call.nodes):
-                read_later.update(self._parts(reads_of(call.nodes)))
+                read_later.update(self._parts(reads_of(call.nodes), changes))
                 continue
             made = [name for node in call.nodes for name in self._results(node)]
             # Of several contents of one buffer, only the last is there after the call.
             last = {buffer_of.get(content, content): content for content in made}
             writes = [c for buffer, c in last.items() if c in read_later or buffer in lasting]
-            reads = [c for c in self._parts(reads_of(call.nodes)) if c not in made]
+            reads = [c for c in self._parts(reads_of(call.nodes), changes) if c not in made]
             read_later.update(reads)
             given = (
                 None if call.generated or not call.nodes else self._given_by(call.nodes[-1].node)
@@ -245,13 +248,23 @@ class Recording:
         buffer = self._graph.name_to_buffer.get(name)
         return isinstance(buffer, ir.Operation) and not buffer.is_no_op()
 
-    def _parts(self, contents: Iterable[str]) -> list[str]:
-        """Kernels write a concatenation slice by slice, so the slices stand for it."""
+    def _changes_in_place(self) -> list[str]:
+        """The contents that replace an earlier one in its buffer, in the order of their calls."""
+        names = (name for c in self._calls for node in c.nodes for name in self._results(node))
+        return [name for name in names if name in self._holders.buffer_of]
+
+    def _parts(self, contents: Iterable[str], changes: Sequence[str] = ()) -> list[str]:
+        """Kernels write a concatenation slice by slice, so the slices stand for it.
+
+        A slice holds the last of the `changes` that were made to it, as by a scatter.
+        """
         parts = []
         for content in contents:
             buffer = self._graph.name_to_buffer.get(content)
             if isinstance(buffer, ir.ConcatKernel):
-                parts += self._parts(map(buffer.input_name, range(len(buffer.inputs))))
+                latest = {self._holders.buffer_of[change]: change for change in changes}
+                slices = map(buffer.input_name, range(len(buffer.inputs)))
+                parts += self._parts((latest.get(each, each) for each in slices), changes)
             else:
                 parts.append(content)
         return list(dict.fromkeys(parts))
