@@ -25,12 +25,11 @@ class Losses:
     But it may also show that the check is broken, so the self-test is then run again.
     """
 
-    def __init__(self, logs: bool = True) -> None:
+    def __init__(self) -> None:
         self.notes: list[str] = []
         self.met_an_error = False
         # The first such error, in a line and with its traceback.
         self.first_error = self.first_traceback = ""
-        self._logs = logs
 
     def remark(self, note: str | None) -> None:
         if note and note not in self.notes:
@@ -48,8 +47,10 @@ class Losses:
         why = clip(str(error) if is_known else describe_error(error), _LONGEST_ERROR)
         if (note := f"{what} were not checked: {why}") not in self.notes:
             self.notes.append(note)
-            if self._logs:
-                log.info(note, exc_info=not is_known)
+            self._log(note, is_known)
+
+    def _log(self, note: str, is_known: bool) -> None:
+        log.info(note, exc_info=not is_known)
 
 
 def _is_missing_name(error: Exception) -> bool:

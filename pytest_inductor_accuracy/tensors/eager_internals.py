@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..core.plumbing.quiet import unheard
+
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
@@ -42,8 +44,7 @@ def apart_from_the_job() -> Iterator[None]:
         for _ in range(torch._C._len_torch_function_stack()):
             enter(torch.overrides._pop_mode_temporarily())
         enter(without_autocast())
-        enter(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        enter(unheard())
         yield
 
 
@@ -64,6 +65,10 @@ def own_autograd() -> Iterator[None]:
 def is_faking() -> bool:
     """Whether operators only work out the shapes of their results."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 def has_modes() -> bool:

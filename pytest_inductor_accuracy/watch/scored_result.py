@@ -87,7 +87,7 @@ def _account(score: Score) -> Iterator[str]:
 
 
 def _notes(score: Score) -> Iterator[str]:
-    yield from list(score.non_finite.values())[:_MOST_NON_FINITE]
+    yield from list(dict.fromkeys(score.non_finite.values()))[:_MOST_NON_FINITE]
     yield from score.notes
     if score.finding:
         return

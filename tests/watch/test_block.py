@@ -170,8 +170,9 @@ def test_the_blocks_own_error_comes_through_with_the_finding_as_a_note():
 
 
 def test_blocks_nest_and_the_one_call_is_left_to_itself():
-    with watch_compiled() as outer, watch_compiled() as inner:
-        train(steps=1)
+    with watch_compiled() as outer:
+        with watch_compiled() as inner:
+            train(steps=1)
         with pytest.raises(AssertionError), wrong_lowering(aten.tanh.default):
             assert_compiles_accurately(torch.tanh, (torch.randn(5),))
         torch.compile(torch.tanh)(torch.randn(5))

@@ -73,6 +73,21 @@ def test_an_overflow_is_told_from_what_fp64_makes_too():
     assert "fp64 does not make it, but eager does, so float32" in note
 
 
+def test_an_earlier_infinity_hides_no_nan_and_a_mask_no_infinity():
+    compiled = torch.compile(lambda x: (x.log(), x.masked_fill(x < 9, -torch.inf)))
+    with pytest.warns(UserWarning, match="note: "), watch_compiled() as watched:
+        [compiled(torch.full((70,), x)) for x in (1.0, 1.0, 1.0, 0.0, 0.0, -1.0)]
+    infinity, nan = watched.notes
+    assert "made an infinity from finite inputs, on call 4 " in infinity
+    assert "made a NaN from finite inputs, on call 6 " in nan
+
+
+def test_a_nan_in_an_update_is_named():
+    weight, step = torch.ones(70), torch.compile(lambda w, g: w.add_(g / g.abs()) is None)
+    note = first_note(lambda: [step(weight, torch.full((70,), 4.0 - n)) for n in range(1, 7)])
+    assert "made a NaN from finite inputs, on call 4 " in note and "aten.div" in note
+
+
 def test_a_nan_that_neither_eager_nor_fp64_makes_is_a_wrong_kernel():
     with (
         spoiling_a_kernel(factor=torch.nan, when=lambda call: call > 4),

@@ -1,10 +1,12 @@
 """A watched job gives the same bits, has the same side effects, and outlives any error of ours."""
 
 import contextlib
+import gc
 import logging
 import random
 import threading
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -140,6 +142,103 @@ def test_a_job_may_call_its_graphs_in_any_way(use, caplog):
     assert not [record for record in caplog.records if record.name.startswith(OURS)]
 
 
+def optimizer_with_a_closure():
+    weight = torch.nn.Parameter(torch.ones(5))
+    optimizer = torch.optim.SGD([weight], 0.1, momentum=0.9)
+    weight.grad = torch.ones(5)
+    for _ in range(3):
+        torch.compile(optimizer.step)(lambda: weight.sum())
+    return weight.tolist()
+
+
+def frozen_counter(mode):
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.calls.add_(1)
+
+    with mode(), torch._inductor.config.patch(freezing=True):
+        torch.manual_seed(0)
+        model = Counting(5, 5).eval()
+        model.register_buffer("calls", torch.zeros(5))
+        return [torch.compile(model)(torch.ones(5)).tolist() for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        optimizer_with_a_closure,
+        lambda: frozen_counter(torch.no_grad),
+        lambda: frozen_counter(torch.inference_mode),
+    ],
+)
+def test_tensors_that_are_built_into_a_graph_are_updated_only_by_the_job(job):
+    plain = unwatched(job)
+    with watch_compiled() as watched:
+        assert job() == plain
+    assert watched.kernel_coverage == 1
+
+
+def test_weights_may_be_swapped_offloaded_and_freed_after_a_call():
+    model = Net()
+    with watch_compiled() as watched:
+        with torch.no_grad():
+            torch.compile(model)(torch.randn(12, 16))
+        torch.utils.swap_tensors(model.last.bias, torch.nn.Parameter(torch.zeros(8)))
+        output = torch.compile(model)(torch.randn(12, 16))
+        model.first.weight.data = torch.empty(0)
+        weight = weakref.ref(model.last.weight)
+        del model, output
+        torch.compile(torch.tanh)(torch.randn(5))
+        gc.collect()
+        assert weight() is None
+    assert "its weights were moved or freed" in watched.notes[0]
+
+
+def test_large_weights_are_not_kept_for_a_backward_pass_that_cannot_come(monkeypatch):
+    monkeypatch.setattr(OURS + "kernels.live.source_graph._MOST_BYTES_HELD", 0)
+    with watch_compiled() as watched:
+        for _ in range(2):
+            model = Net()
+            torch.compile(model)(torch.randn(12, 16))
+            weight = weakref.ref(model.last.weight)
+            del model
+            gc.collect()
+            assert weight() is None
+    assert "and its rewrites" in watched.summary
+
+
+def test_inputs_live_no_longer_than_without_it():
+    @torch.compile
+    def update(state, weight):
+        return state.add_(torch.stack([weight.tanh()] * 2).mm(torch.eye(8)).cos().sum(0)).sum()
+
+    weight, states = torch.ones(8, requires_grad=True), []
+    with watch_compiled():
+        for _ in range(10):
+            update(state := torch.ones(8), weight)
+            states.append(weakref.ref(state))
+        del state
+        gc.collect()
+        assert not any(each() is not None for each in states)
+
+
+def test_a_warning_that_the_job_has_shown_is_not_shown_again():
+    compiled, x = torch.compile(torch.tanh), torch.randn(5)
+    with (
+        watch_compiled(every=2),
+        warnings.catch_warnings(record=True) as shown,
+        torch.device("cpu"),
+    ):
+        compiled(x)
+        warnings.simplefilter("default")
+        filters = list(warnings.filters)
+        for _ in range(6):
+            warnings.warn("the job's own", stacklevel=1)
+            compiled(x)
+        assert warnings.filters == filters
+    assert sum("the job's own" in str(each.message) for each in shown) == 1
+
+
 def test_no_backward_graph_is_compiled_for_our_sake():
     counters.clear()
     with watch_compiled() as watched:
@@ -161,7 +260,7 @@ def test_no_backward_graph_is_compiled_for_our_sake():
         "kernels.watching.contents.Contents.forget",
         "kernels.watching.tally.Tally.judge_call",
         "kernels.rewrites.Rewrites.first_difference",
-        "kernels.live.unchecked_call._recipe_for",
+        "kernels.live.unchecked_call.repetition_of",
     ],
 )
 def test_an_error_of_ours_ends_in_our_verdict_and_not_in_the_job(target):

@@ -13,7 +13,6 @@ from ...tensors.eager_internals import apart_from_the_job, plain_eager
 from ...tensors.precision import ORDINARY_FLOATS
 from .. import room
 from ..graph_plan import MAIN_FUNCTION
-from ..losses import Losses
 from ..outcomes import Outcomes
 from ..watching import memory
 from ..watching.tally import Tally
@@ -21,9 +20,14 @@ from ..wrapper import Bystander, Observer
 from .live_graph import LiveGraph
 from .live_watch import LiveWatch, PartitionObserver, Shield
 from .non_finite import Birth, Worst, worst_in
-from .score import Score
+from .score import LiveLosses, Score
 
 _MOST_KINDS = 4096
+# By whether a NaN came in. Once one is known, these say nothing new.
+_UNSEEN_BIRTHS = {
+    True: Birth("a NaN was among the inputs", "it was made before that call"),
+    False: Birth("a NaN came out", "no kernel that could be checked made it"),
+}
 _REPLAYED = "{} is replayed as a CUDA graph, so only its calls before the recording were checked"
 
 
@@ -33,7 +37,7 @@ class CheckedCall:
     def __init__(self, graph: LiveGraph, score: Score, number: int) -> None:
         self._graph, self._score, self._number = graph, score, number
         self._thread = threading.get_ident()
-        self._losses = Losses(logs=False)
+        self._losses = LiveLosses()
         if len(graph.passed_kinds) > _MOST_KINDS:
             graph.passed_kinds.clear()
         self._tally = Tally(None, None, None, number, by_kind=graph.passed_kinds)
@@ -44,6 +48,8 @@ class CheckedCall:
         self._partitions_run: set[str] = set()
         self._came_in = Worst.FINITE
         self._is_reported = False
+        # Of its results, once it has run.
+        self.worst = Worst.FINITE
 
     def run(self, call: Callable[[list[Any]], Any], args: list[Any]) -> Any:
         """What `call` raises is the job's. Nothing else is raised."""
@@ -73,9 +79,8 @@ class CheckedCall:
         self._score.devices.update(tensor.device for tensor in tensors)
         dtypes = {operation.dtype for operation in self._graph.plan.operations.values()}
         self._score.dtypes.update(each for each in ORDINARY_FLOATS if each in dtypes)
-        if not self._score.non_finite:
-            with apart_from_the_job(), plain_eager():
-                self._came_in = worst_in(tensors)
+        with apart_from_the_job(), plain_eager():
+            self._came_in = worst_in(tensors)
 
     def _start(self, function: str, args: list[Any]) -> Observer:
         if threading.get_ident() != self._thread or is_capturing():
@@ -121,28 +126,22 @@ class CheckedCall:
         score.counters[graph.name].checked += 1
         score.add_call(self._tally)
         score.add_losses(self._losses)
-        if graph.name not in score.non_finite and not score.finding:
+        if not score.finding:
             with apart_from_the_job(), plain_eager():
                 self._trace_non_finite(main.watch, results)
 
     def _trace_non_finite(self, main: LiveWatch, results: list[Any]) -> None:
-        spoilt = [each for each in results if worst_in([each])]
-        if not spoilt:
-            return
-        graph, addresses = self._graph, set(map(memory.address_of, spoilt))
+        graph, known = self._graph, self._score.non_finite
         within = (s.watch.births.values() for s in self._shields.values() if s.watch is not main)
-        births = [birth for each in within for birth in each]
-        births += [birth for address, birth in main.births.items() if address in addresses]
-        if births:
-            birth = births[0]
-        elif worst_in(spoilt) is Worst.INFINITY:
-            graph.gives_infinities = True
-            return
-        elif self._score.non_finite:  # It is most likely the one that we know of.
-            return
-        elif self._came_in is Worst.NAN:
-            birth = Birth("a NaN was among the inputs", "no kernel of that graph made it")
-        else:
-            birth = Birth("a NaN came out", "no kernel that could be checked made it")
-        when = f"on call {self._number} of {graph.name}"
-        self._score.non_finite[graph.name] = f"{birth.subject}, {when}; {birth.sequel}"
+        in_subgraphs = [birth for each in within for birth in each]
+        for position, result in enumerate(results):
+            if not (worst := worst_in([result])):
+                continue
+            self.worst = max(self.worst, worst)
+            birth = main.births.get(memory.address_of(result)) or next(iter(in_subgraphs), None)
+            if birth is None and worst is Worst.INFINITY:
+                graph.masks.update([] if self._came_in else [position])
+            elif birth or not any(each is Worst.NAN for _, each in known):
+                birth = birth or _UNSEEN_BIRTHS[self._came_in is Worst.NAN]
+                text = f"{birth.subject}, on call {self._number} of {graph.name}; {birth.sequel}"
+                known.setdefault((graph.name, worst), text)

@@ -1,6 +1,7 @@
 """One of Inductor's graphs in a job that is being watched."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..graph_plan import GraphPlan, Role
 from ..watching.loaded_graph import Graph
 from ..wrapper import Observable
+from .non_finite import Worst
 from .score import GraphName
 
 if TYPE_CHECKING:
@@ -38,10 +40,10 @@ class LiveGraph:
     is_on_the_host: bool
     # The positions of the outputs whose memory only its backward graph sees, once they are known.
     private_outputs: list[int] | None = None
-    # Whether it has given infinities that are meant, such as those of a mask.
-    gives_infinities: bool = False
-    # How often a call that was not checked has been looked into for its NaNs.
-    inquiries: int = 0
+    # The positions of the visible outputs that hold infinities which are meant.
+    masks: set[int] = field(default_factory=set)
+    # How often a call that was not checked has been looked into, by what it gave.
+    inquiries: Counter[Worst] = field(default_factory=Counter)
     # What `Tally` remembers from one checked call to the next.
     passed_kinds: dict[Any, list[float]] = field(default_factory=dict)
 

@@ -11,7 +11,7 @@ from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import apart_from_the_job, plain_eager, tree_leaves, tree_map_only
 from .. import room
 from ..graph_plan import Step
-from ..losses import Losses, Uncheckable
+from ..losses import Losses
 from ..outcomes import Outcomes
 from ..rivals import Rival
 from ..watching import memory
@@ -77,15 +77,6 @@ class LiveWatch(Watch):
 
     def _passed(self, call: KernelCall) -> None:
         self._trail.follow(call)
-
-    def _carefully(self, action: Any, *args: Any) -> bool:
-        def with_room() -> None:
-            try:
-                action(*args)
-            except torch.OutOfMemoryError:
-                raise Uncheckable("the device has no memory to spare") from None
-
-        return super()._carefully(with_room)
 
 
 class Shield:

@@ -11,10 +11,11 @@ import torch
 from ...core.errors import Misfit, describe_error
 from ...core.sampling import Sampling
 from ..graph_plan import GraphPlan
-from ..losses import Losses
+from ..losses import Losses, Uncheckable
 from ..report import RESOLVED_SHARE, KernelFault
 from ..watching.tally import Tally
 from .call_counter import CallCounter
+from .non_finite import Worst
 
 _MOST_NOTES = 50
 
@@ -40,6 +41,20 @@ class OwnError:
     traceback: str
 
 
+class LiveLosses(Losses):
+    """Any error that is no known limit fails the verdict here. The job's log is left alone."""
+
+    def add(self, what: str, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            error = Uncheckable("the device has no memory to spare")
+        elif isinstance(error, NotImplementedError):
+            error = Uncheckable(describe_error(error))
+        super().add(what, error)
+
+    def _log(self, note: str, is_known: bool) -> None:
+        pass
+
+
 @dataclass(eq=False)
 class Score:
     """Its size depends on the number of graphs, and not on that of their calls."""
@@ -57,8 +72,8 @@ class Score:
     rewritten: set[int] = field(default_factory=set)
     finding: KernelFault | None = None
     own_error: OwnError | None = None
-    # For each graph, where its first NaN or infinity came from. The earliest stands first.
-    non_finite: dict[GraphName, str] = field(default_factory=dict)
+    # Where each graph's first NaN and first infinity came from. The earliest stands first.
+    non_finite: dict[tuple[GraphName, Worst], str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     # Of the graphs and the subgraphs that have been checked.
     plans_run: dict[GraphPlan, None] = field(default_factory=dict)

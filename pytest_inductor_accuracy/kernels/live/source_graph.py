@@ -6,7 +6,8 @@ waits for the end of that backward pass. If none comes, only the forward graph i
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ...tensors.eager_internals import (
     plain_eager,
     tree_leaves,
 )
+from ...tensors.subclasses import is_freed
 from .. import room
 from ..graph_plan import GraphPlan
 from ..losses import REWRITES, Losses, Uncheckable
@@ -27,11 +29,40 @@ from ..outcomes import Outcomes
 from ..placing import describe_rewrite
 from ..report import KernelFault
 from ..rewrites import Capture, Rewrites, Substitute
+from .built_in_tensors import WRITES_TO_THEM, ReadOnly, versions_in
 from .call_counter import positions_of_sizes
-from .score import GraphName, Score
+from .score import GraphName, LiveLosses, Score
 
 # After this many further calls, a backward pass is no longer waited for.
 _PATIENCE = 500
+# Once it is clear that none will come, no more of the job's weights than this are kept alive.
+_MOST_BYTES_HELD = 1 << 26
+
+
+class _Sign:
+    """It hangs on a node of the job's autograd graph, and so dies with that."""
+
+
+@dataclasses.dataclass
+class _Waiting:
+    capture: Capture
+    score: Score
+    # Of its arguments, and of the tensors that are built into the graph, before the call.
+    forms: list[Any]
+    versions: list[int | None]
+    has_written: bool = False
+    sign_of_backward: Callable[[], _Sign | None] = lambda: None
+
+
+def _weights(args: Sequence[Any]) -> list[torch.Tensor]:
+    return [arg for arg in args if isinstance(arg, torch.nn.Parameter)]
+
+
+def _forms(args: Sequence[Any]) -> list[Any]:
+    weights = _weights(args)
+    return [
+        (each.shape, each.stride(), each.dtype, each.device, is_freed(each)) for each in weights
+    ]
 
 
 class SourceGraph:
@@ -47,16 +78,24 @@ class SourceGraph:
         # Whether the forward graph makes tensors for the backward graph alone. None if unknown.
         self.keeps_tensors: bool | None = None
         self._has_run_backward = False
+        self._awaits_backward = True
         self._module, self._substitute = module, substitute
         self._positions: list[int] | None = None
         self._sizes: set[tuple[int, ...]] = set()
         self._most_sizes = 1
-        self._waiting: list[tuple[Capture, Score]] = []
+        self._waiting: list[_Waiting] = []
+        self._coming: _Waiting | None = None
         self._calls_waited = 0
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._coming)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether no backward pass is to be expected any more."""
+        is_over = not any(each.sign_of_backward() for each in self._waiting)
+        return not self._coming and (is_over or self._calls_waited > _PATIENCE)
 
     def call_comes(self, compiled: Any, args: Sequence[Any], score: Score) -> None:
         self._calls_waited += 1
@@ -70,14 +109,13 @@ class SourceGraph:
         self._sizes.add(sizes)
         capture = Capture(self._module, compiled, args, torch.is_grad_enabled())
         self._most_sizes = capture.most_sizes if sizes else 1
-        losses = Losses(logs=False)
+        losses = LiveLosses()
         try:
             with apart_from_the_job(), own_autograd(), plain_eager(), room.sparing_the_job():
                 if any(isinstance(arg, list) for arg in args):
                     raise Uncheckable("it is a backward pass that compiled autograd has captured")
-                self._waiting.append((capture.kept(), score))
-        except torch.OutOfMemoryError:
-            losses.add(REWRITES, Uncheckable("the device has no room for a copy of its inputs"))
+                kept = capture.kept()
+                self._coming = _Waiting(kept, score, _forms(kept.args), versions_in(self._module))
         except Exception as error:
             losses.add(REWRITES, error)
         score.add_losses(losses)
@@ -85,33 +123,55 @@ class SourceGraph:
         self._calls_waited = 0
 
     def call_has_given(self, outputs: Any) -> None:
-        leaves = (each for each in tree_leaves(outputs) if isinstance(each, torch.Tensor))
-        expects_backward = torch.is_grad_enabled() and any(each.requires_grad for each in leaves)
-        is_due = not expects_backward or self._calls_waited > _PATIENCE
-        if is_due and not (in_transform() or is_capturing()):
-            self.check_rewrites()
+        waiting, self._coming = self._coming, None
+        if waiting is None:
+            return
+        waiting.has_written = versions_in(self._module) != waiting.versions
+        self._waiting.append(waiting)
+        nodes: list[Any] = [getattr(each, "grad_fn", None) for each in tree_leaves(outputs)]
+        if not (any(nodes) and waiting.capture.grad_enabled and self._awaits_backward):
+            return
+        waiting.sign_of_backward = weakref.ref(sign := _Sign())
+        for node in filter(None, nodes):
+            node.metadata[__name__, id(sign)] = sign
+        if (
+            sum(arg.numel() * arg.element_size() for arg in _weights(waiting.capture.args))
+            > _MOST_BYTES_HELD
+        ):
+            weakref.finalize(sign, self._let_go, id(waiting)).atexit = False
+
+    def _let_go(self, waiting: int) -> None:
+        """The job may be about to delete its model. So the next call is checked, and at once."""
+        if waiting in map(id, self._waiting):
+            self._waiting = [each for each in self._waiting if id(each) != waiting]
+            self._awaits_backward = False
+            self._sizes.clear()
 
     def backward_runs(self) -> None:
         if not (self._has_run_backward or self._waiting):  # It was checked without gradients.
             self._sizes.clear()
-        self._has_run_backward = True
+        self._has_run_backward = self._awaits_backward = True
 
     def check_rewrites(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        while waiting:
-            capture, score = waiting.pop(0)
-            with_gradients = self._has_run_backward and not has_compiled_autograd()
-            capture = dataclasses.replace(capture, with_gradients=with_gradients)
+        queue, self._waiting, self._coming = self._waiting, [], None
+        while queue:
+            waiting = queue.pop(0)
             try:
-                self._check(capture, score)
+                self._check(waiting)
             except Exception as error:
-                score.add_error(error)
-            score.changed()
+                waiting.score.add_error(error)
+            waiting.score.changed()
         self.outcomes.clear()
 
-    def _check(self, capture: Capture, score: Score) -> None:
-        losses = Losses(logs=False)
+    def _check(self, waiting: _Waiting) -> None:
+        with_gradients = self._has_run_backward and not has_compiled_autograd()
+        capture = dataclasses.replace(waiting.capture, with_gradients=with_gradients)
+        score, losses = waiting.score, LiveLosses()
         try:
+            if waiting.has_written:
+                raise Uncheckable(WRITES_TO_THEM)
+            if _forms(capture.args) != waiting.forms:
+                raise Uncheckable("its weights were moved or freed before a backward pass came")
             if self.has_hidden_part:
                 raise Uncheckable("a part of it could not be watched")
             finding = None if score.finding else self._wherever_there_is_room(capture, losses)
@@ -134,6 +194,8 @@ class SourceGraph:
             room.sparing_the_job(),
             contextlib.ExitStack() as undo,
         ):
+            if (read_only := ReadOnly(self._module)).is_needed:
+                undo.enter_context(read_only)
             # Nothing here draws, but DTensor moves a card's generator on as if it had.
             for kind in kinds - {"cpu", "meta"}:
                 undo.enter_context(open_device(kind).restoring_generators())

@@ -22,12 +22,12 @@ from ...tensors.calls import invoke
 from ...tensors.eager_internals import after_backward_pass, in_backward_pass, in_transform
 from ..evaluation import Arithmetic, evaluate_graph
 from ..graph_plan import GraphPlan
-from ..losses import Losses, Uncheckable
+from ..losses import Uncheckable
 from ..planning.hooks import Hooks, may_be_recorded
 from .call_counter import CallCounter
 from .checked_call import CheckedCall
 from .live_graph import HiddenGraph, LiveGraph
-from .score import GraphName, Score
+from .score import GraphName, LiveLosses, Score
 from .source_graph import SourceGraph
 from .unchecked_call import UncheckedCalls
 
@@ -167,7 +167,7 @@ class Watcher:
     # The next four methods make it a `hooks.Listener`.
 
     def cannot_check(self, what: str, error: Exception) -> None:
-        losses = Losses(logs=False)
+        losses = LiveLosses()
         losses.add(what, error)
         for score in self._scores[-1:]:
             score.add_losses(losses)
@@ -185,14 +185,15 @@ class Watcher:
         def noting_calls(*args: Any) -> Any:
             if not self._scores or self._scores[-1].finding:
                 return invoke(compiled, args)
+            if self._waiting:
+                self._harmlessly(self._check_due_rewrites)
             self._harmlessly(source.call_comes, compiled, args, self._scores[-1])
             if not source.is_waiting:
                 return invoke(compiled, args)
             self._waiting[source] = None
             outputs = invoke(compiled, args)
             self._harmlessly(source.call_has_given, outputs)
-            if not source.is_waiting:
-                self._waiting.pop(source, None)
+            self._harmlessly(self._check_due_rewrites)
             return outputs
 
         return noting_calls
@@ -277,6 +278,11 @@ class Watcher:
             if source.is_waiting and in_backward_pass() and not is_capturing:
                 after_backward_pass(functools.partial(self._check_rewrites, source))
         return is_due
+
+    def _check_due_rewrites(self) -> None:
+        for source in () if in_backward_pass() else list(self._waiting):
+            if source.is_due:
+                self._check_rewrites(source)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check_rewrites(self, source: SourceGraph) -> None:

@@ -69,6 +69,8 @@ class Hooks:
     def _compile_graph(self, original: Original, output: Any, module: fx.GraphModule) -> Any:
         try:  # It is copied, since Inductor's first passes change it in place.
             captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+            for node in captured.graph.nodes:  # Its weak references would forbid swap_tensors.
+                node.meta.pop("grapharg", None)
         except Exception as error:
             self._check.cannot_check("the rewrites of a graph", error)
         else:
