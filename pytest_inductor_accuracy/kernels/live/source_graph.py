@@ -199,6 +199,8 @@ class SourceGraph:
             # Nothing here draws, but DTensor moves a card's generator on as if it had.
             for kind in kinds - {"cpu", "meta"}:
                 undo.enter_context(open_device(kind).restoring_generators())
+            for kind in kinds - {"meta"}:
+                undo.callback(open_device(kind).release_memory)
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._compare(capture, losses)
             with room.on_the_host():
