@@ -40,8 +40,16 @@ def evaluate(
             yield operation.name, value
 
 
-def evaluate_graph(plan: Computation, inputs: list[Any], arithmetic: Arithmetic) -> Any:
-    """Do what the graph's wrapper does: return the outputs, and update the inputs in place."""
+def evaluate_graph(
+    plan: Computation,
+    inputs: list[Any],
+    arithmetic: Arithmetic,
+    keep: Callable[[str, Any], Any] = lambda name, value: value,
+) -> Any:
+    """Do what the graph's wrapper does: return the outputs, and update the inputs in place.
+
+    Each of those values goes through `keep` as soon as it is made.
+    """
     values = dict(zip(plan.inputs, inputs, strict=True))
     inputs.clear()
     rest = [each for each in plan.operations.values() if each.role is not Role.INPUT]
@@ -49,7 +57,7 @@ def evaluate_graph(plan: Computation, inputs: list[Any], arithmetic: Arithmetic)
     # These may be there only for their side effects, and the captured graph makes them too.
     calls = {each.name for each in rest if each.role.is_given}
     evaluated = evaluate(rest, values, wanted | calls, arithmetic)
-    values.update((name, value) for name, value in evaluated if name in wanted)
+    values.update((name, keep(name, value)) for name, value in evaluated if name in wanted)
     for name, last in plan.updates.items():
         values[name].copy_(values[last])
     return fill_in(plan.outputs, values)

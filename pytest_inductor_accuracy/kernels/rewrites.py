@@ -27,6 +27,7 @@ from .doubts import Slot, Values, doubts_between, gravity, is_among
 from .evaluation import Arithmetic
 from .graph_plan import Operation, Role
 from .losses import Uncheckable
+from .narrow_saving import saving_narrowly
 from .outcomes import Outcomes
 from .replaying import Arguments, FinalCall, FinalCalls
 from .ties import Ties
@@ -155,6 +156,21 @@ class Rewrites:
                 raise Uncheckable(f"only one of its two forms calls {obstacle.operator}")
             return Difference(slot, doubt.error, doubt.limit)
         return None
+
+    def agree_in_less_memory(self) -> bool:
+        """A shortcut that can only pass them. The substitute should narrow what it keeps, too."""
+        final = self._run_final(self._final_calls)
+        calls = CapturedCalls(self._final_calls, torch.float64, 0, by_place=True)
+        graph = CapturedGraph(self._capture.graph, calls, self.reading.definitions)
+
+        def run(*args: Any) -> Any:
+            with saving_narrowly(args):
+                return graph(*args)
+
+        values = self._run(run, torch.float64, calls)
+        values = _argument_values(self._final_calls, calls.arguments) | values
+        has_fault = _shared_seed(self._final_calls.made) or calls.extra_overlaps
+        return not (has_fault or doubts_between(final, values))
 
     def _unpaired_call(self, captured: Values, calls: CapturedCalls) -> _Unpaired | None:
         """One whose results matter, and which the other graph cannot be given."""

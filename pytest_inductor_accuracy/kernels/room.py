@@ -67,6 +67,8 @@ def make_for(args: Sequence[Any]) -> None:
     _now.taken += need
     if _now.taken < _BYTES_BETWEEN_LOOKS:
         return
+    # References of ever new sizes leave holes in the heap, which would soon outweigh them.
+    open_device(_HOST.type).release_memory()
     free, _now.taken = available_memory(), 0
     _now.reserve = _now.reserve or free // 2
     if free - need < _now.reserve:

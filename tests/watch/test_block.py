@@ -1,10 +1,12 @@
 """`watch_compiled`: what it finds, what it says, and which calls it checks."""
 
+import contextlib
 import gc
 import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 from pytest_inductor_accuracy import assert_compiles_accurately, watch_compiled
 from pytest_inductor_accuracy.core.sampling import Sampling
 from pytest_inductor_accuracy.kernels.live.call_counter import MOST_SHAPES, CallCounter
+from pytest_inductor_accuracy.kernels.rewrites import Rewrites
 from tests.check.faults import scaling_the_first, wrong_lowering
 from tests.watch.jobs import Net, records, train
 from tests.watch.spoiling import spoiling_a_kernel
@@ -88,6 +91,18 @@ def test_a_wrong_rewrite_of_the_backward_graph_is_found():
         watch_compiled(),
     ):
         train(steps=1)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_large_activations_are_kept_in_float32_unless_the_graphs_then_differ(is_wrong):
+    exact = mock.patch.object(
+        Rewrites, "first_difference", autospec=True, side_effect=Rewrites.first_difference
+    )
+    fault = scaling_the_first(aten.mm.default) if is_wrong else contextlib.nullcontext()
+    with exact as runs, fault, contextlib.suppress(AssertionError), watch_compiled() as watched:
+        torch.compile(Net())(torch.randn(256, 16)).sum().backward()
+    assert runs.call_count == is_wrong
+    assert watched.summary.startswith("fail_accuracy: a rewrite" if is_wrong else "pass")
 
 
 def test_each_new_shape_is_checked():

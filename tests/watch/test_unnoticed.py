@@ -259,7 +259,7 @@ def test_no_backward_graph_is_compiled_for_our_sake():
         "kernels.watching.contents.Contents.__init__",
         "kernels.watching.contents.Contents.forget",
         "kernels.watching.tally.Tally.judge_call",
-        "kernels.rewrites.Rewrites.first_difference",
+        "kernels.rewrites.Rewrites._run",
         "kernels.live.unchecked_call.repetition_of",
     ],
 )
@@ -272,6 +272,12 @@ def test_an_error_of_ours_ends_in_our_verdict_and_not_in_the_job(target):
     ):
         seen.append(train())
     assert seen == [plain]
+
+
+def test_calls_that_pass_by_our_hook_are_no_pass_and_no_fault_of_the_compiler():
+    bypassing = mock.patch.object(CompiledFxGraph, "__call__", CompiledFxGraph.__call__)
+    with pytest.raises(RuntimeError, match="did not come through"), watch_compiled(), bypassing:
+        train(steps=1)
 
 
 def test_a_torch_that_does_not_fit_lets_the_block_run_and_then_says_so(monkeypatch):

@@ -6,12 +6,14 @@ waits for the end of that backward pass. If none comes, only the forward graph i
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ...compiler.patching import misfit
 from ...compiler.running_job import has_compiled_autograd, is_capturing
 from ...tensors.devices import open_device
 from ...tensors.eager_internals import (
@@ -28,7 +30,7 @@ from ..losses import REWRITES, Losses, Uncheckable
 from ..outcomes import Outcomes
 from ..placing import describe_rewrite
 from ..report import KernelFault
-from ..rewrites import Capture, Rewrites, Substitute
+from ..rewrites import Capture, Rewrites
 from .built_in_tensors import WRITES_TO_THEM, ReadOnly, versions_in
 from .call_counter import positions_of_sizes
 from .score import GraphName, LiveLosses, Score
@@ -59,15 +61,12 @@ def _weights(args: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _forms(args: Sequence[Any]) -> list[Any]:
-    weights = _weights(args)
-    return [
-        (each.shape, each.stride(), each.dtype, each.device, is_freed(each)) for each in weights
-    ]
+    return [(x.shape, x.stride(), x.dtype, x.device, is_freed(x)) for x in _weights(args)]
 
 
 class SourceGraph:
     def __init__(
-        self, name: GraphName, module: torch.fx.GraphModule, substitute: Substitute
+        self, name: GraphName, module: torch.fx.GraphModule, substitute: Callable[..., Any]
     ) -> None:
         self.name = name
         self.outcomes = Outcomes()
@@ -75,6 +74,8 @@ class SourceGraph:
         self.modules: dict[GraphPlan, Any] = {}
         self.has_hidden_part = False
         self.is_checked = False
+        # Whether its call came through our hook. If not, its kernels would run on wide tensors.
+        self.is_seen = False
         # Whether the forward graph makes tensors for the backward graph alone. None if unknown.
         self.keeps_tensors: bool | None = None
         self._has_run_backward = False
@@ -107,6 +108,7 @@ class SourceGraph:
         if sizes in self._sizes or in_transform() or is_capturing():
             return
         self._sizes.add(sizes)
+        self.is_seen = False
         capture = Capture(self._module, compiled, args, torch.is_grad_enabled())
         self._most_sizes = capture.most_sizes if sizes else 1
         losses = LiveLosses()
@@ -134,10 +136,8 @@ class SourceGraph:
         waiting.sign_of_backward = weakref.ref(sign := _Sign())
         for node in filter(None, nodes):
             node.metadata[__name__, id(sign)] = sign
-        if (
-            sum(arg.numel() * arg.element_size() for arg in _weights(waiting.capture.args))
-            > _MOST_BYTES_HELD
-        ):
+        held = sum(each.numel() * each.element_size() for each in _weights(waiting.capture.args))
+        if held > _MOST_BYTES_HELD:
             weakref.finalize(sign, self._let_go, id(waiting)).atexit = False
 
     def _let_go(self, waiting: int) -> None:
@@ -174,6 +174,8 @@ class SourceGraph:
                 raise Uncheckable("its weights were moved or freed before a backward pass came")
             if self.has_hidden_part:
                 raise Uncheckable("a part of it could not be watched")
+            if not self.is_seen:
+                raise misfit("the call of a compiled graph did not come through our hook")
             finding = None if score.finding else self._wherever_there_is_room(capture, losses)
         except Exception as error:
             losses.add(REWRITES, error)
@@ -207,8 +209,19 @@ class SourceGraph:
                 return self._compare(capture, losses)
 
     def _compare(self, capture: Capture, losses: Losses) -> KernelFault | None:
+        if capture.grad_enabled and self._agrees_in_less_memory(capture):
+            return None
         rewrites = Rewrites(capture, self._substitute, self.outcomes, share_weights=False)
         if difference := rewrites.first_difference(()):
             return describe_rewrite(rewrites, difference, self.modules)
         losses.remark(rewrites.reading.remark)
         return None
+
+    def _agrees_in_less_memory(self, capture: Capture) -> bool:
+        substitute = functools.partial(self._substitute, narrows=True)
+        try:
+            return Rewrites(capture, substitute, self.outcomes, False).agree_in_less_memory()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # torch.func.grad, for one, allows no hooks on what is saved.
+            return False

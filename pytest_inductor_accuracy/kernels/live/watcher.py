@@ -23,6 +23,7 @@ from ...tensors.eager_internals import after_backward_pass, in_backward_pass, in
 from ..evaluation import Arithmetic, evaluate_graph
 from ..graph_plan import GraphPlan
 from ..losses import Uncheckable
+from ..narrow_saving import narrowing_kept_outputs
 from ..planning.hooks import Hooks, may_be_recorded
 from .call_counter import CallCounter
 from .checked_call import CheckedCall
@@ -42,6 +43,8 @@ _SOURCE = "accuracy_source"
 class _ThisThread(threading.local):
     # While this is set, graphs are evaluated in it, and run no kernel.
     substitute: Arithmetic | None = None
+    # Whether they then keep in float32 what only their backward graph needs.
+    narrows = False
 
 
 class Watcher:
@@ -220,10 +223,9 @@ class Watcher:
         self._register(compiled, HiddenGraph(name, why, running_job.kernels_in(compiled)))
 
     def _name(self, source: SourceGraph | None, is_backward: bool) -> GraphName:
-        function, origin = (
-            (source.name.function, source.name.number) if source else (_UNNAMED, None)
-        )
-        return GraphName(next(self._numbers), function, is_backward, origin)
+        if source is None:
+            return GraphName(next(self._numbers), _UNNAMED, is_backward)
+        return GraphName(next(self._numbers), source.name.function, is_backward, source.name.number)
 
     def _register(self, compiled: Any, graph: LiveGraph | HiddenGraph) -> None:
         self._graphs[id(compiled)] = graph
@@ -235,6 +237,9 @@ class Watcher:
             if not isinstance(graph, LiveGraph):
                 raise Uncheckable("a part of it could not be watched")
             with torch.no_grad():
+                if self._thread.narrows:
+                    keep = narrowing_kept_outputs(graph.plan, inputs)
+                    return evaluate_graph(graph.plan, inputs, substitute, keep)
                 return evaluate_graph(graph.plan, inputs, substitute)
         if not self._scores or (score := self._scores[-1]).finding:
             return run(inputs)
@@ -273,7 +278,9 @@ class Watcher:
                 score.missed_kernels += max(1, graph.kernels)
                 score.note([f"{graph.name} was not watched: {graph.why}"])
                 score.changed()
-        elif graph.plan.backward and (source := graph.source):
+        elif graph.source and not graph.plan.backward:
+            graph.source.is_seen = True
+        elif source := graph.source:
             source.backward_runs()
             if source.is_waiting and in_backward_pass() and not is_capturing:
                 after_backward_pass(functools.partial(self._check_rewrites, source))
@@ -291,8 +298,8 @@ class Watcher:
             self._harmlessly(source.check_rewrites)
 
     @contextlib.contextmanager
-    def _evaluating(self, arithmetic: Arithmetic) -> Iterator[None]:
-        self._thread.substitute = arithmetic
+    def _evaluating(self, arithmetic: Arithmetic, narrows: bool = False) -> Iterator[None]:
+        self._thread.substitute, self._thread.narrows = arithmetic, narrows
         try:
             yield
         finally:
