@@ -121,6 +121,7 @@ def test_a_million_calls_at_ever_new_shapes_take_few_checks_and_no_more_memory()
     assert sum(map(sys.getsizeof, vars(counter).values())) < 10_000
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it takes a thousand calls to settle there")
 def test_checked_calls_leave_nothing_behind():
     compiled = torch.compile(Net())
 
