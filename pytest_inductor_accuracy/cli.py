@@ -29,7 +29,6 @@ from .results.history.entries import find_entries
 from .results.history.nights import read_nights
 from .results.saved import read_records, read_saved
 from .results.upstream_csv import write_upstream_csvs
-from .watch.command import watch_command
 
 _USAGE_ERROR = 2
 # The exit codes that `git bisect run` understands. It would take 2 for "bad", so the bisect command
@@ -51,6 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _watch(options: argparse.Namespace) -> int:
+    from .watch.command import watch_command  # It needs psutil, which the reports do without.
+
     command = options.job[1:] if options.job[:1] == ["--"] else options.job
     if not command:
         raise InputError("watch needs a command, as in: inductor-accuracy watch -- python train.py")
