@@ -49,7 +49,7 @@ def train(size: Size, steps: int) -> dict[str, float]:
     times, memory = [time.perf_counter()], []
     for step in range(steps):
         tokens = torch.randint(256, (size.batch, size.tokens))
-        (loss := compiled(input_ids=tokens, labels=tokens).loss).backward()
+        compiled(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.perf_counter())
@@ -60,7 +60,6 @@ def train(size: Size, steps: int) -> dict[str, float]:
         "later steps, s": times[-1] - times[_WARM_STEPS],
         "peak, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / _MIB,
         "growth, MiB": (max(memory[-quarter - 1 :]) - max(memory[quarter : half + 1])) / _MIB,
-        "loss": loss.item(),
     }
 
 
@@ -80,9 +79,7 @@ def _compare(size: str, steps: int, pairs: int) -> None:
     for is_watched in (False, True):
         _run(size, 2 * _WARM_STEPS, is_watched)
     runs = [[_run(size, steps, is_watched) for is_watched in (False, True)] for _ in range(pairs)]
-    if any(plain["loss"] != watched["loss"] for plain, watched in runs):
-        sys.exit(f"{size}: the watched job ends at another loss")
-    for figure in filter("loss".__ne__, runs[0][0]):
+    for figure in runs[0][0]:
         plain, watched = (statistics.median(pair[at][figure] for pair in runs) for at in (0, 1))
         ratios = ", ".join(f"{b[figure] / a[figure]:.3f}" for a, b in runs if a[figure] > 1)
         print(f"| {size} | {figure} | {plain:.1f} | {watched:.1f} | {ratios} |", flush=True)

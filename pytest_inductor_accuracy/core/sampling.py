@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT_FIRST = 2
-DEFAULT_EVERY = 2000
+DEFAULT_EVERY = 5000
 
 
 @dataclass(frozen=True)
