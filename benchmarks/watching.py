@@ -7,6 +7,7 @@ watch` in turn, after one run of each to fill the caches. The table has the medi
 """
 
 import argparse
+import contextlib
 import json
 import resource
 import statistics
@@ -14,12 +15,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import timeit
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import psutil
 
+from pytest_inductor_accuracy import watch_compiled
+
 _WARM_STEPS = 10
+_STEPS_PER_TURN = 100
 _MIB = 2**20
 
 
@@ -37,7 +42,8 @@ _SIZES = {
 }
 
 
-def train(size: Size, steps: int) -> dict[str, float]:
+def _trainer(size: Size) -> Callable[[], None]:
+    """Returns a function that makes one step."""
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -46,12 +52,31 @@ def train(size: Size, steps: int) -> dict[str, float]:
     ids = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(n_head=4, use_cache=False, **shape, **ids)).train()
     compiled, optimizer = torch.compile(model), torch.optim.AdamW(model.parameters())
-    times, memory = [time.perf_counter()], []
-    for step in range(steps):
+
+    def step() -> None:
         tokens = torch.randint(256, (size.batch, size.tokens))
         compiled(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def alternate(size: Size, steps: int) -> float:
+    """The ratio for steps that are not due. Turns in one process cancel the machine's drift."""
+    step, turns = _trainer(size), []
+    for is_watched in [True, False] * (steps // _STEPS_PER_TURN):
+        with watch_compiled() if is_watched else contextlib.nullcontext():
+            timeit.timeit(step, number=_WARM_STEPS)
+            turns.append(timeit.timeit(step, "gc.enable()", number=_STEPS_PER_TURN))
+    return statistics.median(a / b for a, b in zip(turns[::2], turns[1::2], strict=True))
+
+
+def train(size: Size, steps: int) -> dict[str, float]:
+    make_step = _trainer(size)
+    times, memory = [time.perf_counter()], []
+    for step in range(steps):
+        make_step()
         times.append(time.perf_counter())
         memory += [psutil.Process().memory_info().rss] * (step % 20 == 0)
     half, quarter = len(memory) // 2, len(memory) // 4
@@ -91,7 +116,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--job", action="store_true", help="be the job itself")
+    parser.add_argument("--alternate", action="store_true", help="take turns in one process")
     options = parser.parse_args(arguments)
+    if options.alternate:
+        for size in options.size.split(","):
+            print(f"{size}: {alternate(_SIZES[size], options.steps):.3f}")
+        return
     if options.job:
         print(json.dumps(train(_SIZES[options.size], options.steps)))
         return
