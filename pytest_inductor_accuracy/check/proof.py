@@ -74,8 +74,7 @@ class Proofs:
         claim = dataclasses.replace(claim, uses_inductor=True)
         try:
             if obstacle := self.require(claim, options.card):
-                reason = f"the kernel check could not be tried on a tiny kernel: {obstacle}"
-                return result.failing(Status.UNCHECKED, Failure(FailureKind.NO_PROOF), reason)
+                return without_proof(result, obstacle)
             if kernels.is_doubtful:
                 _prove(claim, options.card)
         except BrokenEnvironment as error:
@@ -84,6 +83,12 @@ class Proofs:
 
 
 _IN_THIS_PROCESS = Proofs()
+
+
+def without_proof(result: Result, obstacle: str) -> Result:
+    """What becomes of a pass if the compiler has kept the proof from being made."""
+    reason = f"the kernel check could not be tried on a tiny kernel: {obstacle}"
+    return result.failing(Status.UNCHECKED, Failure(FailureKind.NO_PROOF), reason)
 
 
 def check_with_proof(

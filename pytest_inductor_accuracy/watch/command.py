@@ -1,7 +1,6 @@
 """`inductor-accuracy watch`: runs a job with each of its Python processes watched."""
 
 import contextlib
-import re
 import shutil
 import subprocess
 import tempfile
@@ -21,7 +20,7 @@ from ..results.folder import ResultsFolder
 from ..results.run_plan import RunPlan
 from ..results.saved import RESULTS, read_records
 from .closing import SUITE, describe_records, last_lines, report_on
-from .ledger import LedgerLine
+from .ledger import LedgerLine, name_in_ids
 from .orders import PROBLEM, Orders
 from .signals import passing_signals_on
 
@@ -101,7 +100,7 @@ def _add_own_results(folder: Path, scratch: Path, command: Sequence[str], repro:
             "nothing was checked, as no Python process of the job called a kernel of torch.compile"
         )
         results.append(Result(Status.NOT_COMPILED, reason, failure=Failure(FailureKind.NO_GRAPH)))
-    name = re.sub(r"[^\w.-]", "_", Path(command[0]).name)
+    name = name_in_ids(Path(command[0]).name)
     for result in results:
         cell = Cell(SUITE, name, Configuration(dtype=AS_GIVEN))
         LedgerLine(folder).put(Record(cell, result.clipped(), "failed", repro=repro))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -35,6 +36,10 @@ class LedgerLine:
             write_atomically(self._path, b"".join(line + b"\n" for line in [*lines, text]))
         self._text = text
         return cell
+
+
+def name_in_ids(program: str) -> str:
+    return re.sub(r"[^\w.-]", "_", program)
 
 
 def _unused_name(cell: Cell, lines: list[bytes]) -> str:

@@ -17,11 +17,10 @@ import platformdirs
 import torch
 from filelock import FileLock
 
-from ..check.proof import Proofs
+from ..check.proof import Proofs, without_proof
 from ..compiler import internals
 from ..core.claim import Claim
 from ..core.errors import NO_FIT, BrokenEnvironment
-from ..core.failure import Failure, FailureKind
 from ..core.plumbing.files import own_sources, read_json, write_json
 from ..core.plumbing.processes import python_command
 from ..core.plumbing.variables import CACHE_VARIABLE, TRITON_CACHE_VARIABLE, ignored_variables
@@ -41,8 +40,7 @@ def upheld(result: Result, device: torch.device, needs_generator: bool) -> Resul
     if "misfit" in answer:
         return Result(Status.INFRA_ERROR, answer["misfit"], notes=result.notes)
     if "obstacle" in answer and result.status is Status.PASS:
-        reason = f"the kernel check could not be tried on a tiny kernel: {answer['obstacle']}"
-        return result.failing(Status.UNCHECKED, Failure(FailureKind.NO_PROOF), reason)
+        return without_proof(result, answer["obstacle"])
     return result
 
 

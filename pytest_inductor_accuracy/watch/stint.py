@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import platform
-import re
 import sys
 from collections.abc import Callable
 from datetime import datetime
@@ -27,7 +26,7 @@ from ..kernels.report import KernelFault
 from ..results.folder import diagnosis_path, kernel_path, new_file
 from ..tensors.devices import open_device
 from .closing import SUITE
-from .ledger import LedgerLine
+from .ledger import LedgerLine, name_in_ids
 from .scored_result import configuration_of, device_of, result_of
 from .self_test import upheld
 
@@ -147,7 +146,7 @@ def _rank() -> int | None:
 def _name_of_process(rank: int | None) -> str:
     script = Path(sys.argv[0] if sys.argv else "")
     name = script.parent.name if script.name == "__main__.py" else script.name
-    name = re.sub(r"[^\w.-]", "_", name) if name[:1] not in ("", "-") else "python"
+    name = name_in_ids(name) if name[:1] not in ("", "-") else "python"
     return name if rank is None else f"{name}[rank{rank}]"
 
 
