@@ -26,7 +26,7 @@ from benchmarks.tables import print_header, print_row
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS, Configuration, multiply
-from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.results.saved import read_records
 from pytest_inductor_accuracy.results.upstream_csv import XPU_OPS_FOLDER
 
@@ -227,7 +227,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--wrapper", nargs="+", default=wrappers, choices=wrappers)
     usable = psutil.Process().cpu_affinity()
     parser.add_argument("--cores", type=int, default=len(usable))
-    suite_of = {name: suite for suite in reversed(SUITES) for name in catalog.model_names(suite)}
+    suite_of = {
+        name: suite for suite in reversed(MODEL_SUITES) for name in catalog.model_names(suite)
+    }
     parser.set_defaults(usable_cores=usable, suite_of=suite_of)
     parser.set_defaults(**PRESETS.get(parser.parse_args().preset, {}))
     options = parser.parse_args()

@@ -39,7 +39,7 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.results.saved import read_records
 
 MODELS = (
@@ -98,7 +98,7 @@ def cells_of(options: argparse.Namespace, **config: Any) -> list[Cell]:
     sizes = {"shape": "dynamic", "scale": options.scale, "batch_size": options.batch_size}
     return [
         Cell(
-            next(suite for suite in SUITES if model in catalog.model_names(suite)),
+            next(suite for suite in MODEL_SUITES if model in catalog.model_names(suite)),
             model,
             Configuration(mode=mode, **sizes, **config),
         )

@@ -22,7 +22,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.errors import CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.suites.loaders import load
 from pytest_inductor_accuracy.tensors.calls import invoke
 from pytest_inductor_accuracy.tensors.eager_internals import TorchDispatchMode, tree_map_only
@@ -104,7 +104,7 @@ def measure(suite: str, name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    listed = [(suite, name) for suite in SUITES for name in catalog.model_names(suite)]
+    listed = [(suite, name) for suite in MODEL_SUITES for name in catalog.model_names(suite)]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -41,6 +41,10 @@ class Recipe:
     checkpoint: str | None = None
     fixed_batch: bool = False
     fixed_length: bool = False
+    samples: int = 0
+    fixed_sizes: bool = False
+    fixed_indices: bool = False
+    uninitialised: bool = False
     reason: str = ""
 
 
@@ -58,6 +62,11 @@ def recipe(suite: str, model: str) -> Recipe:
     return Recipe(
         **{"architecture": model, **listed["defaults"], **listed["models"].get(model, {})}
     )
+
+
+def torch_settings(cell: Cell) -> Mapping[str, Any]:
+    """What the cell's suite sets, by dotted paths below `torch`. `--torch-config` wins over it."""
+    return _read(cell.suite).get("torch_config", {}) if cell.built_in else {}
 
 
 def may_decode(cell: Cell) -> bool:

@@ -193,6 +193,7 @@ def _with_preparation(result: Result, check: PreparedCheck) -> Result:
         reference=check.reference,
         reused=list(check.shared.reused),
         source=subject.loaded.source,
+        samples=subject.loaded.samples,
         batch_size=batch_size(subject.calls[0]),
         compute_dtype=compute if subject.config.dtype == AS_GIVEN else None,
     )

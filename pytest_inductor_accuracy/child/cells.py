@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,7 @@ from ..core.workload import Loaded
 from ..suites import own_models
 from ..suites.loaders import load
 from .disk_runs import DiskRuns
+from .sample_search import check_samples
 
 Loader = Callable[[Job], Loaded]
 T = TypeVar("T")
@@ -48,8 +50,12 @@ def check_cell(
     note_variation: NoteVariation = lambda variation: None,
     evidence: Evidence | None = None,
 ) -> Result:
-    options, shared = options_for(job), shared_runs_for(job)
-    return check_loaded(lambda: loader(job), options, shared, announce, evidence, note_variation)
+    def check(job: Job) -> Result:
+        options, shared = options_for(job), shared_runs_for(job)
+        load = functools.partial(loader, job)
+        return check_loaded(load, options, shared, announce, evidence, note_variation)
+
+    return check_samples(job, check) if job.cell.has_samples else check(job)
 
 
 def open_cell(job: Job, loader: Loader = load) -> contextlib.AbstractContextManager[Subject]:
@@ -87,10 +93,13 @@ def options_for(job: Job) -> CheckOptions:
         upstream_rules=catalog.upstream_rules(cell) if config.protocol == "upstream" else None,
         graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
         kernel_check=job.kernel_check,
-        torch_config=job.torch_config,
+        torch_config={**catalog.torch_settings(cell), **job.torch_config},
         is_users_own=not cell.built_in,
     )
 
 
 def shared_runs_for(job: Job) -> SharedRuns:
-    return DiskRuns(job, Path(job.shared_runs)) if job.shared_runs else SharedRuns()
+    # An operator's runs take less time than storing them would.
+    if job.shared_runs is None or job.cell.has_samples:
+        return SharedRuns()
+    return DiskRuns(job, Path(job.shared_runs))

@@ -136,7 +136,8 @@ def _diagnose(
 
     build_atomically()
     write_json(folder / handoff.PHASE, Phase.DIAGNOSING)
-    failed, result = Job.from_dict(job), Result.from_dict(failure)
+    result = Result.from_dict(failure)
+    failed = Job.from_dict(job).narrowed_to(result)
     failed.learn_credentials()
 
     def take_step(load: Loader) -> None:

@@ -31,6 +31,10 @@ class Cell(PlainData):
     def built_in(self) -> bool:
         return self.suite in SUITES
 
+    @property
+    def has_samples(self) -> bool:
+        return self.built_in and SUITES[self.suite].has_samples
+
     @classmethod
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
         """The cell that a pytest node id names; None for any other kind of test."""

@@ -1,13 +1,14 @@
 """All that a child process needs to know to run one cell."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .cell import Cell
 from .configuration import DEFAULT_SEED
 from .plumbing import credentials
 from .plumbing.plain_data import PlainData
+from .result import Result
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Job(PlainData):
     kernel_check: bool = True
     # By dotted paths below `torch`, such as "_dynamo.config.compiled_autograd".
     torch_config: Mapping[str, Any] = field(default_factory=dict)
+    # For an operator, the names of the samples to check. Without any, all that it would choose.
+    samples: Sequence[str] = ()
     threads: int = 1
     card: int = 0
     # The versions and hardware, as a result records them.
@@ -52,6 +55,10 @@ class Job(PlainData):
     proofs: str = ""
     # The same for all cells of one pytest run.
     run_id: str = ""
+
+    def narrowed_to(self, failure: Result) -> "Job":
+        """With only those samples of an operator that show the failure."""
+        return replace(self, samples=failure.samples.failing) if failure.samples else self
 
     def learn_credentials(self) -> None:
         """Make this process hide any credentials in the job's settings from its output."""

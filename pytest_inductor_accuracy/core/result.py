@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from .failure import Failure
 from .notes import Caution, Note, reworded
+from .operator_samples import SampleAccount
 from .plumbing.credentials import hide
 from .plumbing.plain_data import PlainData
 from .plumbing.text import clip
@@ -127,6 +128,7 @@ class Result(PlainData):
     exploration: Exploration | None = None
     # The variation that shows the failure, if the given calls do not.
     trigger: Variation | None = None
+    samples: SampleAccount | None = None
 
     def __post_init__(self) -> None:
         # Such a result would have no cause, and so any row of its status would excuse it.

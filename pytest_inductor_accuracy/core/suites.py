@@ -20,6 +20,8 @@ class BuiltInSuite:
     # Whether `--model` may also be a hub id, a folder, or any name that the suite's library knows.
     takes_unlisted_models: bool = False
     checkout: Checkout | None = None
+    # Whether its models are operators, each with many samples. Such a suite runs only when named.
+    has_samples: bool = False
 
     @property
     def checkout_option(self) -> str:
@@ -34,8 +36,11 @@ SUITES = {
         BuiltInSuite(
             "torchbench", checkout=Checkout("github.com/pytorch/benchmark", "torchbenchmark")
         ),
+        BuiltInSuite("operators", takes_unlisted_models=True, has_samples=True),
     )
 }
+# The suites of whole models, which are what `all` stands for.
+MODEL_SUITES = tuple(name for name, suite in SUITES.items() if not suite.has_samples)
 
 
 def suite_called(word: str) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from .notes import Caution, CautionKind, Note
 from .plumbing.plain_data import PlainData
 
 RESIZED = "resized"
@@ -74,6 +75,17 @@ class Exploration(PlainData):
     ill_conditioned: list[str] = field(default_factory=list)
     left_out: int = 0
     compilations: int = 0
+
+    @property
+    def notes(self) -> list[Note]:
+        nothing = Caution(CautionKind.WEAK, "no variation of the calls could be tried")
+        return [str(self), *[nothing] * (not self.tried)]
+
+    def add(self, other: "Exploration", prefix: str) -> None:
+        for name in ("tried", "refused", "ill_conditioned"):
+            getattr(self, name).extend(prefix + each for each in getattr(other, name))
+        self.left_out += other.left_out
+        self.compilations += other.compilations
 
     def __str__(self) -> str:
         return (

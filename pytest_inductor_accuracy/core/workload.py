@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from .boundary import hands_over
 from .configuration import AXIS_DEFAULTS, Configuration, multiply, parse_axis
 from .errors import BadWorkload, InputError
+from .operator_samples import SampleAccount
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 Builder = TypeVar("Builder", bound=Callable[..., "Workload"])
@@ -76,6 +77,7 @@ class Loaded:
     trains_in_train_mode: bool = True
     multiplier: float | None = None
     notes: list[str] = field(default_factory=list)
+    samples: SampleAccount | None = None
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     failure = first[0]
     if not (failure.fast_build and failure.status.blames_compiler):
         return first
-    fast = dataclasses.replace(job, reuse=False)
+    fast = dataclasses.replace(job.narrowed_to(failure), reuse=False)
     stock = dataclasses.replace(fast, stock_build=True)
     second = run(stock)
     if second[0].status in _NOTHING_WRONG:

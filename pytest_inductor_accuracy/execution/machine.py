@@ -22,7 +22,7 @@ from ..core.errors import NO_FIT, BrokenEnvironment
 from ..core.failure import Failure, FailureKind
 from ..core.job import Job
 from ..core.plumbing import handoff, resources
-from ..core.plumbing.files import read_json, write_json
+from ..core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
 from ..core.result import Diagnosis, Result, Status
 from ..core.variation import Variation
 from . import cards, diagnosing, endings, janitor, stamps
@@ -54,6 +54,7 @@ _PRELOADS = {
     "transformers": ["transformers.models.bert.modeling_bert"],
     "timm": ["timm"],
     "torchvision": ["torchvision"],
+    "torch": [f"{PACKAGE_FOLDER.name}.suites.operators.preloading"],
 }
 
 

@@ -42,7 +42,11 @@ _AXIS_REMARKS = {
 }
 
 OPTIONS = (
-    Option("suite", "LIST", f"{', '.join(SUITES)} (default: all); timm_models means timm"),
+    Option(
+        "suite",
+        "LIST",
+        f"{', '.join(SUITES)} (default: all, which leaves out operators); timm_models means timm",
+    ),
     Option("model", "LIST", "exact names; with --suite, any timm name or transformers class"),
     *(
         Option(

@@ -10,7 +10,7 @@ from .. import catalog
 from ..core.cell import Cell
 from ..core.configuration import AS_GIVEN, Configuration, multiply
 from ..core.errors import InputError, suggest
-from ..core.suites import SUITES, suite_called
+from ..core.suites import MODEL_SUITES, SUITES, suite_called
 from .settings import Settings
 
 # Returns every name that a suite's library can build. That takes seconds, so it is called only for
@@ -128,7 +128,7 @@ def _resolve(
         owners = [suite for suite in suites if name in known[suite]]
         if not owners and pretrained and ("/" in name or Path(name).is_dir()):
             if len(open_suites) != 1:
-                choices = (f"--suite {s.name}" for s in SUITES.values() if s.takes_unlisted_models)
+                choices = (f"--suite {s}" for s in MODEL_SUITES if SUITES[s].takes_unlisted_models)
                 raise InputError(f"--model {name} needs {' or '.join(choices)}")
             owners = open_suites
         if not owners and library_names:

@@ -13,7 +13,7 @@ import pytest
 from ..core import configuration
 from ..core.configuration import Configuration, parse_axis, parse_choice, parse_choices, split_list
 from ..core.errors import InputError
-from ..core.suites import SUITES, suite_called
+from ..core.suites import MODEL_SUITES, SUITES, suite_called
 from ..expectations.lookup import ExpectedFolder, shipped_folder
 from ..expectations.update import check_folders
 from ..results.run_plan import MOST_SHARDS
@@ -109,7 +109,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         typed=given.typed,
         given=frozenset(option.name for option in OPTIONS if given.is_set(option.name)),
         chosen_ini=config.inipath if config.getoption("inifilename") else None,
-        suites=given.parse("suite", _suites, tuple(SUITES)),
+        suites=given.parse("suite", _suites, MODEL_SUITES),
         models=tuple(given.parse("model", _names, [])),
         axes={axis: given.axis(axis) for axis in configuration.AXES},
         variants=variants,
@@ -210,7 +210,9 @@ class _Given:
 
 
 def _suites(texts: list[str]) -> tuple[str, ...]:
-    return parse_choices("suite", map(suite_called, split_list(texts)), tuple(SUITES))
+    words = [suite_called(word) for word in split_list(texts)]
+    named = parse_choices("suite", words, tuple(SUITES))
+    return tuple(name for name in named if name in MODEL_SUITES or name in map(str.lower, words))
 
 
 def _names(texts: list[str]) -> list[str]:

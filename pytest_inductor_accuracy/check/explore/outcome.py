@@ -38,10 +38,8 @@ def explore(
     reports = bench.kernel_reports
     if failure is None and on_any_rank("a twin", evidence.kernels.is_a_twins):
         failure, reports = _search_with_twin(bench)
-    notes: list[Note] = [str(record), *remarks]
+    notes: list[Note] = [*record.notes, *remarks]
     result = plain
-    if not record.tried:
-        notes.append(Caution(CautionKind.WEAK, "no variation of the calls could be tried"))
     if failure:
         evidence.error, evidence.values = failure.evidence.error, failure.evidence.values
         result = _with_failure(plain, failure)
