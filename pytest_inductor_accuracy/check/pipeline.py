@@ -18,6 +18,7 @@ from ..compiler import compiler_state, internals
 from ..compiler.draws import draws_by_position
 from ..compiler.internals import deterministic_algorithms
 from ..compiler.seeding import borrowed_generators
+from ..compiler.signs import fixed_signs
 from ..core.configuration import AS_GIVEN
 from ..core.failure import Phase
 from ..core.notes import CautionKind, is_caution
@@ -126,6 +127,7 @@ def open_subject(
             undo.enter_context(borrowed_generators())
             if options.upstream_rules is None:
                 undo.enter_context(draws_by_position(kind))
+                undo.enter_context(fixed_signs(kind))
             if options.config.emulate:
                 undo.enter_context(cudas_operators())
             if options.is_deterministic:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..compiler import dynamo
 from ..core.boundary import raising_own_errors
 from ..core.errors import FaultyLaunch
@@ -14,21 +16,20 @@ from ..core.notes import Note
 from ..core.result import Result, Status
 from ..kernels.kernel_check import KernelCheck
 from ..kernels.report import KernelReport
-from ..kernels.tie_orders import InductorsTies
-from ..numerics.jitter import jitterable_weights
+from ..numerics.tie_orders import InductorsTies
 from .check_options import CheckOptions
 from .compare import preconditions
 from .compare.assessment import assess
 from .compare.comparison import Comparison
 from .compare.evidence import word_comparison
-from .compare.noise import Noise, Sample, jitter_steps
+from .compare.noise import Noise, Sample
 from .compare.pairing import Target, Targets, pair_with_reference, pair_with_targets, without_state
 from .compare.verdict import with_finding, with_other_ties
 from .phases import Announce, CheckEnded, announce_nothing, blaming, phase
 from .ranks.agreement import first_failure, from_each_rank, on_any_rank, one_run
 from .runs.call_planning import dynamic_dimensions
 from .runs.compilation import Compiler
-from .runs.eager import run_eager_twice, run_jittered, run_once, runs_on_scaled_inputs
+from .runs.eager import run_eager_twice, run_once, run_sampled
 from .runs.gradients import ScaledGradients
 from .runs.observation import Key, LeafKind, Observation, leaves_of
 from .runs.prebuilt import with_unchecked_package
@@ -177,15 +178,16 @@ class StrictCheck:
         eager, run = self.beside_eager(compiled)
         pairs = pair_with_targets(self.targets, run)
         assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]
-        while self._add_jittered_run(None):  # Other ranks may need more of them.
+        while self._add_sampled_run(None):  # Other ranks may need more of them.
             pass
-        comparison = word_comparison(eager, run, assessments, self.subject.step_name)
+        has_samples = self.subject.loaded.samples is not None  # Some of them are empty by design.
+        comparison = word_comparison(eager, run, assessments, self.subject.step_name, has_samples)
         values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
         return dataclasses.replace(
             comparison,
             kernels=compiled.kernels,
             values=values,
-            kept_casts=self.noise.has_nudged_runs,
+            kept_casts=self.noise.has_casts,
         )
 
     def _values(self, run: Observation, key: Key) -> tuple[Any, ...]:
@@ -195,18 +197,18 @@ class StrictCheck:
         return tuple(leaf and leaf.value for leaf in (compiled, eager, reference))
 
     def _growing_samples(self, target: Target) -> Iterator[list[Sample]]:
-        """The samples at hand, and then on each request one more run with jittered weights."""
+        """The samples at hand, and then on each request one more run of the sampler."""
         yield from self.noise.growing_samples(target)
         while not self.noise.is_complete(target):
-            self._add_jittered_run(jitter_steps(target))
+            self._add_sampled_run(self.noise.steps(target))
             yield self.noise.samples(target)
 
-    def _add_jittered_run(self, wanted_steps: int | None) -> bool:
+    def _add_sampled_run(self, wanted_steps: int | None) -> bool:
         """Makes the run that the first rank asks for. False if none asks for one."""
         steps = next(filter(None, from_each_rank("more noise", wanted_steps)), None)
         if steps is not None:
-            number = self.noise.next_jitter(steps)
-            self.noise.add_jittered(steps, run_jittered(self.subject, number, steps, self.announce))
+            number = self.noise.count(steps)
+            self.noise.add(steps, run_sampled(self.subject, number, steps, self.announce))
         return steps is not None
 
 
@@ -265,13 +267,7 @@ def prepare_strict(
     if reference.note:
         notes.append(f"{reference.note}, so the reference is {reference.name}")
     notes += filter(None, [preconditions.weakness(eager)])
-    noise = Noise(targets, runs.second, reference.nudged)
-    if reference.fp64_drew_otherwise and not on_any_rank(
-        "weights to jitter", jitterable_weights(subject.model)
-    ):
-        # Eager shows no noise against itself, and here there is no weight to move.
-        for scaled in runs_on_scaled_inputs(subject):
-            noise.add_other_inputs(scaled, with_integers=False)
+    noise = Noise(targets, runs.second, reference.has_casts and compute == torch.float32)
     return StrictCheck(
         subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
     )

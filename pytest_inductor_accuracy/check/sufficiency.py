@@ -4,13 +4,11 @@ import torch
 
 from ..core.failure import Failure, FailureKind
 from ..core.result import Result, Status, as_percent
+from ..core.thresholds import LEAST_COVERAGE, MOST_NOISE_IN_FLOAT32
 from ..kernels.report import KernelReport
 from ..tensors.leaves import tensors_in
 from .subject import Subject
 
-# The share of Inductor's generated kernels that must be checked where end to end sees little.
-_LEAST_COVERAGE = 0.9
-_FINE_RESOLUTION = 0.01
 # An output of zeros is off by all of its RMS.
 _ERROR_OF_ZEROS = 1.0
 
@@ -27,7 +25,7 @@ def unchecked_if_too_little(
             "output's size, and the kernel check could not rule that out. Try float32"
         )
         return result.failing(Status.UNCHECKED, Failure(FailureKind.ZEROS_WOULD_PASS), reason)
-    if coverage is None or coverage >= _LEAST_COVERAGE or _resolves_finely(resolution, subject):
+    if coverage is None or coverage >= LEAST_COVERAGE or _resolves_finely(resolution, subject):
         return result
     if prebuilt:
         reason = (
@@ -44,7 +42,7 @@ def unchecked_if_too_little(
 
 def _would_see_zeros(kernels: KernelReport) -> bool:
     """A rewrite can make zeros as well as a kernel can."""
-    covered = (kernels.coverage or 0.0) >= _LEAST_COVERAGE and kernels.rewrites_checked
+    covered = (kernels.coverage or 0.0) >= LEAST_COVERAGE and kernels.rewrites_checked
     return covered and kernels.resolution is not None and kernels.resolution < _ERROR_OF_ZEROS
 
 
@@ -53,4 +51,4 @@ def _resolves_finely(resolution: float | None, subject: Subject) -> bool:
         return False
     if resolution is None:  # No float was compared. That loses nothing if there are none.
         return not any(t.is_floating_point() for _, t in tensors_in([subject.model, subject.calls]))
-    return resolution <= _FINE_RESOLUTION
+    return resolution <= MOST_NOISE_IN_FLOAT32

@@ -6,7 +6,7 @@ A diagnosis copies this file into its script, so it needs only torch.
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,17 +22,22 @@ _FILLS = (
 _LEAST_REAL_RATE = 2.0**-25
 
 
-@contextlib.contextmanager
-def draws_by_position(device: str) -> Iterator[None]:
+def draws_by_position(device: str) -> contextlib.AbstractContextManager[None]:
     """Give each element the same random number, however its tensor is laid out.
 
     torch fills a tensor in the order of its memory, and the compiler may choose another layout
     than eager has. The kernels are replaced, so that this also holds under a C++ wrapper.
     """
-    key = torch._C._dispatch_key_for_device(device)
     replacements: dict[str, Callable[..., Any]] = dict.fromkeys(_FILLS, _fill)
     if device != "cpu":  # Only the CPU's dropout makes its mask with a fill.
         replacements["native_dropout"] = _dropout
+    return wrapped_kernels(device, replacements)
+
+
+@contextlib.contextmanager
+def wrapped_kernels(device: str, replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each replacement gets ATen's own kernel and the dispatch keys, before the arguments."""
+    key = torch._C._dispatch_key_for_device(device)
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced.

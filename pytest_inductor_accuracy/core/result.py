@@ -15,9 +15,6 @@ from .plumbing.plain_data import PlainData
 from .plumbing.text import clip
 from .variation import Exploration, Variation
 
-# A pass that uses more than this share of its limit is pointed out.
-CLOSE_MARGIN = 0.8
-
 # A result has this among its counters if it is of a package that the check did not build.
 PREBUILT = "prebuilt_package"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core import thresholds
 from ..core.plumbing.handoff import KERNEL_DATA, KERNEL_SCRIPT
 from ..kernels import folding
 from ..kernels.describing import Replay
@@ -105,7 +106,7 @@ def write(folder: Path, finding: KernelFault, replay: Replay, is_emulated: bool 
         sentence=finding.sentence,
         definitions=_definitions(finding.source, statements),
         data=KERNEL_DATA,
-        check=carried("check", subclasses, memory, folding, rule, saved_limits),
+        check=carried("check", subclasses, memory, folding, thresholds, rule, saved_limits),
         needs="torch and pytest-inductor-accuracy" if is_emulated else "only torch",
         emulation=_EMULATION * is_emulated,
         call=call.format(statements=statements, indented=textwrap.indent(statements, "    ")),

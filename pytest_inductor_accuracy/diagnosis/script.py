@@ -16,7 +16,8 @@ from ..check.compare.noise import integers_of, limit_of
 from ..check.compare.pairing import Target
 from ..check.runs import program
 from ..check.strict import StrictCheck
-from ..compiler import compiler_state, draws
+from ..compiler import compiler_state, draws, op_database, signs
+from ..core import thresholds
 from ..core.cell import split_parameters
 from ..core.errors import describe_error
 from ..core.job import Job
@@ -39,7 +40,7 @@ _EMBEDDED_LIMIT = 1 << 20
 _DATA_LIMIT = 1 << 30
 # The names that `script_body` gives to the modules that the script carries.
 _CARRIED_AS = [
-    f"_checks_{n}" for n in ("aliasing", "calls", "draws", "leaves", "limits", "program")
+    f"_checks_{n}" for n in ("aliasing", "calls", "draws", "leaves", "limits", "program", "signs")
 ]
 _EMULATED = (
     "# It emulates CUDA, with pytest-inductor-accuracy. "
@@ -58,13 +59,16 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.file and job.module:
         builder = _builder(job)
         source = excerpt(Path(job.file), job.module, split_parameters(job.cell.model)[0])
-    copied = [leaves, calls, directions, program, draws, subclasses, aliasing, rule, saved_limits]
+    copied = [leaves, calls, directions, program, draws, signs, subclasses, aliasing]
+    copied += [thresholds, rule, saved_limits]
+    if job.cell.has_samples:
+        copied += [op_database, sys.modules[type(part.model).__module__]]
     if job.cell.built_in and (built_in_program := part.workload.program):
         copied.append(sys.modules[built_in_program.__module__])
         builder = f"lambda: (None, None, None, _checks_program.{built_in_program.__name__})"
     data = _data(check, with_code=job.cell.built_in)
     packages = source.packages | {job.cell.config.backend.partition(":")[0].partition(".")[0]}
-    if job.cell.built_in:
+    if job.cell.built_in and not job.cell.has_samples:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
     packages |= {PACKAGE_FOLDER.name} if job.cell.config.emulate else set()
     vendors = {f"torch_{job.cell.config.device}"} & sys.modules.keys()
@@ -150,8 +154,10 @@ def _data(check: StrictCheck, with_code: bool) -> bytes:
 def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any]:
     part, compiler = check.subject, check.compiler()
     config, precision = part.config, part.precision
+    carries_model = part.loaded.samples is not None
     return {
         "submodule": path,
+        "carried_module": type(part.model).__module__.rpartition(".")[2] * carries_model,
         "compare": wrong,
         "training": config.training,
         "device": config.device,

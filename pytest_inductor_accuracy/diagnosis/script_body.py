@@ -9,10 +9,12 @@ import contextlib as _contextlib
 import io as _io
 import numbers as _numbers
 import os as _os
+import pickle as _pickle
 import pkgutil as _pkgutil
 import random as _random
 import sys as _sys
 import traceback as _traceback
+import types as _types
 import typing as _typing
 from unittest import mock as _mock
 
@@ -22,6 +24,7 @@ import torch._inductor.config
 
 from ..check.runs import program as _checks_program
 from ..compiler import draws as _checks_draws
+from ..compiler import signs as _checks_signs
 from ..tensors import aliasing as _checks_aliasing
 from ..tensors import calls as _checks_calls
 from ..tensors import leaves as _checks_leaves
@@ -91,7 +94,11 @@ class _Reproduction:
 
     def run(self) -> int:
         self.set_flags()
-        with _checks_draws.draws_by_position(self.device.type), self.emulating("cudas_operators"):
+        with (
+            _checks_draws.draws_by_position(self.device.type),
+            _checks_signs.fixed_signs(self.device.type),
+            self.emulating("cudas_operators"),
+        ):
             return self.reproduce()
 
     def emulating(self, part: str) -> _Any:
@@ -176,7 +183,7 @@ class _Reproduction:
     def build(self, how: str) -> tuple[_Any, list[_Any], list[_Any]]:
         """The model, its calls, and the workload's loss, compile and program."""
         settings, functions = self.settings, [None] * 3
-        data = torch.load(_io.BytesIO(self.data), self.device, weights_only=False)
+        data = self.load()
         model, self.bounds = data.get("model"), data["bounds"]
         if model is None:
             self.seed()
@@ -192,6 +199,19 @@ class _Reproduction:
             model.double()
             _widen([tensor for _, tensor in _checks_leaves.tensors_in(data["calls"])])
         return model, data["calls"], [None] * 3 if settings["submodule"] else functions
+
+    def load(self) -> _Any:
+        """The classes of an operator's model are among the code that the script carries."""
+        carried = self.settings["carried_module"]
+
+        class Unpickler(_pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> _Any:
+                if module.rpartition(".")[2] == carried:
+                    return getattr(_checks_program, name)
+                return super().find_class(module, name)
+
+        pickle = _types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
+        return torch.load(_io.BytesIO(self.data), self.device, pickle, weights_only=False)
 
     def holds_optimizer(self, model: torch.nn.Module) -> bool:
         """If so, its weights must stay the same objects."""

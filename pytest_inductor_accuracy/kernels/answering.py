@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..compiler import internals, triton_launches
+from ..core.thresholds import SAME_VALUE
 from ..numerics import fused_attention
 from ..tensors.eager_internals import (
     Onlooker,
@@ -28,7 +29,6 @@ from .operators import BERNOULLI, DROPOUT, family_of
 from .outcomes import Outcome
 from .replaying import (
     FORM,
-    SAME_CALL,
     Arguments,
     FinalCall,
     FinalCalls,
@@ -166,9 +166,9 @@ class CapturedCalls(Onlooker):
         alike = (each for each in self._calls if each.family == family_of(func))
         distances = {each: distance(each.arguments, arguments) for each in alike}
         # Inductor makes one call for two that are the same.
-        free = (c for c, far in distances.items() if c not in self.arguments or far <= SAME_CALL)
+        free = (c for c, far in distances.items() if c not in self.arguments or far <= SAME_VALUE)
         call = min(
-            free, key=lambda c: (max(distances[c], SAME_CALL), c in self.arguments), default=None
+            free, key=lambda c: (max(distances[c], SAME_VALUE), c in self.arguments), default=None
         )
         # With tensors of other sizes it is another call, as when collectives are merged.
         return None if call is None or distances[call] == math.inf else call

@@ -1,27 +1,22 @@
 """The precisions in which a plan's operations are evaluated, besides the graph's own."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
 
-from ..tensors.eager_internals import in_transform, tree_map_only
+from ..numerics.sampler import Sampler, floats_in, is_elementwise, is_float
+from ..tensors.eager_internals import in_transform, operator_named, tree_map_only
 from ..tensors.precision import ORDINARY_FLOATS
 from .definitions import COMPOUND
 from .evaluation import apply
-from .folding import fold
 from .graph_plan import Operation, Role
 from .room import make_for, where_fp64_is
 
-# How far another float32 implementation may land: 32 rounding steps, since a fast approximation or
-# a long sum loses several.
-_FLOAT32_JITTER = 2.0**-19
 _CAST = "prims.convert_element_type.default"
-_SUMS = frozenset(
-    {"sum", "mean", "var", "var_mean", "cumsum", "mm", "addmm", "bmm", "baddbmm"}
-    | {"index_put", "scatter_add", "scatter_reduce"}
-)
+_FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
 class _Wide:
@@ -68,56 +63,64 @@ in_float64 = _Wide(torch.float64)
 in_float32 = _Wide(torch.float32)
 
 
-class Jittered:
+class Sampled:
     """What another correct kernel might compute. Each `number` gives other results.
 
-    Inexact results move a little in float32. Inductor leaves out a rounding to half precision
-    wherever it does not store the value, so this makes all of them, none, or some.
+    Inductor leaves out a rounding to half precision wherever it does not store the value, so this
+    makes all of them, none, or some.
     """
 
-    def __init__(self, number: int, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(number)
-        self._share_rounded = (1.0, 0.0, 0.5)[number % 3]
+    def __init__(self, number: int) -> None:
+        self._sampler = Sampler(number)
+        draw = random.Random(number)
+        self._rounds = (lambda: True, lambda: False, lambda: draw.getrandbits(1))[number % 3]
 
     def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # A rounded copy of its target would lose a write, and vmap allows no random numbers.
+        # A rounded copy of its target would lose a write, and under vmap no value can be looked at.
         if operation.role is Role.IN_PLACE or in_transform():
             return in_float64(operation, args, kwargs)
         args, kwargs = where_fp64_is((args, kwargs))
         if operation.role is not Role.ARITHMETIC:
             return apply(operation, args, kwargs)
-        name = str(operation.target).partition(".")[2].partition(".")[0]
-        if name in _SUMS or operation.target in COMPOUND or operation.target is fold:
-            # Where terms cancel, the error of a sum follows their size and not its own.
-            args = map_aggregate(args, self._jitter)
-        rounds = float(self._uniform(torch.Size(), self._generator.device)) < self._share_rounded
-        dtype = operation.dtype if rounds else None
-        return map_aggregate(in_float64(operation, args, kwargs), lambda v: self._round(v, dtype))
+        dtype = operation.dtype if self._rounds() else None
+        return map_aggregate(self._result(operation, args, kwargs), lambda v: self._round(v, dtype))
+
+    def _result(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def run(terms: Any) -> Any:
+            return in_float64(operation, terms, kwargs)
+
+        target = operation.target
+        if target in COMPOUND:
+            return run(self._sampler.moved(args))
+        plain = run(args)
+        if is_elementwise(operator_named(target) if isinstance(target, str) else target):
+            return plain
+        other = self._sampler.combined(run, args, plain) if floats_in(plain) else None
+        return plain if other is None else other
 
     def _round(self, value: Any, dtype: torch.dtype | None) -> Any:
-        if not _is_float(value) or dtype == torch.float64:
+        if not is_float(value) or dtype == torch.float64:
             return value
-        single = value.float()
-        if value.dtype == torch.float64:
-            single = torch.where(single == value, single, self._jitter(value).float())
-        return single.to(dtype or torch.float32)
+        return self._sampler.rounded(value, torch.float32).to(dtype or torch.float32)
 
-    def _jitter(self, value: Any) -> Any:
-        if not _is_float(value):
+
+class WithFoldedConstants:
+    """Float64, but with the constants that another correct folding might have given."""
+
+    def __init__(self, number: int) -> None:
+        self._sampler = Sampler(2 * number)  # The opposite errors would be just as large.
+
+    def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value, dtype = in_float64(operation, args, kwargs), operation.dtype
+        is_fill = operation.target in _FILLS
+        if dtype is None or dtype not in ORDINARY_FLOATS or in_transform():
             return value
-        steps = 2 * self._uniform(value.shape, value.device).double() - 1
-        return value * (1 + _FLOAT32_JITTER * steps)
-
-    def _uniform(self, shape: torch.Size, device: torch.device) -> torch.Tensor:
-        generator = self._generator
-        return torch.rand(shape, generator=generator, device=generator.device).to(device)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in ORDINARY_FLOATS
+        if not (is_fill or operation.role is Role.CONSTANT):
+            return value
+        return self._sampler.folded(value.to_dense().double(), dtype, alike=is_fill)
 
 
 def _in_float32(value: Any) -> Any:
     if value is torch.float64:
         return torch.float32
-    return value.float() if _is_float(value) else value
+    return value.float() if is_float(value) else value

@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..core.thresholds import AGREEMENT, REWRITE_MULTIPLIER
 from ..numerics.rule import Deviation, Yardstick
-
-# Two evaluations agree if their RMSE is within this share of the RMS. That is a few rounding steps
-# of float32, in which Inductor folds some constants.
-AGREEMENT = 1e-6
-# Beyond that, a difference must be this many times what rounding in float32 and of constants gives.
-_MULTIPLIER = 10.0
 
 
 class Slot(NamedTuple):
@@ -55,7 +50,7 @@ class Doubt:
             return
         stick = Yardstick(self._final, self._final, self._stick.band) if is_final else self._stick
         noise = self._relative(stick.measure(sample))
-        self.limit = max(self.limit, AGREEMENT + _MULTIPLIER * noise)
+        self.limit = max(self.limit, AGREEMENT + REWRITE_MULTIPLIER * noise)
 
     def _relative(self, deviation: Deviation) -> float:
         return math.inf if deviation.misplaced else deviation.rmse / (self._stick.rms or 1.0)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..core.thresholds import SAME_VALUE
 from ..numerics import fused_attention
 from ..numerics.rule import comparable_numbers
 from ..tensors.eager_internals import (
@@ -32,8 +33,6 @@ from .outcomes import Outcome, Outcomes
 from .room import where_fp64_is
 
 _SEEDS = "prims.inductor_seeds"
-# Two calls count as the same if their arguments are this close, even in a run in float32.
-SAME_CALL = 1e-4
 
 # Ends the name of a digest of what is no number in an argument, such as its text or its length.
 FORM = " (its form)"
@@ -120,7 +119,7 @@ class FinalCalls:
         earlier = (each for each in self.made if self.in_backward and not each.in_backward)
         alike = (each for each in earlier if each.family == family and each.arguments and arguments)
         for call in alike if operation.role is Role.FOREIGN else ():
-            if distance(call.arguments, arguments) <= SAME_CALL:
+            if distance(call.arguments, arguments) <= SAME_VALUE:
                 return delivered(call.outcome, operator, named)
         outcome = self._outcomes.find(operation, (args, kwargs), self._repetitions[id(operation)])
         self._repetitions[id(operation)] += 1

@@ -13,30 +13,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed, nn
 
+from ..core.thresholds import MOST_SAMPLES
 from ..numerics.directions import direction
 from ..numerics.float64 import in_float64
 from ..numerics.rule import comparable_numbers
 from ..tensors.copies.copier import Copier
-from ..tensors.eager_internals import in_transform, without_autocast
-from ..tensors.precision import ORDINARY_FLOATS
+from ..tensors.eager_internals import without_autocast
 from ..tensors.subclasses import plain_parts, without_nesting
 from . import arithmetic, room
 from .answering import CapturedCalls
 from .captured import CapturedGraph, Reading, WideRun, other_readings
 from .doubts import Slot, Values, doubts_between, gravity, is_among
 from .evaluation import Arithmetic
-from .graph_plan import Operation, Role
+from .graph_plan import Operation
 from .losses import Uncheckable
 from .narrow_saving import saving_narrowly
 from .outcomes import Outcomes
 from .replaying import Arguments, FinalCall, FinalCalls
 from .ties import Ties
 
-_ROUNDED_SAMPLES = 3
 _MOST_SIZES = 3
 # With more elements than this in its inputs, one size must do: fp64 is then much of the cost.
 _LARGE_GRAPH = 10**8
-_FILLS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
 # While it is entered, the wrappers evaluate their plans in this arithmetic and run no kernel.
@@ -202,8 +200,8 @@ class Rewrites:
         With each sample comes whether it is of the final graph.
         """
         yield self.run_captured(torch.float32)[0], False
-        for number in range(_ROUNDED_SAMPLES):
-            yield self.run_final(_RoundedConstants(number)), True
+        for number in range(MOST_SAMPLES // 2):
+            yield self.run_final(arithmetic.WithFoldedConstants(number)), True
 
     def _run(
         self, function: Callable[..., Any], dtype: torch.dtype, calls: FinalCalls | CapturedCalls
@@ -247,26 +245,6 @@ class Rewrites:
 
     def _is_shared(self, arg: Any) -> bool:
         return self._share_weights and isinstance(arg, torch.nn.Parameter)
-
-
-class _RoundedConstants:
-    """Float64, but with every constant moved by up to one rounding step of its own dtype."""
-
-    def __init__(self, number: int) -> None:
-        self._generator = torch.Generator().manual_seed(number)
-
-    def __call__(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        value = arithmetic.in_float64(operation, args, kwargs)
-        is_constant = operation.role is Role.CONSTANT or operation.target in _FILLS
-        if not is_constant or operation.dtype not in ORDINARY_FLOATS or operation.dtype is None:
-            return value
-        if in_transform():  # vmap allows no random numbers.
-            return value
-        value = value.to_dense().double()
-        shape = value.shape if operation.role is Role.CONSTANT else ()
-        steps = 2 * torch.rand(shape, generator=self._generator).to(value.device) - 1
-        moved = value * (1 + torch.finfo(operation.dtype).eps * steps)
-        return torch.where(value.abs() == 1, value, moved)
 
 
 def _argument_values(final: FinalCalls, arguments: Mapping[FinalCall, Arguments]) -> Values:

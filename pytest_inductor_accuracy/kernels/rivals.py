@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
+from ..core.thresholds import MULTIPLIER
 from ..numerics.rule import FLOORS
 
-# Two configurations add in different orders, and so may be this many floors apart.
-_FLOORS_APART = 3
 # A backward graph may run in a thread of its own.
 _thread = threading.local()
 
@@ -44,7 +43,7 @@ def agree(one: torch.Tensor, other: torch.Tensor, dtypes: Iterable[Any]) -> bool
     if not torch.allclose(one[~is_finite], other[~is_finite], equal_nan=True):
         return False
     error, size = (each[is_finite].norm() for each in (one - other, other))
-    return bool(error <= _FLOORS_APART * floor * size)
+    return bool(error <= MULTIPLIER * floor * size)
 
 
 class Offers:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ..core.thresholds import SAME_VALUE
+
 aten = torch.ops.aten
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-# Two tensors are the same value if no elements are further apart than this share of the largest.
-_SAME_VALUE = 1e-4
 _FIRST_LOOK = 64
 
 
@@ -37,6 +37,6 @@ class Ties:
             parts = (slice(_FIRST_LOOK), slice(None))
             if all(float((exact[part] - earlier[part]).abs().max()) <= room for part in parts):
                 return result.copy_(rounded.view(result.shape))
-        room = _SAME_VALUE * float(exact.abs().max())
+        room = SAME_VALUE * float(exact.abs().max())
         decided.append((exact, room, result.detach().reshape(-1).clone()))
         return result

@@ -15,8 +15,6 @@ from .fused_dropout import FusedDropout
 from .randomness import DRAWN_IN_EAGERS_DTYPE, RANDOM_FILLS
 
 aten = torch.ops.aten
-# How far float32 arithmetic may be off ahead of a cast, as a share of the value and of the RMS.
-_NUDGE = 8 * torch.finfo(torch.float32).eps
 _NO_FP64_KERNEL = re.compile(r"\b(Double|[fF]loat64|FP64)\b")
 _PLAIN_WHEN_WIDE: dict[str, Any] = {**fused_attention.DEFINITIONS, **mixed_products.DEFINITIONS}
 # What attention in fp64 drops its weights with, on a GPU and on the CPU.
@@ -34,8 +32,7 @@ class Float64(TorchDispatchMode):
 
     With float32 as `dtype`, it runs them all in that instead.
 
-    With `keeps_casts`, a cast to a dtype below float32 still rounds. `nudge`, 1 or -1, then moves
-    the value a little before that, to where a correct float32 run might have had it.
+    With `keeps_casts`, a cast to a dtype below float32 still rounds.
     """
 
     supports_higher_order_operators = True
@@ -45,10 +42,9 @@ class Float64(TorchDispatchMode):
         random_dtypes: Iterable[torch.dtype | FusedDropout],
         dtype: torch.dtype = torch.float64,
         keeps_casts: bool = False,
-        nudge: int = 0,
     ) -> None:
         super().__init__()
-        self.keeps_casts, self._nudge = keeps_casts, nudge
+        self.keeps_casts = keeps_casts
         self.met_a_cast = False
         self.dtype = dtype
         self.default = WideDefault(dtype)
@@ -75,7 +71,7 @@ class Float64(TorchDispatchMode):
         if _is_narrowing_cast(func, args, kwargs):
             self.met_a_cast = True
             if self.keeps_casts:
-                return self.widen(func(self._nudged(args[0]), **kwargs))
+                return self.widen(func(args[0], **kwargs))
         if func.overloadpacket in DRAWN_IN_EAGERS_DTYPE:
             dtype = next(self._random_dtypes, None)
             if isinstance(dtype, FusedDropout):
@@ -105,13 +101,6 @@ class Float64(TorchDispatchMode):
 
     def lacks_fp64(self, error: RuntimeError) -> bool:
         return bool(_NO_FP64_KERNEL.search(str(error)))
-
-    def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._nudge:
-            return tensor
-        size = tensor.abs().nan_to_num(0.0, 0.0)
-        moved = tensor + self._nudge * _NUDGE * (size + size.square().mean().sqrt())
-        return torch.where(tensor.float() == tensor, tensor, moved)  # Exact values are inputs.
 
     def _draw_as_eager_did(
         self, func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype

@@ -1,6 +1,7 @@
 """The rule for one tensor, which both checks and both scripts of a diagnosis hold values to.
 
-A script carries this file, so it imports only torch. The manual gives the rule in words.
+A script carries this file, so it imports only torch and the thresholds.
+The manual gives the rule in words.
 """
 
 import dataclasses
@@ -11,34 +12,29 @@ from typing import NamedTuple
 
 import torch
 
-# The compiled run may be this many times as far from the reference as eager is.
-MULTIPLIER = 3.0
-# A large output in half precision gets less: Inductor rounds less often than eager does there, and
-# with many elements one run measures eager's noise well.
-_LARGE_HALF_MULTIPLIER = 2.0
-LARGE_TENSOR = 1000
-# A single element gets this much more room than the RMSE, since a maximum varies more than a mean.
-_WORST_ELEMENT_FACTOR = 8 / 3
-# The relative error that is allowed even where eager has none.
-FLOORS = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-8}
-# Where the true value is zero, a result is pure rounding, and varies more with the order of a sum.
-_VANISHING_FACTOR = 10.0
+from ..core.thresholds import (
+    FILL_GAP,
+    FILL_MAGNITUDE,
+    FLOAT32_FLOOR,
+    LARGE_HALF_MULTIPLIER,
+    LARGE_TENSOR,
+    MOST_CROSSINGS,
+    MOST_FLIPS,
+    MOST_NOISE_IN_FLOAT32,
+    MOST_NOISE_IN_HALF,
+    MULTIPLIER,
+    WORST_ELEMENT_FACTOR,
+    ZERO_BESIDE_NOISE,
+)
 
-# A weight may be off by this many rounding steps, however small its update is.
-_WEIGHT_ROUNDING_STEPS = 2
-# Rounding takes no more than this share of the elements across a cut to infinity.
-_MOST_CROSSINGS = 0.05
-# The true value counts as zero if its RMS is this far below eager's error.
-_ZERO_BESIDE_NOISE = 1e-3
-# It also does if it is this far below the RMS of its peers, and no more than twice eager's error.
-_ZERO_BESIDE_PEERS = 1e-9
+# The relative error that is allowed even where eager has none. In half precision it is that of one
+# rounding.
+FLOORS = {
+    torch.float32: FLOAT32_FLOOR,
+    **{half: torch.finfo(half).eps / 2 for half in (torch.float16, torch.bfloat16)},
+}
 # Tensors are widened to float64 in chunks of this many elements, to save memory.
 _CHUNK = 1 << 18
-# Masks are filled with -1e4 or beyond, and beside such values any error in the other elements looks
-# small. So elements from this magnitude up are measured apart, if the gap to the others is as wide
-# as this.
-_FILL_MAGNITUDE = 8192.0
-_FILL_GAP = 100.0
 
 # A range of magnitudes, from the first up to but not including the second.
 Band = tuple[float, float]
@@ -112,11 +108,11 @@ class Yardstick:
     @classmethod
     def for_tensor(cls, reference: torch.Tensor, eager: torch.Tensor) -> list["Yardstick"]:
         whole = cls(reference, eager, EVERYTHING)
-        if whole.rms * math.sqrt(whole.count) < _FILL_MAGNITUDE:
+        if whole.rms * math.sqrt(whole.count) < FILL_MAGNITUDE:
             return [whole]
-        small = cls(reference, eager, (0.0, _FILL_MAGNITUDE))
-        large = cls(reference, eager, (_FILL_MAGNITUDE, math.inf))
-        apart = large.count and small.rms > 0 and large.rms > _FILL_GAP * small.rms
+        small = cls(reference, eager, (0.0, FILL_MAGNITUDE))
+        large = cls(reference, eager, (FILL_MAGNITUDE, math.inf))
+        apart = large.count and small.rms > 0 and large.rms > FILL_GAP * small.rms
         # If eager's small values are mostly error, they are the remains of large ones that
         # cancelled. They are then measured together with those.
         return [small, large] if apart and small.eager_deviation.rmse < small.rms else [whole]
@@ -154,19 +150,15 @@ class Yardstick:
     def relative(self, deviation: Deviation) -> float:
         return math.inf if deviation.misplaced else ratio(deviation.rmse, self.rms)
 
-    def vanishes(self, peers_rms: float) -> bool:
+    def vanishes(self, noise: float) -> bool:
         """Whether the true value is zero, as the gradient of a bias ahead of BatchNorm is."""
-        noise = self.eager_deviation.rmse
-        return self.rms <= max(
-            _ZERO_BESIDE_NOISE * noise, min(2 * noise, _ZERO_BESIDE_PEERS * peers_rms)
-        )
+        return self.rms <= ZERO_BESIDE_NOISE * noise
 
     def limit(
         self,
         samples: Sequence[Deviation],
         multiplier: float,
         compute: torch.dtype,
-        peers_rms: float,
         update: float | None = None,
     ) -> Limit:
         """The limit that follows from eager's deviation and any further `samples` of it.
@@ -180,16 +172,14 @@ class Yardstick:
             floor = max(floor, torch.finfo(compute).eps, torch.finfo(self.eager.dtype).eps)
         if update is not None and self.rms:
             # An optimizer hardly moves a weight, so the floor is a share of the update.
-            rounding = _WEIGHT_ROUNDING_STEPS * torch.finfo(self.eager.dtype).eps
-            floor = min(floor, floor * update / self.rms + rounding)
+            floor = min(floor, floor * update / self.rms + torch.finfo(self.eager.dtype).eps)
         noise = max(sample.rmse for sample in (self.eager_deviation, *samples))
         crossings = multiplier * max(each.crossings for each in (self.eager_deviation, *samples))
-        crossings = min(crossings, _MOST_CROSSINGS * len(self.eager))
-        if self.vanishes(peers_rms):
-            tolerance = floor * peers_rms
-            return Limit(noise, multiplier * _VANISHING_FACTOR, tolerance, math.inf, crossings)
+        crossings = min(crossings, MOST_CROSSINGS * len(self.eager))
+        if self.vanishes(noise):
+            return Limit(noise, multiplier, 0.0, math.inf, crossings)
         worst = max(sample.worst for sample in (self.eager_deviation, *samples))
-        worst_limit = _WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
+        worst_limit = WORST_ELEMENT_FACTOR * (multiplier * worst + floor)
         return Limit(noise, multiplier, floor * self.rms, worst_limit, crossings)
 
     def _chunks(self) -> Iterator[tuple[int, torch.Tensor, slice]]:
@@ -240,13 +230,15 @@ def unexplained_integers(
     if beyond.any():
         return Flips(beyond, 0)
     flips = max(int((sample != reference).sum()) for sample in samples)
-    return Flips(unexplained, min(multiplier * flips, len(run) / 2))
+    return Flips(unexplained, min(multiplier * flips, MOST_FLIPS * len(run)))
 
 
 def multiplier_for(given: float | None, compute: torch.dtype, is_large: bool) -> float:
-    return given or (
-        _LARGE_HALF_MULTIPLIER if is_large and compute != torch.float32 else MULTIPLIER
-    )
+    return given or (LARGE_HALF_MULTIPLIER if is_large and compute != torch.float32 else MULTIPLIER)
+
+
+def most_noise(compute: torch.dtype) -> float:
+    return MOST_NOISE_IN_FLOAT32 if compute == torch.float32 else MOST_NOISE_IN_HALF
 
 
 def is_within_floor(observed: torch.Tensor, expected: torch.Tensor, floor: float) -> bool:
@@ -255,13 +247,13 @@ def is_within_floor(observed: torch.Tensor, expected: torch.Tensor, floor: float
         return False
     if observed.equal(expected.to(observed.dtype)):
         return True
-    if observed.dtype not in FLOORS or not (size := expected.float().abs()).max() < _FILL_MAGNITUDE:
+    if observed.dtype not in FLOORS or not (size := expected.float().abs()).max() < FILL_MAGNITUDE:
         return False
     error, scale = (observed.float() - expected).abs_(), float(size.norm())
     if not float(error.norm()) <= floor * scale:
         return False
     worst = error.div_(size.add_(scale / math.sqrt(size.numel()))).max()
-    return float(worst) <= _WORST_ELEMENT_FACTOR * floor
+    return float(worst) <= WORST_ELEMENT_FACTOR * floor
 
 
 def ratio(amount: float, limit: float) -> float:

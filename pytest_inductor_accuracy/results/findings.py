@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..core.notes import CautionKind
 from ..core.record import Record, start_of
-from ..core.result import CLOSE_MARGIN, Diagnosis, Result, Status, as_percent
+from ..core.result import Diagnosis, Result, Status, as_percent
+from ..core.thresholds import CLOSE_MARGIN
 from ..expectations.expectation import claims_nothing
 from .baseline import Baseline, compare, conditions
 from .causes import group_by_cause

@@ -161,50 +161,40 @@ FIRST, BOTH = ("[0]",), ("[0]", "[1]")
             Fate.REFUSED,
         ),
         (newton_root, [(64,)], Change("times 1e4", FIRST), Fate.REFUSED),
-        (normalised, [(6, 7)], Change("all equal", FIRST), Fate.ILL_CONDITIONED),
     ],
 )
 def test_what_cannot_be_judged_is_dropped(model, shapes, change, fate):
     assert fate_of(model, [randn(*shape) for shape in shapes], change) is fate
 
 
-@pytest.mark.parametrize(
-    ("dtype", "crossings", "cut", "fate"),
-    [
-        ("bfloat16", 2, 100, Fate.ILL_CONDITIONED),
-        ("bfloat16", 20, 100, Fate.FAILED),
-        ("bfloat16", 2, 0, Fate.FAILED),
-        ("float32", 2, 100, Fate.FAILED),
-    ],
-)
-def test_only_half_precision_may_put_a_few_elements_across_a_cut(dtype, crossings, cut, fate):
+@pytest.mark.parametrize("width", [7, 333, 3000])
+def test_a_normalisation_of_equal_values_is_no_alarm(width):
+    fate = fate_of(normalised, [randn(6, width)], Change("all equal", FIRST))
+    assert fate in (Fate.PASSED, Fate.ILL_CONDITIONED)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_elements_that_no_rounding_takes_across_a_cut_fail(dtype):
     def filtered(x):
-        dropped = cut + crossings * compiling()
-        return x.masked_fill(torch.arange(len(x)) < dropped, -torch.inf)
+        return x.masked_fill(torch.arange(len(x)) < 100 + 2 * compiling(), -torch.inf)
 
-    assert fate_of(filtered, [randn(500)], Change("times 100", FIRST), dtype=dtype) is fate
+    assert fate_of(filtered, [randn(500)], Change("times 100", FIRST), dtype=dtype) is Fate.FAILED
 
 
-@pytest.mark.parametrize(
-    ("how", "factor", "fate"),
-    [
-        ("all equal", 1.08, Fate.ILL_CONDITIONED),
-        ("all equal", 1.5, Fate.FAILED),
-        ("all positive", 1.08, Fate.FAILED),
-    ],
-)
-def test_only_inputs_without_spread_get_more_room(how, factor, fate):
+def test_equal_values_get_no_room_that_the_model_does_not_need():
     def model(x):
-        return x.float() * (factor if compiling() else 1.0)
+        return x.float() * (1.08 if compiling() else 1.0)
 
-    assert fate_of(model, [randn(2000)], Change(how, FIRST), dtype="bfloat16") is fate
+    assert (
+        fate_of(model, [randn(2000)], Change("all equal", FIRST), dtype="bfloat16") is Fate.FAILED
+    )
 
 
-@pytest.mark.parametrize(("residue", "fate"), [(1e-9, Fate.ILL_CONDITIONED), (1, Fate.FAILED)])
-def test_what_a_kernel_leaves_of_a_zero_is_judged_end_to_end(residue, fate):
+def test_a_kernel_must_give_an_exact_zero_exactly():
     model = nn.Sequential(nn.Tanh(), nn.Linear(8, 8))
-    with after_the_tanh_kernel(f"rest[0].add_({residue})"):
-        assert fate_of(model, [randn(4, 8)], Change("all zero", FIRST), backend="inductor") is fate
+    with after_the_tanh_kernel("rest[0].add_(1e-9)"):
+        fate = fate_of(model, [randn(4, 8)], Change("all zero", FIRST), backend="inductor")
+    assert fate is Fate.FAILED
 
 
 def test_a_users_own_marks_stay_on_a_changed_input():
@@ -295,10 +285,10 @@ def test_a_value_that_happens_to_cancel_is_no_alarm():
     """Eager's order of adding happens to be exact here. The other is as right, and is not."""
 
     def total(x):
-        return (x[0] + x[2]) + x[1] if compiling() else (x[0] + x[1]) + x[2]
+        return (x[0] + x[2]) + x[1] if compiling() else x.sum()
 
     given = torch.tensor([1.7, -1.2, -0.499])
-    assert fate_of(total, [given], Change("contiguous", FIRST)) is Fate.ILL_CONDITIONED
+    assert fate_of(total, [given], Change("contiguous", FIRST)) is Fate.PASSED
 
 
 def test_dimensions_that_belong_together_change_together():

@@ -13,7 +13,6 @@ from torch import nn
 
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.numerics.float64 import Float64, in_float64
-from pytest_inductor_accuracy.numerics.jitter import jittered
 from tests.checking import Stateful, check, compiling, randn
 
 
@@ -333,21 +332,13 @@ def test_a_scalar_may_be_one_rounding_step_from_an_exact_eager():
 def test_one_lucky_sample_of_noise_raises_no_false_alarm():
     def forward(self, x):
         # Eager cancels exactly; the other order of the same sum leaves a rounding error.
-        return (x + self.large) - self.large if compiling() else (self.large - self.twin) + x
+        if compiling():
+            return (x + self.large) - self.large
+        return torch.stack([self.large, -self.twin, x], -1).cumsum(-1)[:, -1]
 
     large = randn(50) * 100
     model = Stateful(forward, large=nn.Parameter(large), twin=nn.Parameter(large.clone()))
     assert check(model, randn(50, seed=1) * 0.01).status is Status.PASS
-
-
-@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
-def test_jitter_is_one_rounding_step_and_is_undone(compute):
-    layer = nn.Linear(64, 64)
-    before = layer.weight.detach().clone()
-    with jittered(layer, compute, run=1):
-        change = (layer.weight / before - 1).abs().max()
-    assert torch.finfo(compute).eps / 2 <= change <= torch.finfo(compute).eps
-    assert layer.weight.equal(before)
 
 
 @pytest.mark.parametrize(

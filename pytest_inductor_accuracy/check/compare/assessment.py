@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...core.result import CLOSE_MARGIN
+from ...core.thresholds import CLOSE_MARGIN
 from ...numerics.rule import Deviation, Flips, Limit, Yardstick, unexplained_integers
 from ..runs.observation import LeafKind
 from .noise import Sample, integers_of, limit_of
@@ -32,6 +32,10 @@ class FloatAssessment:
     @property
     def fails(self) -> bool:
         return self.margin > 1
+
+    @property
+    def vanishes(self) -> bool:
+        return self.yardstick.vanishes(self.limit.noise)
 
     @property
     def is_settled(self) -> bool:

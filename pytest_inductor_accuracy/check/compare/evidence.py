@@ -18,18 +18,23 @@ _COMPILER_ERRORS = (
 
 
 def word_comparison(
-    eager: Observation, run: Observation, assessments: Sequence[Assessment], step_name: str
+    eager: Observation,
+    run: Observation,
+    assessments: Sequence[Assessment],
+    step_name: str,
+    expects_empty: bool,
 ) -> Comparison:
     floats = [each for each in assessments if isinstance(each, FloatAssessment)]
     # The second band, where there is one, is a mask's fill and says nothing of the signal.
     main_bands = [each for each in floats if each.band == 0]
-    with_signal = [each for each in main_bands if not each.target.vanishes]
+    with_signal = [each for each in main_bands if not each.vanishes]
 
     mismatches = list(structural_mismatches(eager, run, "the compiled run"))
     mismatches += [_describe(each) for each in assessments if each.fails]
     mismatches = [dataclasses.replace(each, step_name=step_name) for each in mismatches]
-    notes = [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
-    notes += [note for each in main_bands if each.target.vanishes for note in _blind_spots(each)]
+    notes = [] if expects_empty else list(_notes_on_empty_outputs(eager))
+    notes += [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
+    notes += [note for each in main_bands if each.vanishes for note in _blind_spots(each)]
     worst = max(floats, key=lambda each: each.margin, default=None)
     key = worst.target.key if worst else None
     error, noise = _error_and_noise(worst, with_signal)
@@ -94,14 +99,18 @@ def _error_and_noise(
     )
 
 
+def _notes_on_empty_outputs(eager: Observation) -> Iterator[str]:
+    for (_, name), leaf in leaves_of(eager).items():
+        if leaf.kind is LeafKind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
+            yield f"{name} has no element, so only its shape was compared"
+
+
 def _notes_on_forms(eager: Observation, run: Observation) -> Iterator[str]:
     compiled = leaves_of(run)
     for key, leaf in leaves_of(eager).items():
         name, other = key[1], compiled.get(key)
         if leaf.opaque and leaf.kind is LeafKind.OUTPUT:
             yield f"{name} was not compared: it is {leaf.form}"
-        elif leaf.kind is LeafKind.OUTPUT and leaf.numbers is not None and not len(leaf.numbers):
-            yield f"{name} has no element, so only its shape was compared"
         elif leaf.error and other and other.error and _type_of(other.error) != _type_of(leaf.error):
             yield f"{name} is {other.error}, where eager's is {leaf.error}"
         elif other is not None and other.form == leaf.form and other.stride != leaf.stride:

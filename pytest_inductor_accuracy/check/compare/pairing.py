@@ -2,19 +2,14 @@
 
 import functools
 import math
-import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from ...numerics.rule import FLOORS, LARGE_TENSOR, Yardstick, multiplier_for
+from ...core.thresholds import LARGE_TENSOR, MULTIPLIER
+from ...numerics.rule import Yardstick, most_noise, multiplier_for
 from ..runs.observation import Key, Leaf, LeafKind, Observation, Snapshot, leaves_of, same_leaf
-
-# A tensor of up to this many elements may have no noise by pure luck.
-_FEW_ELEMENTS = 16
-# A change of up to this many times the dtype's floor counts as rounding.
-_ROUNDING_FLOORS = 10
 
 
 @dataclass
@@ -29,8 +24,6 @@ class Target:
     # The dtype that the model computes in, and the multiplier that its owner asked for.
     compute: torch.dtype
     given_multiplier: float | None
-    # The typical size of tensors like it. It is the scale if this one's true value is zero.
-    peers_rms: float = 0.0
     # Whether it is a gradient, or follows from one through an update of the weights.
     follows_gradients: bool = False
 
@@ -53,7 +46,14 @@ class Target:
 
     @property
     def vanishes(self) -> bool:
-        return self.yardsticks[0].vanishes(self.peers_rms)
+        """As far as eager's own error shows."""
+        return self.yardsticks[0].vanishes(self.yardsticks[0].eager_deviation.rmse)
+
+    @property
+    def is_mostly_noise(self) -> bool:
+        """Whether it is a float that eager cannot tell from zeros."""
+        stick = self.yardsticks[0] if self.is_float else None
+        return stick is not None and stick.rms <= MULTIPLIER * stick.eager_deviation.rmse
 
     @property
     def multiplier(self) -> float:
@@ -76,16 +76,10 @@ def pair_with_reference(
             twin = numbers_like(leaf, precise.get(key))
             aim = leaf.numbers if twin is None else twin
             targets[key] = Target(key, leaf, leaf.numbers, aim, compute, multiplier)
-    gradient_size = _median_size(targets.values(), LeafKind.GRADIENT)
-    input_size = min(1.0, _median_size(targets.values(), LeafKind.INPUT))
     updates = (key[0] for key, target in targets.items() if target.leaf.is_updated_weight)
     first_update = min(updates, default=len(eager))
     for (step, _), target in targets.items():
         target.follows_gradients = target.leaf.kind is LeafKind.GRADIENT or step >= first_update
-        if target.leaf.kind is LeafKind.GRADIENT:
-            target.peers_rms = gradient_size
-        elif target.leaf.kind is LeafKind.OUTPUT and math.prod(target.leaf.shape) <= _FEW_ELEMENTS:
-            target.peers_rms = input_size
     return targets
 
 
@@ -122,11 +116,6 @@ def without_state(observation: Observation) -> Observation:
     return stateless
 
 
-def _median_size(targets: Iterable[Target], kind: LeafKind) -> float:
-    sizes = [t.yardsticks[0].rms for t in targets if t.leaf.kind is kind and t.is_float]
-    return statistics.median(filter(None, sizes)) if any(sizes) else 0.0
-
-
 def _changed_in_only_one(
     eager: Observation, reference: Observation, compute: torch.dtype
 ) -> set[str]:
@@ -144,7 +133,7 @@ def _changed_in_only_one(
             if name in precise.mutated and twin is not None and twin.is_floating_point():
                 assert leaf.numbers is not None
                 stick = Yardstick.for_tensor(twin, leaf.numbers)[0]
-                if stick.relative(stick.eager_deviation) <= _ROUNDING_FLOORS * FLOORS[compute]:
+                if stick.relative(stick.eager_deviation) <= most_noise(compute):
                     continue
             names.add(name)
     return names

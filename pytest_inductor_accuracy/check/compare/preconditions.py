@@ -7,20 +7,12 @@ import torch
 from ...core.failure import Failure, FailureKind
 from ...core.notes import Caution, CautionKind
 from ...core.result import Result, Status
-from ...numerics.rule import FLOORS, Yardstick
+from ...core.thresholds import MULTIPLIER
+from ...numerics.rule import FLOORS, Yardstick, most_noise
 from ..runs.observation import Leaf, LeafKind, Observation, leaves_of, same_leaf
 from .assessment import summarise
 from .evidence import structural_mismatches
 from .pairing import Target, Targets, pair_with_reference
-
-# Two eager runs that differ by more than this share of the RMS are too unsteady to compare with.
-_MOST_SPREAD_IN_FLOAT32 = 0.01
-_MOST_SPREAD_IN_HALF = 0.1
-# For integers the spread is the share of elements that differ, and they may differ this many times
-# as much.
-_INTEGER_LENIENCE = 10
-# Where eager does not repeat itself, a third run may be this many times as far off as the second.
-_SPREADS_BY_CHANCE = 2
 
 
 def why_nothing_to_compare(eager: Observation) -> Result | None:
@@ -89,8 +81,7 @@ def why_eager_is_unsteady(
         reason = dataclasses.replace(mismatch, step_name=step_name).sentence
         return Result(Status.EAGER_TWO_RUNS_DIFFER, reason, failure=mismatch.failure)
     spreads = _spreads(targets, second)
-    allowed = _MOST_SPREAD_IN_FLOAT32 if compute == torch.float32 else _MOST_SPREAD_IN_HALF
-    if (summarise(spreads) or 0.0) > allowed:
+    if (summarise(spreads) or 0.0) > most_noise(compute):
         index, name = max(spreads, key=lambda entry: entry[1])[0].key
         reason = (
             f"{name} differs between two eager runs on {step_name} {index + 1}, beyond rounding"
@@ -111,7 +102,7 @@ def is_moved(
         max((spread for _, spread in _spreads(targets, run)), default=0.0)
         for run in (second, changed)
     )
-    return moved > max(FLOORS[compute], _SPREADS_BY_CHANCE * usual)
+    return moved > max(FLOORS[compute], MULTIPLIER * usual)
 
 
 def _spreads(targets: Targets, run: Observation) -> list[tuple[Target, float]]:
@@ -129,7 +120,8 @@ def _spread(target: Target, again: Leaf) -> float | None:
     if again.numbers is None or same_leaf(again, target.leaf):
         return 0.0
     if not target.is_float:
-        return float(again.numbers.ne(target.eager).double().mean()) / _INTEGER_LENIENCE
+        # A small error flips many integers, so the share that differs counts as its square.
+        return float(again.numbers.ne(target.eager).double().mean()) ** 2
     if target.vanishes:
         return None
     stick = Yardstick.for_tensor(target.eager, target.eager)[0]

@@ -10,6 +10,7 @@ from .comparison import Comparison, Mismatch
 
 _MISMATCHES_SHOWN = 8
 # Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
+# This only chooses the note that goes with a failure.
 _FARTHEST_ROUNDING = 100
 
 
@@ -39,7 +40,7 @@ def with_other_ties(usual: Comparison, other: Comparison | None) -> Comparison:
     return dataclasses.replace(other, notes=[*other.notes, note])
 
 
-def may_be_rounding(comparison: Comparison) -> bool:
+def _may_be_rounding(comparison: Comparison) -> bool:
     near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
     return near and all(mismatch.inexact for mismatch in comparison.mismatches)
 
@@ -56,7 +57,7 @@ def _noise_or_bug(comparison: Comparison) -> list[str]:
     if kernels.coverage < 1 or not kernels.rewrites_checked:
         return ["no wrong kernel or rewrite was found, but not all could be checked"]
     sound = "every kernel and rewrite is within bounds"
-    if may_be_rounding(comparison):
+    if _may_be_rounding(comparison):
         return [f"{sound}, so the model may be amplifying rounding errors"]
     return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
 

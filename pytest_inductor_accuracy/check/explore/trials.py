@@ -25,8 +25,7 @@ from ..strict import StrictCheck, prepare_strict
 from ..subject import Subject
 from ..twins import with_twins_report
 from .changes import EXPANDED, REVERSED, SHARING, VALUES, varied
-from .conditioning import cannot_be_judged, is_ill_conditioned
-from .excuses import Usual, is_excused
+from .conditioning import cannot_be_judged, explains, is_ill_conditioned
 from .screening import Screen
 
 # Eager may run this many times the operators of the given calls on a variation, and some more.
@@ -66,9 +65,10 @@ class Bench:
     kernel_reports: list[KernelReport] = field(default_factory=list)
 
     @functools.cached_property
-    def usual(self) -> Usual:
+    def usual_operators(self) -> int | None:
+        """How many eager runs on the given calls. None if the model does not run under a screen."""
         screen = Screen()
-        return Usual.of(run_once(self.given, watch=screen), screen.count)
+        return screen.count if run_once(self.given, watch=screen) else None
 
     def accepts(self, variation: Variation) -> bool:
         """Whether eager runs it. On an accelerator, an index out of range would end the process."""
@@ -76,9 +76,9 @@ class Bench:
         self.announce(Phase.EAGER)
         host = torch.device("cpu") if self.given.device.type.is_accelerator else None
         has_indices = any(not t.is_floating_point() for _, t in tensors_in(self.given.calls))
-        # A model that does not run under the screen is screened without it.
-        operators = self.usual.operators * len(variation.calls)
-        screen = Screen(_SPARE_OPERATORS + _MOST_WORK * operators) if self.usual.sizes else None
+        screen = None
+        if (usual := self.usual_operators) is not None:
+            screen = Screen(_SPARE_OPERATORS + _MOST_WORK * usual * len(variation.calls))
         ran = run_once(varied(self.given, variation), host if has_indices else None, screen)
         return on_every_rank("eager accepts it", ran and not (screen and screen.has_refused))
 
@@ -163,7 +163,7 @@ class Session:
         bench.announce(Phase.COMPARING)
         comparison = check.compare(run)
         fails, wrong = on_any_rank("a variation fails", comparison.fails), None
-        if fails and not is_excused(check, run, comparison, variation, bench.plain, bench.usual):
+        if fails and not explains(check, run, comparison, bench.plain):
             wrong = with_comparison(Result(Status.PASS), comparison) if comparison.fails else None
         if result := first_failure("a variation", wrong):
             return Trial(

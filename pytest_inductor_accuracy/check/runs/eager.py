@@ -1,10 +1,10 @@
-"""The eager runs of the strict protocol: the first, the second, and those with jittered weights."""
+"""The eager runs of the strict protocol: the first, the second, and those of the sampler."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +16,10 @@ from ...core.errors import describe_error
 from ...core.failure import Phase
 from ...core.notes import Caution, CautionKind, Note, reworded
 from ...core.result import Status
-from ...numerics.jitter import jitterable_weights, jittered
 from ...numerics.randomness import DrawRecorder, Draws
+from ...numerics.sampled_run import SampledRun
+from ...numerics.sampler import Sampler
 from ...tensors.attributes import StateChanges
-from ...tensors.copies.copier import Copier
-from ...tensors.leaves import tensors_in
-from ...tensors.subclasses import has_plain_storage
 from ..phases import Announce, CheckEnded, phase
 from ..ranks.agreement import from_each_rank, on_any_rank, one_run
 from ..subject import Calls, Subject
@@ -31,10 +29,6 @@ from .prebuilt import Prebuilt
 from .recorder import observe
 
 log = logging.getLogger(__name__)
-
-# By how many rounding steps the inputs are scaled, in each of the runs that sample their effect.
-_SCALINGS_IN_FLOAT32 = (1, -2, 3, -5, 8, -13)
-_SCALINGS_IN_HALF = (1, -1, 2, -2)
 
 
 @dataclass(frozen=True)
@@ -88,24 +82,11 @@ def run_eager_twice(given: Subject, announce: Announce) -> EagerRuns:
     )
 
 
-def run_jittered(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
-    """One more sample of eager's noise. It is empty if none can be had."""
-    if not on_any_rank("weights to jitter", jitterable_weights(subject.model)):
-        return []
+def run_sampled(subject: Subject, number: int, steps: int, announce: Announce) -> Observation:
+    """One more sample of a correct run's noise. It is empty if the model raises on it."""
     announce(Phase.NOISE)
-    instance = subject.instance()
-    try:
-        with (
-            one_run("a jittered run"),
-            uncompiled(),
-            jittered(instance.model, subject.precision.compute, number, steps),
-        ):
-            return observe(subject, instance)
-    except Exception as error:
-        if is_our_own(error):
-            raise
-        log.info("the jittered run failed, so the noise stays as it is", exc_info=True)
-        return []
+    compute, has_fp64 = subject.precision.compute, subject.device.has_fp64
+    return run_once(subject, watch=SampledRun(Sampler(number, steps), compute, has_fp64))
 
 
 def run_once(
@@ -124,24 +105,6 @@ def run_once(
             raise
         log.debug("eager refuses these calls", exc_info=True)
         return []
-
-
-def runs_on_scaled_inputs(subject: Subject) -> Iterator[Observation]:
-    """Samples of what a few rounding steps in the float inputs do. Without any, they are empty."""
-    in_float32 = subject.precision.compute == torch.float32
-    for steps in _SCALINGS_IN_FLOAT32 if in_float32 else _SCALINGS_IN_HALF:
-        yield _run_on_scaled_inputs(subject, steps)
-
-
-def _run_on_scaled_inputs(subject: Subject, steps: int) -> Observation:
-    calls = Copier().copy(subject.calls)
-    floats = [t for _, t in tensors_in(calls) if t.is_floating_point() and has_plain_storage(t)]
-    # Each storage is scaled once and as a whole, since inputs may overlap or be expanded.
-    for tensor in {t.untyped_storage().data_ptr(): t for t in floats}.values():
-        length = tensor.untyped_storage().nbytes() // tensor.element_size()
-        step = max(torch.finfo(tensor.dtype).eps, torch.finfo(subject.precision.compute).eps)
-        tensor.data.as_strided((length,), (1,), 0).mul_(1 + steps * step)
-    return run_once(subject.with_calls(calls)) if on_any_rank("inputs to scale", floats) else []
 
 
 def count_operators(subject: Subject) -> int:

@@ -28,12 +28,8 @@ class Reference:
     name: str
     # Why it is less than a plain fp64 run, if it is.
     note: str | None = None
-    # For a model that rounds on purpose, two more runs: values near a tie round up, and then down.
-    nudged: Sequence[Observation] = ()
     # Whether the model casts below float32. Its reference then differs between float32 and AMP.
     has_casts: bool = False
-    # Whether a more precise run was given up because it drew other random numbers than eager.
-    fp64_drew_otherwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,10 +69,7 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
                 name += f" but for {', '.join(sorted(mode.narrow_operators))}"
                 note = "some operators have no fp64 kernel and ran in float32"
             has_casts = on_any_rank("casts", mode is not None and mode.met_a_cast)
-            nudges = (1, -1) if mode and has_casts and mode.keeps_casts else ()
-            modes = [_mode(subject, attempt, random_dtypes, nudge) for nudge in nudges]
-            nudged = [_run(subject, attempt, each) for each in modes]
-            return Reference(observation, name, note, nudged, has_casts, drew_otherwise)
+            return Reference(observation, name, note, has_casts)
         except Exception as error:
             # If a GPU runs out of memory, the CPU can still be tried.
             if out_of_memory(error) and not subject.device.type.is_accelerator:
@@ -86,7 +79,7 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
                 raised = f"the model cannot run wholly in fp64 ({describe_error(error)})"
                 note = note or (str(error) if isinstance(error, BadWorkload) else raised)
         subject.device.release_memory()
-    return Reference(None, "eager", note, fp64_drew_otherwise=drew_otherwise)
+    return Reference(None, "eager", note)
 
 
 def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:
@@ -106,17 +99,14 @@ def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:
 
 
 def _mode(
-    subject: Subject,
-    attempt: _Attempt,
-    random_dtypes: Sequence[torch.dtype | FusedDropout],
-    nudge: int = 0,
+    subject: Subject, attempt: _Attempt, random_dtypes: Sequence[torch.dtype | FusedDropout]
 ) -> Float64:
     # Draws beyond the recorded ones come from a generator of the model's own.
     draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
     # A cast that a float32 model asks for is part of its meaning. In half precision, casts are
     # where the precision comes from.
     keeps_casts = subject.precision.compute == torch.float32
-    return Float64(draws, attempt.dtype or torch.float64, keeps_casts, nudge)
+    return Float64(draws, attempt.dtype or torch.float64, keeps_casts)
 
 
 def _run(subject: Subject, attempt: _Attempt, mode: Float64 | None) -> Observation:

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from ...core.thresholds import AGREEMENT
+from ...numerics import tie_orders
+from ...numerics.tie_orders import Order, Reordered
 from ...tensors.eager_internals import operator_named
-from .. import tie_orders
 from ..arithmetic import in_float64
 from ..definitions import philox
 from ..graph_plan import Operation
 from ..losses import Uncheckable
-from ..tie_orders import Order, Reordered
 from .kernel_call import KernelCall
 
 _SHUFFLES = 8
 _ONLINE_SOFTMAX = "prims.prepare_softmax_online.default"
-# Values that are closer than this differ only by the order of a sum in float64.
-_SAME = 1e-9
 HIDDEN_TIES = "a result depends on how its kernel ordered equal keys, and the indices were not kept"
 
 
@@ -71,7 +70,7 @@ def without_hidden_ties(call: KernelCall) -> KernelCall | None:
     fixed = {name: torch.ones_like(value, dtype=torch.bool) for name, value in right.items()}
     for order in _all_orders():
         for name, value in _reordered(call, order).evaluate(wanted, in_float64):
-            closeness = _SAME * value.is_floating_point()
+            closeness = AGREEMENT * value.is_floating_point()
             fixed[name] &= value.isclose(right[name], closeness, 0, equal_nan=True)
     results = {
         holder: result.where(fixed[holder.value].to(result.device), right[holder.value].to(result))

@@ -7,15 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ...core.thresholds import LARGE_KERNEL_RESULT, LARGE_TENSOR, MOST_SAMPLES
 from ...numerics import rule
 from ...numerics.rule import Deviation, Flips, Limit, Yardstick
-from ..arithmetic import Jittered, in_float32, in_float64
+from ..arithmetic import Sampled, in_float32, in_float64
 from ..evaluation import Arithmetic, apply
-
-_JITTERED_SAMPLES = 6
-# From this size on, a result in half precision gets the lower multiplier. It is smaller than end to
-# end, because one kernel's rounding errors are nearly independent, and so their RMS is steady.
-_ENOUGH_ELEMENTS = 64
 
 # Evaluates the named values from the kernel's inputs.
 Evaluate = Callable[[Collection[str], Arithmetic], Iterator[tuple[str, torch.Tensor]]]
@@ -46,9 +42,7 @@ class BufferAssessment:
         """For floats. `Yardstick` says why there may be two."""
         bands = []
         for band, (stick, own) in enumerate(self._measured):
-            limit = stick.limit(
-                [s[band] for s in self._samples], self.multiplier, self.compute, 0.0
-            )
+            limit = stick.limit([s[band] for s in self._samples], self.multiplier, self.compute)
             bands.append((stick, limit.excusing(own), limit))
         return bands
 
@@ -80,7 +74,7 @@ class BufferAssessment:
         if not self.numbers.is_floating_point():
             return None
         stick, own, limit = self.bands[0]
-        if stick.vanishes(0.0):
+        if stick.vanishes(limit.noise):
             return None
         # An external kernel is eager's own, so its error is the noise that a fault must exceed.
         return dataclasses.replace(limit, noise=max(limit.noise, own.rmse)).rmse / stick.rms
@@ -160,17 +154,17 @@ class Judge:
         if not generated:
             eager = _flat(sample(apply)).to(assessment.numbers.dtype)
             assessment = dataclasses.replace(assessment, eager=eager)
-        for number in range(_JITTERED_SAMPLES):
+        for number in range(MOST_SAMPLES):
             if not assessment.fails:
                 break
-            assessment.add_sample(sample(Jittered(number, assessment.observed.device)))
+            assessment.add_sample(sample(Sampled(number)))
         return assessment
 
     def _assessment(
         self, name: str, observed: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor
     ) -> BufferAssessment:
         numbers = _flat(observed)
-        compute, is_large = self.precision_of(name), len(numbers) >= _ENOUGH_ELEMENTS
+        compute, is_large = self.precision_of(name), len(numbers) >= LARGE_KERNEL_RESULT
         multiplier = rule.multiplier_for(self.given_multiplier, compute, is_large)
         eager = _flat(eager).to(numbers.dtype)
         return BufferAssessment(
@@ -189,6 +183,4 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def _first_rows(tensor: torch.Tensor) -> torch.Tensor:
     """Just enough rows for the rule to treat them as a large tensor."""
-    return (
-        tensor[: rule.LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor
-    )
+    return tensor[: LARGE_TENSOR * len(tensor) // tensor.numel() + 1] if tensor.ndim else tensor

@@ -27,6 +27,11 @@ def is_open(operator: Any, kwargs: Mapping[str, Any]) -> bool:
     return str(operator) in (*_SORTS, _TOP, *_SINGLE) and not kwargs.get("stable")
 
 
+def is_unforeseeable(operator: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether its order is open, and `InductorsTies` cannot tell which the compiler takes."""
+    return is_open(operator, kwargs) and str(operator) not in _SORTS
+
+
 @dataclass(frozen=True, eq=False)
 class Reordered:
     """Stands in for such an operator, and makes another choice that is just as right."""

@@ -1,0 +1,125 @@
+"""Answers one question: what could another correct implementation of an operation give?
+
+It could round an inexact result the other way, or lose a few rounding steps on it. In an operation
+that combines many elements, such as a sum, its error follows the size of the terms and not that of
+the result. It gives an exact result exactly, and copies what is only to be copied.
+
+The end-to-end check, the kernel check and the check of rewrites all draw their noise from here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.thresholds import MOST_STEPS
+from ..tensors.eager_internals import tree_leaves, tree_map_only
+from ..tensors.precision import ORDINARY_FLOATS
+
+_STEP = torch.finfo(torch.float32).eps
+# The length of the table of offsets. It is prime, so that no row's length divides it.
+_OFFSETS = 65521
+# How many elements of a result are looked for among the arguments, to tell that it is a copy.
+_PROBES = 8
+_CASTS = ("aten._to_copy", "aten.copy", "prims.convert_element_type")
+
+
+def is_elementwise(operator: Any) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(operator, "tags", ())
+    return is_tagged or str(operator).startswith((*_CASTS, "aten._foreach_"))
+
+
+class Sampler:
+    """One such implementation, which may lose `steps` rounding steps of float32 in each operation.
+
+    Samplers 0 and 1 err in opposite directions, as do 2 and 3. So if a value lies next to a tie or
+    to a ReLU's kink, one of each pair takes it across. None of them touches torch's generators.
+    """
+
+    def __init__(self, number: int, steps: int = MOST_STEPS) -> None:
+        self.number = number
+        self._steps = steps
+        self._sign = -1 if number % 2 else 1
+        self._draw = np.random.default_rng(number // 2)
+
+    def combined(self, run: Callable[[Any], Any], terms: Any, plain: Any) -> Any:
+        """For an operation that is not elementwise. `run(terms)` would give `plain`.
+
+        It is run on terms that are moved. None if its results are only copies of those.
+        """
+        moved = self.moved(terms)
+        other = run(moved)
+        sources = floats_in(moved)
+        pairs = zip(floats_in(other), floats_in(plain), strict=True)
+        return None if all(_is_copied(*pair, sources) for pair in pairs) else other
+
+    def moved(self, terms: Any) -> Any:
+        """Copies, in at least float32. Whole numbers stay, since any order adds them exactly."""
+
+        def move(given: torch.Tensor) -> torch.Tensor:
+            if not is_float(given):
+                return given
+            term = given.to(torch.promote_types(given.dtype, torch.float32))
+            size = term.abs()
+            # Where partial sums grow before they cancel, their errors add up. So all terms also
+            # drift one way, by a small part of the reach.
+            offsets = self._offsets(term.shape, term.device) + self._sign / MOST_STEPS
+            stays = ((term == term.round()) & (size < 1 / _STEP)) | ~term.isfinite()
+            other = term + size * offsets * (self._steps * _STEP)
+            return term.where(stays | ~other.isfinite(), other)
+
+        return tree_map_only(torch.Tensor, move, terms)
+
+    def rounded(
+        self, exact: torch.Tensor, dtype: torch.dtype, reach: float | None = None
+    ) -> torch.Tensor:
+        """`exact` is in a wider dtype. What `dtype` cannot hold first moves by up to `reach`.
+
+        Equal values move alike, so that ties stay ties.
+        """
+        nearest = exact.to(dtype)
+        table = self._table(exact.device)
+        places = exact.float().view(torch.int32).long() + int(self._draw.integers(_OFFSETS))
+        reach = self._steps * _STEP if reach is None else reach
+        other = (exact + exact * table[places % _OFFSETS] * (self._sign * reach)).to(dtype)
+        return nearest.where((nearest == exact) | ~other.isfinite(), other)
+
+    def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:
+        """A constant that was computed in `dtype`, whose exact value is no longer known."""
+        offsets = self._offsets(torch.Size() if alike else constant.shape, constant.device)
+        other = constant + constant * offsets * torch.finfo(dtype).eps
+        return constant.where((constant.abs() == 1) | ~other.isfinite(), other)
+
+    def _offsets(self, shape: torch.Size, device: torch.device) -> torch.Tensor:
+        """From -1 to 1, for each element."""
+        count, table = shape.numel(), self._table(device)
+        start = int(self._draw.integers(_OFFSETS))
+        repeated = table if start + count <= _OFFSETS else table.repeat(count // _OFFSETS + 2)
+        return repeated[start : start + count].view(shape) * self._sign
+
+    def _table(self, device: torch.device) -> torch.Tensor:
+        return torch.from_numpy(_uniform_numbers()).to(device)
+
+
+@functools.cache
+def _uniform_numbers() -> Any:
+    return np.random.default_rng(0).uniform(-1, 1, _OFFSETS).astype(np.float32)
+
+
+def is_float(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and not value.is_nested and value.dtype in ORDINARY_FLOATS
+
+
+def floats_in(value: Any) -> list[torch.Tensor]:
+    return list(filter(is_float, tree_leaves(value)))
+
+
+def _is_copied(result: torch.Tensor, plain: torch.Tensor, sources: list[torch.Tensor]) -> bool:
+    if result.shape != plain.shape:  # Moving the terms has parted equal values, as for `unique`.
+        return True
+    changed = result[(result != plain) & ~plain.isnan()]
+    probes = changed[:: len(changed) // _PROBES + 1].tolist()
+    return all(any(bool((source == probe).any()) for source in sources) for probe in probes)
