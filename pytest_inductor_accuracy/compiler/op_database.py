@@ -5,12 +5,17 @@ A diagnosis copies this file into its script, so it needs only torch and expectt
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..core.boundary import hands_over
+
+_FOREACH_KINDS = ("unary", "binary", "pointwise", "reduce", "other")
+# The samples of a foreach operator would have lists of 20 tensors and more.
+_LIST_LENGTH = 3
 
 
 @functools.cache
@@ -23,7 +28,15 @@ def operator_infos() -> Mapping[str, Any]:
         )
     # Random operators seed the generator around each call, which would break the graph.
     database.wrapper_set_seed = _call_as_it_is
-    return {info.full_name: info for info in database.op_db}
+    lists = (getattr(database, f"foreach_{kind}_op_db") for kind in _FOREACH_KINDS)
+    return {info.full_name: info for info in itertools.chain(database.op_db, *lists)}
+
+
+@hands_over
+def samples_of(info: Any, device: str, dtype: torch.dtype, with_gradients: bool) -> list[Any]:
+    """Each has `input`, `args` and `kwargs`."""
+    sizes = {"num_input_tensors": [_LIST_LENGTH]} if info.name.startswith("_foreach_") else {}
+    return list(info.sample_inputs_func(info, device, dtype, with_gradients, **sizes))
 
 
 @hands_over

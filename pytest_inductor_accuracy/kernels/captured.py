@@ -24,6 +24,7 @@ from .ties import Ties
 
 Definitions = Mapping[str, Callable[..., Any]]
 _PLAIN: Definitions = {**control_flow.DEFINITIONS, **flex.DEFINITIONS}
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cfloat", "cdouble")
 _CUT_GRADIENTS = (
     "torch.while_loop gives wrong gradients here, in eager too: none flows through a carried tensor"
     " that needs no gradient at the start. Call requires_grad_() on it"
@@ -103,13 +104,25 @@ class CapturedGraph(fx.Interpreter):
             traced = source.meta["example_value"].dtype
             return operators.reinterpret(self.env[source], traced, n.args[-1])
         try:
-            return super().run_node(n)
+            return self._copied_as_traced(n, super().run_node(n))
         except Exception:
             if not any(
                 is_wrapper(x) for x in map(self.env.get, n.all_input_nodes) if torch.is_tensor(x)
             ):
                 raise
             return self._run_as_traced(n)
+
+    def _copied_as_traced(self, node: fx.Node, value: Any) -> Any:
+        """A cast copies only if the dtype changes, and so at other places in a wide run."""
+        if node.op != "call_method" or node.target not in _CASTS or not torch.is_tensor(value):
+            return value
+        source = node.all_input_nodes[0]
+        before, after = (each.meta.get("example_value") for each in (source, node))
+        if before is None or after is None:
+            return value
+        if before is after:
+            return self.env[source]
+        return value.clone() if value is self.env[source] and before.dtype != after.dtype else value
 
     def _run_as_traced(self, node: fx.Node) -> Any:
         """Quantised weights run Python code that refuses float64.

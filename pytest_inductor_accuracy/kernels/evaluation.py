@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from ..tensors.eager_internals import operator_named
 from .graph_plan import Computation, Operation, Ref, Role
 from .losses import Uncheckable
+from .watching.memory import address_of
 
 # Applies an operation to its arguments, in some precision.
 Arithmetic = Callable[[Operation, Sequence[Any], dict[str, Any]], Any]
@@ -56,7 +57,17 @@ def evaluate_graph(
     wanted = {*references_in(plan.outputs), *plan.updates.values()}
     # These may be there only for their side effects, and the captured graph makes them too.
     calls = {each.name for each in rest if each.role.is_given}
-    evaluated = evaluate(rest, values, wanted | calls, arithmetic)
+    updated = {address_of(values[name]) for name in plan.updates}
+
+    def apart_from_updates(operation: Operation, *arguments: Any) -> Any:
+        """Between wide dtypes, a cast hands its argument on. A later write must not reach it."""
+        value = arithmetic(operation, *arguments)
+        is_shared = operation.role is Role.ARITHMETIC and value is next(iter(arguments[0]), None)
+        return value.clone() if is_shared and address_of(value) in updated else value
+
+    evaluated = evaluate(
+        rest, values, wanted | calls, apart_from_updates if updated else arithmetic
+    )
     values.update((name, keep(name, value)) for name, value in evaluated if name in wanted)
     for name, last in plan.updates.items():
         values[name].copy_(values[last])

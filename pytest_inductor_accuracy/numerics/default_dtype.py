@@ -30,7 +30,8 @@ class WideDefault(Onlooker):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
-        self.wider = {**dict.fromkeys(NARROW, dtype), torch.complex64: dtype.to_complex()}
+        self.wider = dict.fromkeys(NARROW, dtype)
+        self.wider |= dict.fromkeys((torch.complex32, torch.complex64), dtype.to_complex())
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
         narrow = tensor.dtype in self.wider and not tensor.is_mkldnn

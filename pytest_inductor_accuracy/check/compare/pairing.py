@@ -119,7 +119,7 @@ def without_state(observation: Observation) -> Observation:
 def _changed_in_only_one(
     eager: Observation, reference: Observation, compute: torch.dtype
 ) -> set[str]:
-    """The state and inputs that only one of the two runs changed. The reference is no guide there.
+    """The values that only one of the two runs changed. The reference is no guide there.
 
     For example, x.float() is x itself in float32 but a copy in fp64, so writing to it changes x in
     eager alone. A cache that is filled again with the same values is the reverse: it changes in
@@ -127,6 +127,9 @@ def _changed_in_only_one(
     """
     names = set()
     for plain, precise in zip(eager, reference, strict=False):
+        names |= {
+            output for output, other in plain.aliases ^ precise.aliases if other in plain.mutated
+        }
         for name in (plain.mutated ^ precise.mutated) & plain.leaves.keys():
             leaf = plain.leaves[name]
             twin = numbers_like(leaf, precise.leaves.get(name))

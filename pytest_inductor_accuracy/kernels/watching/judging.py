@@ -121,7 +121,11 @@ class Judge:
             if not observed.numel():
                 continue
             # Autocast casts every weight. Of a cast that is exact, a part gives the resolution.
-            if reference.dtype != torch.float64 and observed.equal(eager):
+            if (
+                not reference.is_complex()
+                and reference.dtype != torch.float64
+                and observed.equal(eager)
+            ):
                 observed, reference, eager = map(_first_rows, (observed, reference, eager))
             if (assessment := self._assessment(name, observed, reference, eager)).fails:
                 doubtful.append(assessment)

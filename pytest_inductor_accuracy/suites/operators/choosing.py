@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ...catalog import Recipe
-from ...tensors.calls import invoke
+from ...compiler.op_database import samples_of
 from .growing import grown_versions
-from .sample_model import BEFORE_A_WRITE, NEIGHBOURS, with_tensors
+from .sample_model import IN_PLACE, NEIGHBOURS, ON_THE_INPUT, with_tensors
 from .trial_calls import OperatorSample, Rehearsal
 
 # No vector's width divides these, and the first is beyond the widest: 32 numbers of 16 bits.
@@ -34,7 +34,8 @@ class Chooser:
     def choose(self, count: int) -> list[OperatorSample]:
         """Samples as the database has them, then larger ones, then some among neighbours.
 
-        Of every three, about one is of each kind. Integers and booleans come on top.
+        Of every three, about one is of each kind. A call in place, integers and booleans
+        come on top.
         """
         dtype, *others = self._dtypes()
         samples = self._most_unlike_first(self._samples(dtype))
@@ -42,6 +43,8 @@ class Chooser:
         larger = list(itertools.islice(self._grown(samples[::-1]), max(1, third - 1)))
         neighbours = self.draw.sample(NEIGHBOURS, min(third, len(NEIGHBOURS)))
         plain = self._accepted(samples, count - len(larger) - len(neighbours) or 1)
+        if self.info.inplace_variant and len(neighbours) == len(NEIGHBOURS):
+            neighbours.append(IN_PLACE)
         bases = larger or plain
         among = [
             self._first_among(neighbour, [*bases[turn % len(bases) :], *bases])
@@ -79,10 +82,10 @@ class Chooser:
             and info.supports_autograd
             and dtype in info.supported_backward_dtypes(device.type)
         )
-        made = invoke(info.sample_inputs_func, (info, str(device), dtype, needs_gradients))
+        made = samples_of(info, str(device), dtype, needs_gradients)
         samples = [
             OperatorSample.of(f"{_name_of(dtype)} {number}", each, self.recipe.uninitialised)
-            for number, each in enumerate(invoke(list, (made,)))
+            for number, each in enumerate(made)
         ]
         self.given += len(samples)
         return samples
@@ -129,7 +132,7 @@ class Chooser:
             base.among(neighbour)
             for base in dict.fromkeys(bases)
             if all(tensor.layout == torch.strided for tensor in base.tensors)
-            and (base.tensors or neighbour not in (NEIGHBOURS[0], BEFORE_A_WRITE))
+            and (base.tensors or neighbour not in ON_THE_INPUT)
         )
         return next(filter(None, map(self.rehearsal.accepted, fitting)), None)
 

@@ -18,6 +18,9 @@ BEFORE_A_REDUCTION = "before a reduction"
 BEFORE_A_WRITE = "before a write to its input"
 USED_TWICE = "used twice"
 NEIGHBOURS = (AFTER_A_VIEW, BEFORE_A_REDUCTION, BEFORE_A_WRITE, USED_TWICE)
+IN_PLACE = "in place"
+# These need a sample with a tensor.
+ON_THE_INPUT = (AFTER_A_VIEW, BEFORE_A_WRITE, IN_PLACE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ class OperatorModel(torch.nn.Module):
     def __init__(self, name: str, calls: Mapping[str, OperatorCall]) -> None:
         super().__init__()
         self.operator_name, self.calls = name, calls
-        self.operator = operator_infos()[name].get_op()
+        self.in_place = operator_infos()[name].inplace_variant
+        self.operator = operator_infos()[name].get_op() or self.in_place
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Many operators are lambdas, which pickle refuses."""
@@ -55,17 +59,18 @@ class OperatorModel(torch.nn.Module):
 
     @hands_over
     def forward(self, tensors: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, Any]:
-        return {name: _make(self.operator, self.calls[name], tensors[name]) for name in tensors}
+        return {name: _make(self, self.calls[name], tensors[name]) for name in tensors}
 
 
 @hands_over
-def _make(operator: Callable[..., Any], call: OperatorCall, given: Sequence[torch.Tensor]) -> Any:
+def _make(model: OperatorModel, call: OperatorCall, given: Sequence[torch.Tensor]) -> Any:
     tensors = list(given[:-1] if call.is_weighted else given)
     if call.neighbour == AFTER_A_VIEW:
         tensors = [_viewed(negated(tensor)) for tensor in tensors]
-    if call.neighbour == BEFORE_A_WRITE and tensors[0].requires_grad:
-        tensors[0] = tensors[0].clone()  # A leaf may not be written to.
-    results = operator(*with_tensors(call.args, tensors), **with_tensors(call.kwargs, tensors))
+    if call.neighbour in (BEFORE_A_WRITE, IN_PLACE) and tensors[0].requires_grad:
+        tensors = [tensor.clone() for tensor in tensors]  # A leaf may not be written to.
+    args, kwargs = with_tensors(call.args, tensors), with_tensors(call.kwargs, tensors)
+    results = (model.in_place if call.neighbour == IN_PLACE else model.operator)(*args, **kwargs)
     if call.is_filled:
         results = results.fill_(1)
     if call.neighbour == BEFORE_A_REDUCTION:

@@ -23,6 +23,11 @@ from .sample_model import (
 )
 
 _WEIGHT = 0.75
+_LARGEST_RESULT = 1 << 21
+
+
+class _TooLarge(Exception):
+    """The numbers among a sample's arguments have grown, and its result with their product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +101,8 @@ class Rehearsal:
                 if self._has_gradients(sample) or not self.training:
                     return sample
                 return sample.weighted() if self._has_gradients(sample.weighted()) else None
+        except _TooLarge:
+            return None
         except Exception as error:
             if is_our_own(error):
                 raise
@@ -110,6 +117,8 @@ class Rehearsal:
             torch.autocast(self.device.type, autocast, enabled=autocast is not None),
         ):
             results = invoke(model, ({sample.name: tensors},))
+        if any(result.numel() > _LARGEST_RESULT for _, result in tensors_in(results)):
+            raise _TooLarge
         roots = [result for _, result in tensors_in(results) if result.requires_grad]
         if roots and self.training:
             invoke(torch.autograd.backward, (roots, [torch.ones_like(root) for root in roots]))
