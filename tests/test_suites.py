@@ -13,7 +13,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.suites import SUITES
+from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.suites import huggingface
 from pytest_inductor_accuracy.suites.loaders import load
 from pytest_inductor_accuracy.suites.preparation.images import varied_images
@@ -34,7 +34,7 @@ def build(suite, model, **config):
 def test_every_listed_name_is_known_to_its_library_and_has_a_size():
     sized = SIZES_FILE.read_text()
     gone = []
-    for suite in SUITES:
+    for suite in MODEL_SUITES:
         for model in catalog.model_names(suite):
             recipe = catalog.recipe(suite, model)
             if recipe.library == "transformers" and recipe.architecture not in transformers.__all__:

@@ -52,6 +52,8 @@ _MAX_AUTOTUNE_SLOWDOWN = 3
 _ACCELERATOR_SPEEDUP = 10
 _CPU_HALF_PRECISION_SLOWDOWN = 3
 _TRAINING_SLOWDOWN = 3
+_OPERATOR_SECONDS = 4
+_OPERATOR_TRAINING_SLOWDOWN = 1.5
 _PROGRAM_SLOWDOWN = 2
 _EXPLORING_SLOWDOWN = 3.5
 _BITWISE_COMPILATIONS = {"rerun": 2, "warm": 1, "batch": 3, "eager": 1}
@@ -108,14 +110,16 @@ def estimate_seconds(cell: Cell) -> int:
     sizes = _sizes().get((cell.suite, cell.model)) or _UNKNOWN_WORK
     compiling = _BASE_COMPILE_SECONDS + _SECONDS_PER_DISTINCT_OPERATOR * sizes["distinct_operators"]
     running = _BASE_RUN_SECONDS
-    if config.scale == "full":
+    if cell.has_samples:
+        compiling, running = _OPERATOR_SECONDS, 0
+    elif config.scale == "full":
         compiling += _SECONDS_PER_OPERATOR * sizes["operators"]
         running += (
             _SECONDS_PER_GIGAFLOP * sizes["gigaflops"] * _batches(cell)
             + sizes["weights"] / _MIB_OF_WEIGHTS_PER_SECOND
         )
     if config.wrapper != "default":
-        operators = sizes["operators"] if config.scale == "full" else 0
+        operators = sizes["operators"] if config.scale == "full" and not cell.has_samples else 0
         compiling += _BASE_WRAPPER_SECONDS + _WRAPPER_SECONDS_PER_OPERATOR * operators
     compiling *= (_DYNAMIC_SLOWDOWN if config.shape == "dynamic" else 1) * (
         _MAX_AUTOTUNE_SLOWDOWN if config.max_autotune else 1
@@ -124,7 +128,8 @@ def estimate_seconds(cell: Cell) -> int:
         running /= _ACCELERATOR_SPEEDUP
     elif config.dtype != "float32":
         running *= _CPU_HALF_PRECISION_SLOWDOWN
-    seconds = (compiling + running) * (_TRAINING_SLOWDOWN if config.training else 1)
+    slowdown = _OPERATOR_TRAINING_SLOWDOWN if cell.has_samples else _TRAINING_SLOWDOWN
+    seconds = (compiling + running) * (slowdown if config.training else 1)
     seconds *= _PROGRAM_SLOWDOWN if config.optimizer or config.kv_cache else 1
     seconds *= 1 + sum(_BITWISE_COMPILATIONS[kind] for kind in config.bitwise)
     return round(seconds * (_EXPLORING_SLOWDOWN if config.explore else 1))

@@ -180,7 +180,7 @@ class StrictCheck:
         assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]
         while self._add_sampled_run(None):  # Other ranks may need more of them.
             pass
-        has_samples = self.subject.loaded.samples is not None  # Some of them are empty by design.
+        has_samples = self.subject.loaded.samples is not None
         comparison = word_comparison(eager, run, assessments, self.subject.step_name, has_samples)
         values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
         return dataclasses.replace(
@@ -266,7 +266,8 @@ def prepare_strict(
     notes = list(runs.notes)
     if reference.note:
         notes.append(f"{reference.note}, so the reference is {reference.name}")
-    notes += filter(None, [preconditions.weakness(eager)])
+    if subject.loaded.samples is None:  # Many an operator has only integers to give.
+        notes += filter(None, [preconditions.weakness(eager)])
     noise = Noise(targets, runs.second, reference.has_casts and compute == torch.float32)
     return StrictCheck(
         subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls

@@ -54,7 +54,7 @@ def _explored(job: Job, check: Check, names: Sequence[str], passed: Result) -> R
             return _named(result, [name])
         if result.status is Status.INFRA_ERROR:
             return result
-        record.add(result.exploration or Exploration(), f"{name}: ")
+        record.add(result.exploration or Exploration())
     return dataclasses.replace(passed, notes=[*passed.notes, *record.notes], exploration=record)
 
 

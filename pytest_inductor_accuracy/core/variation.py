@@ -81,9 +81,9 @@ class Exploration(PlainData):
         nothing = Caution(CautionKind.WEAK, "no variation of the calls could be tried")
         return [str(self), *[nothing] * (not self.tried)]
 
-    def add(self, other: "Exploration", prefix: str) -> None:
+    def add(self, other: "Exploration") -> None:
         for name in ("tried", "refused", "ill_conditioned"):
-            getattr(self, name).extend(prefix + each for each in getattr(other, name))
+            getattr(self, name).extend(getattr(other, name))
         self.left_out += other.left_out
         self.compilations += other.compilations
 

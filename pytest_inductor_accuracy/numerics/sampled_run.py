@@ -75,7 +75,8 @@ class SampledRun(Onlooker):
 
         try:
             if is_elementwise(func):
-                return run(given, self._widest)
+                is_half = all(each.dtype in _HALVES for each in floats_in(plain))
+                return run(given, torch.float32 if is_half else self._widest)
             in_float32 = functools.partial(run, dtype=torch.float32)
             other: list[Any] | None = self._sampler.combined(in_float32, given, plain)
         except RuntimeError as error:

@@ -63,12 +63,14 @@ class Sampler:
                 return given
             term = given.to(torch.promote_types(given.dtype, torch.float32))
             size = term.abs()
+            # Beyond this, every float32 is a whole number, but none is a count.
+            is_whole = size.clamp(max=1 / _STEP - 1 / 2).frac_() == 0
+            # What would overflow stays too.
+            twice = size.masked_fill_(is_whole, 0).mul_(2).nan_to_num_(0, 0)
             # Where partial sums grow before they cancel, their errors add up. So all terms also
             # drift one way, by a small part of the reach.
-            offsets = self._offsets(term.shape, term.device) + self._sign / MOST_STEPS
-            stays = ((term == term.round()) & (size < 1 / _STEP)) | ~term.isfinite()
-            other = term + size * offsets * (self._steps * _STEP)
-            return term.where(stays | ~other.isfinite(), other)
+            offsets = self._offsets(term.shape, term.device, drift=1 / MOST_STEPS)
+            return term.addcmul(twice, offsets, value=self._steps * _STEP / 2)
 
         return tree_map_only(torch.Tensor, move, terms)
 
@@ -80,11 +82,14 @@ class Sampler:
         Equal values move alike, so that ties stay ties.
         """
         nearest = exact.to(dtype)
-        table = self._table(exact.device)
-        places = exact.float().view(torch.int32).long() + int(self._draw.integers(_OFFSETS))
+        is_exact = nearest == exact
+        if is_exact.all():
+            return nearest
         reach = self._steps * _STEP if reach is None else reach
-        other = (exact + exact * table[places % _OFFSETS] * (self._sign * reach)).to(dtype)
-        return nearest.where((nearest == exact) | ~other.isfinite(), other)
+        places = exact.float().view(torch.int32).remainder(_OFFSETS).reshape(-1)
+        offsets = self._offsets(torch.Size([_OFFSETS]), exact.device).index_select(0, places)
+        other = exact.addcmul(exact, offsets.view(exact.shape), value=reach).to(dtype)
+        return nearest.where(is_exact | other.isinf() | nearest.isinf(), other)
 
     def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:
         """A constant that was computed in `dtype`, whose exact value is no longer known."""
@@ -92,20 +97,17 @@ class Sampler:
         other = constant + constant * offsets * torch.finfo(dtype).eps
         return constant.where((constant.abs() == 1) | ~other.isfinite(), other)
 
-    def _offsets(self, shape: torch.Size, device: torch.device) -> torch.Tensor:
+    def _offsets(self, shape: torch.Size, device: torch.device, drift: float = 0) -> torch.Tensor:
         """From -1 to 1, for each element."""
-        count, table = shape.numel(), self._table(device)
-        start = int(self._draw.integers(_OFFSETS))
-        repeated = table if start + count <= _OFFSETS else table.repeat(count // _OFFSETS + 2)
-        return repeated[start : start + count].view(shape) * self._sign
-
-    def _table(self, device: torch.device) -> torch.Tensor:
-        return torch.from_numpy(_uniform_numbers()).to(device)
+        count, start = shape.numel(), int(self._draw.integers(_OFFSETS))
+        row = self._sign * (_uniform_numbers()[start : start + min(count, _OFFSETS)] + drift)
+        return torch.from_numpy(row).to(device).repeat(count // _OFFSETS + 1)[:count].view(shape)
 
 
 @functools.cache
 def _uniform_numbers() -> Any:
-    return np.random.default_rng(0).uniform(-1, 1, _OFFSETS).astype(np.float32)
+    """Twice over, so that a row may start anywhere."""
+    return np.tile(np.random.default_rng(0).uniform(-1, 1, _OFFSETS).astype(np.float32), 2)
 
 
 def is_float(value: Any) -> bool:
@@ -120,6 +122,12 @@ def floats_in(value: Any) -> list[torch.Tensor]:
 def _is_copied(result: torch.Tensor, plain: torch.Tensor, sources: list[torch.Tensor]) -> bool:
     if result.shape != plain.shape:  # Moving the terms has parted equal values, as for `unique`.
         return True
-    changed = result[(result != plain) & ~plain.isnan()]
-    probes = changed[:: len(changed) // _PROBES + 1].tolist()
-    return all(any(bool((source == probe).any()) for source in sources) for probe in probes)
+
+    def are_found(values: torch.Tensor, usual: torch.Tensor) -> bool:
+        changed = values[(values != usual) & ~usual.isnan()]
+        probes = changed[:: len(changed) // _PROBES + 1].tolist()
+        return all(any(bool((source == probe).any()) for source in sources) for probe in probes)
+
+    # One row shows most computations, and spares a look at the rest.
+    row = (0,) * (result.ndim - 1) if result.numel() else ()
+    return are_found(result[row], plain[row]) and are_found(result, plain)

@@ -22,8 +22,9 @@ def word_comparison(
     run: Observation,
     assessments: Sequence[Assessment],
     step_name: str,
-    expects_empty: bool,
+    is_of_samples: bool,
 ) -> Comparison:
+    """An operator's samples are empty, or have no finite result, by design. That needs no note."""
     floats = [each for each in assessments if isinstance(each, FloatAssessment)]
     # The second band, where there is one, is a mask's fill and says nothing of the signal.
     main_bands = [each for each in floats if each.band == 0]
@@ -32,9 +33,10 @@ def word_comparison(
     mismatches = list(structural_mismatches(eager, run, "the compiled run"))
     mismatches += [_describe(each) for each in assessments if each.fails]
     mismatches = [dataclasses.replace(each, step_name=step_name) for each in mismatches]
-    notes = [] if expects_empty else list(_notes_on_empty_outputs(eager))
-    notes += [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
-    notes += [note for each in main_bands if each.vanishes for note in _blind_spots(each)]
+    notes = [*_notes_on_forms(eager, run), *_notes_on_missing_gradients(eager, run)]
+    if not is_of_samples:
+        notes += _notes_on_empty_outputs(eager)
+        notes += [note for each in main_bands if each.vanishes for note in _blind_spots(each)]
     worst = max(floats, key=lambda each: each.margin, default=None)
     key = worst.target.key if worst else None
     error, noise = _error_and_noise(worst, with_signal)
