@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch._inductor import decomposition, ir, lowering
 from torch._inductor.codegen import common, cpp
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch.utils._pytree import tree_map_only
 
 _ERROR = 0.02
@@ -29,7 +29,8 @@ def all_sites() -> list[str]:
 def _lowerings() -> dict[str, list[Any]]:
     """By operator, the overloads that Inductor neither decomposes nor leaves to ATen."""
     decomposed, found = decomposition.select_decomp_table(), defaultdict(list)
-    for overload in lowering.lowerings:
+    overloads: list[Any] = list(lowering.lowerings)
+    for overload in overloads:
         if getattr(overload, "namespace", None) not in ("aten", "prims"):
             continue
         if not torch._C._dispatch_has_kernel(overload.name()):  # Only TorchScript has it.
@@ -86,7 +87,7 @@ def planted(site: str) -> contextlib.AbstractContextManager[None]:
     return _wrapped(site, _wrong_lowering) if site in _lowerings() else _wrong_printer(site)
 
 
-def _spoiled(value: Any, dtype: torch.dtype) -> Any:
+def _spoiled(value: Any, dtype: Any) -> Any:
     if dtype == torch.bool:
         return ops.logical_not(value)
     if not dtype.is_floating_point:
@@ -103,7 +104,8 @@ def _wrong_lowering(function: Callable[..., Any]) -> Callable[..., Any]:
             if dtype.is_complex:
                 return result
             spoiled = lowering.make_pointwise(functools.partial(_spoiled, dtype=dtype))(result)
-            is_in_place = lowering.V.graph.current_node.target._schema.is_mutable
+            operator: Any = V.graph.current_node.target
+            is_in_place = operator._schema.is_mutable
             return lowering.mutate_to(result, spoiled) if is_in_place else spoiled
 
         return tree_map_only(ir.TensorBox, spoil, function(*args, **kwargs))
@@ -133,7 +135,7 @@ def _wrong_printer(site: str) -> Iterator[None]:
         has_printed, is_spoiling = False, True
         try:
             return tree_map_only(
-                cpp.CppCSEVariable, lambda each: _spoiled(each, each.dtype).value, variable
+                common.CSEVariable, lambda each: _spoiled(each, each.dtype).value, variable
             )
         finally:
             is_spoiling = False

@@ -13,6 +13,7 @@ from ..check.explore.changes import varied
 from ..check.explore.trials import NoteVariation
 from ..check.phases import Announce, CheckEnded, Evidence, announce_nothing
 from ..check.pipeline import check_loaded, open_subject
+from ..check.proof import Proofs
 from ..check.runs.sharing import SharedRuns
 from ..check.strict import StrictCheck, prepare_strict
 from ..check.subject import Subject
@@ -48,12 +49,15 @@ def check_cell(
     announce: Announce = announce_nothing,
     loader: Loader = load,
     note_variation: NoteVariation = lambda variation: None,
-    evidence: Evidence | None = None,
+    proofs: Proofs | None = None,
 ) -> Result:
+    """With `proofs`, a pass stands only if the self-test upholds it."""
+
     def check(job: Job) -> Result:
         options, shared = options_for(job), shared_runs_for(job)
-        load = functools.partial(loader, job)
-        return check_loaded(load, options, shared, announce, evidence, note_variation)
+        load, evidence = functools.partial(loader, job), Evidence()
+        result = check_loaded(load, options, shared, announce, evidence, note_variation)
+        return proofs.uphold(result, options, evidence) if proofs else result
 
     return check_samples(job, check) if job.cell.has_samples else check(job)
 

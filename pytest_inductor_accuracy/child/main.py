@@ -70,7 +70,6 @@ def _log_to_stderr() -> None:
 
 
 def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    from ..check.phases import Evidence
     from ..compiler.cpp_builds import build_atomically, share_header_lookups
     from ..compiler.fast_build import use_fast_build
     from ..compiler.generated_code import save_generated_code
@@ -101,12 +100,11 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     def check(load: Loader) -> Result:
         fixture_setup.close()
         loader = functools.partial(load_and_list_sources, load)
-        result = check_cell(checked, announce, loader, note_variation, evidence)
-        return proofs.uphold(result, options, evidence)
+        return check_cell(checked, announce, loader, note_variation, proofs)
 
     build_atomically()
     share_header_lookups(folder.parent)
-    options, evidence = options_for(checked), Evidence()
+    options = options_for(checked)
     proofs = DiskProofs(Path(checked.proofs), checked.platform)
     proofs.require(Claim.of(options.config, options.kernel_check), checked.card)
     code_notes = save_generated_code(folder / handoff.CODE, checked.cell.config.wrapper == "aoti")

@@ -52,7 +52,7 @@ def _explored(job: Job, check: Check, names: Sequence[str], passed: Result) -> R
         result = check(dataclasses.replace(job, samples=[name]))
         if result.status in _FAULTS:
             return _named(result, [name])
-        if result.status is Status.INFRA_ERROR:
+        if result.status in (Status.INFRA_ERROR, Status.UNCHECKED):
             return result
         record.add(result.exploration or Exploration())
     return dataclasses.replace(passed, notes=[*passed.notes, *record.notes], exploration=record)

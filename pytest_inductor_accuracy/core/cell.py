@@ -35,6 +35,11 @@ class Cell(PlainData):
     def has_samples(self) -> bool:
         return self.built_in and SUITES[self.suite].has_samples
 
+    @property
+    def ignores_case(self) -> bool:
+        """Whether a row may spell the model in any letter case. `T` and `t` are two operators."""
+        return self.built_in and not self.has_samples
+
     @classmethod
     def from_id(cls, node_id: str, backend: str = "inductor") -> "Cell | None":
         """The cell that a pytest node id names; None for any other kind of test."""

@@ -87,7 +87,7 @@ class ExpectedFolder:
             return None
         sheet = self._sheet(place)
         recorded = self._platforms(place.path).get(cell.model)
-        rows = sheet.rows(cell.model, any_case=cell.built_in)
+        rows = sheet.rows(cell.model, any_case=cell.ignores_case)
         found = sheet.expectation(rows[0], place.column) if rows else None
         if found is None:
             return None

@@ -87,7 +87,7 @@ def _update_file(
     for group in groups:
         record, place = group[0]
         cell = record.cell
-        rows = sheet.rows(cell.model, any_case=cell.built_in)
+        rows = sheet.rows(cell.model, any_case=cell.ignores_case)
         own = sheet.expectation(rows[0], place.column) if rows else None
         current = own or find_expectation(earlier, cell, record.platform)
         wanted = [_new_values(*member, sheet, current, own is None) for member in group]
@@ -161,7 +161,7 @@ def _write_row(
             table.add_column(CAUSE_COLUMN)
         else:
             written.pop(CAUSE_COLUMN, None)
-    rows = sheet.rows(model, any_case=record.cell.built_in)
+    rows = sheet.rows(model, any_case=record.cell.ignores_case)
     for row in rows:
         table.set(row, written)
     if not rows:

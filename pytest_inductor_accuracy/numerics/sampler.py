@@ -57,6 +57,7 @@ class Sampler:
 
     def moved(self, terms: Any) -> Any:
         """Copies, in at least float32. Whole numbers stay, since any order adds them exactly."""
+        reach = self._steps * _STEP
 
         def move(given: torch.Tensor) -> torch.Tensor:
             if not is_float(given):
@@ -65,12 +66,13 @@ class Sampler:
             size = term.abs()
             # Beyond this, every float32 is a whole number, but none is a count.
             is_whole = size.clamp(max=1 / _STEP - 1 / 2).frac_() == 0
-            # What would overflow stays too.
-            twice = size.masked_fill_(is_whole, 0).mul_(2).nan_to_num_(0, 0)
+            # What would overflow stays too, and what would leave the range of a probability.
+            stays = is_whole | ((size - 1).abs_() < 2 * reach)
+            twice = size.masked_fill_(stays, 0).mul_(2).nan_to_num_(0, 0)
             # Where partial sums grow before they cancel, their errors add up. So all terms also
             # drift one way, by a small part of the reach.
             offsets = self._offsets(term.shape, term.device, drift=1 / MOST_STEPS)
-            return term.addcmul(twice, offsets, value=self._steps * _STEP / 2)
+            return term.addcmul(twice, offsets, value=reach / 2)
 
         return tree_map_only(torch.Tensor, move, terms)
 
@@ -79,7 +81,7 @@ class Sampler:
     ) -> torch.Tensor:
         """`exact` is in a wider dtype. What `dtype` cannot hold first moves by up to `reach`.
 
-        Equal values move alike, so that ties stay ties.
+        Equal values move alike, so that ties stay ties, and a probability stays one.
         """
         nearest = exact.to(dtype)
         is_exact = nearest == exact
@@ -89,6 +91,7 @@ class Sampler:
         places = exact.float().view(torch.int32).remainder(_OFFSETS).reshape(-1)
         offsets = self._offsets(torch.Size([_OFFSETS]), exact.device).index_select(0, places)
         other = exact.addcmul(exact, offsets.view(exact.shape), value=reach).to(dtype)
+        other = other.clamp(-1, 1).where(exact.abs() <= 1, other)
         return nearest.where(is_exact | other.isinf() | nearest.isinf(), other)
 
     def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:

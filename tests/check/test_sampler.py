@@ -64,6 +64,12 @@ def test_ties_stay_ties_and_pairs_err_in_opposite_directions():
     assert len(one.unique()) == 1 and one[0] * other[0] < 0
 
 
+def test_a_probability_stays_one():
+    """On a GPU, the loss would end the process otherwise."""
+    x = torch.linspace(10, 17, 500)
+    assert sampled(torch.sigmoid, x).max() <= 1 and Sampler(0).moved(x.sigmoid()).max() <= 1
+
+
 def test_a_sampled_run_draws_and_updates_state_once():
     def run(x):
         torch.manual_seed(0)

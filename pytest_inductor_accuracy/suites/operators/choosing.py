@@ -149,7 +149,7 @@ def _traits(sample: OperatorSample) -> Iterator[Hashable]:
         yield from ((place, trait) for trait in _traits_of(value))
 
 
-def _traits_of(value: Any) -> Iterator[Hashable]:
+def _traits_of(value: Any) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield "tensor", value.ndim, value.dtype, value.layout
         yield (
