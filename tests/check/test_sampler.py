@@ -107,7 +107,9 @@ def whitened(x):
     return centred @ axes * (variances + 1e-5).rsqrt()
 
 
-@pytest.mark.parametrize("model", [whitened, lambda x: torch.linalg.svd(x, False)])
+@pytest.mark.parametrize(
+    "model", [whitened, lambda x: torch.linalg.svd(x, False), lambda x: torch.linalg.eig(x[:12])]
+)
 def test_signs_of_vectors_are_the_same_in_every_run(model):
     results = [check(model, randn(64, 12, seed=seed)) for seed in range(6)]
     assert all(each.status is Status.PASS and each.resolution < 1e-3 for each in results)

@@ -179,7 +179,8 @@ class Holders:
             if is_copy_of(form):
                 return Holder(name, content)
         # A linear layer's lowering flattens its input, which may take a copy.
-        for name, form in self._forms(candidates) if buffer.get_layout().is_contiguous() else ():
+        may_be_flat = buffer.get_layout().is_contiguous() and copy.get_numel() != 0
+        for name, form in self._forms(candidates) if may_be_flat else ():
             sizes, flat = form.get_size(), copy.get_size()
             if self._graph.sizevars.statically_known_equals(form.get_numel(), copy.get_numel()):
                 reindex = ir.View.dynamic_reshape_indexer(sizes, flat)
