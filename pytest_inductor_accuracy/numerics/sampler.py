@@ -8,7 +8,7 @@ The end-to-end check, the kernel check and the check of rewrites all draw their 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _STEP = torch.finfo(torch.float32).eps
 _OFFSETS = 65521
 # How many elements of a result are looked for among the arguments, to tell that it is a copy.
 _PROBES = 8
+# Large results are rounded in parts of this many elements, to save memory.
+_CHUNK = 1 << 18
 _CASTS = ("aten._to_copy", "aten.copy", "prims.convert_element_type")
 
 
@@ -83,16 +85,21 @@ class Sampler:
 
         Equal values move alike, so that ties stay ties, and a probability stays one.
         """
-        nearest = exact.to(dtype)
-        is_exact = nearest == exact
-        if is_exact.all():
-            return nearest
+        nearest = exact.to(dtype, copy=True)
         reach = self._steps * _STEP if reach is None else reach
-        places = exact.float().view(torch.int32).remainder(_OFFSETS).reshape(-1)
-        offsets = self._offsets(torch.Size([_OFFSETS]), exact.device).index_select(0, places)
-        other = exact.addcmul(exact, offsets.view(exact.shape), value=reach).to(dtype)
-        other = other.clamp(-1, 1).where(exact.abs() <= 1, other)
-        return nearest.where(is_exact | other.isinf() | nearest.isinf(), other)
+        table = self._offsets(torch.Size([_OFFSETS]), exact.device)
+        parts: Iterable[tuple[torch.Tensor, torch.Tensor]] = [(exact, nearest)]
+        if exact.is_contiguous():
+            parts = zip(exact.view(-1).split(_CHUNK), nearest.view(-1).split(_CHUNK), strict=True)
+        for wide, narrow in parts:
+            if not (stays := narrow == wide).all():
+                places = wide.float().view(torch.int32).remainder(_OFFSETS).reshape(-1)
+                other = wide.addcmul(
+                    wide, table.index_select(0, places).view(wide.shape), value=reach
+                )
+                other = other.clamp(-1, 1).where(wide.abs() <= 1, other).to(dtype)
+                narrow.copy_(narrow.where(stays | other.isinf() | narrow.isinf(), other))
+        return nearest
 
     def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:
         """A constant that was computed in `dtype`, whose exact value is no longer known."""

@@ -316,3 +316,8 @@ def test_a_stray_file_beside_known_ones_is_only_named(tmp_path):
     stray = write(tmp_path, XPU_FILE, "notes.csv")
     ExpectedFolder(tmp_path).require_known_layout()
     assert ExpectedFolder(tmp_path).unread_files() == [stray]
+
+
+def test_operators_that_differ_only_in_letter_case_have_rows_of_their_own(tmp_path):
+    write(tmp_path, f"{HEADER}\nT,fail_accuracy,0\n", OWN_FILE.replace("timm", "operators"))
+    assert find(tmp_path, cell("T", "operators")) and not find(tmp_path, cell("t", "operators"))
