@@ -23,6 +23,7 @@ _STEP = torch.finfo(torch.float32).eps
 _OFFSETS = 65521
 # How many elements of a result are looked for among the arguments, to tell that it is a copy.
 _PROBES = 8
+_STEPS_APART = 1 << 15
 # Large results are rounded in parts of this many elements, to save memory.
 _CHUNK = 1 << 18
 _CASTS = ("aten._to_copy", "aten.copy", "prims.convert_element_type")
@@ -51,11 +52,17 @@ class Sampler:
 
         It is run on terms that are moved. None if its results are only copies of those.
         """
-        moved = self.moved(terms)
-        other = run(moved)
-        sources = floats_in(moved)
-        pairs = zip(floats_in(other), floats_in(plain), strict=True)
-        return None if all(_is_copied(*pair, sources) for pair in pairs) else other
+
+        def are_copies(results: Any, sources: Any) -> bool:
+            pairs = zip(floats_in(results), floats_in(plain), strict=True)
+            return all(_is_copied(*pair, floats_in(sources)) for pair in pairs)
+
+        other = run(moved := self.moved(terms))
+        if not are_copies(other, moved):
+            return other
+        # The mean of equal terms is likely to equal one of them, unless they are moved far apart.
+        moved = Sampler(self.number, _STEPS_APART).moved(terms)
+        return None if are_copies(run(moved), moved) else other
 
     def moved(self, terms: Any) -> Any:
         """Copies, in at least float32. Whole numbers stay, since any order adds them exactly."""
@@ -88,12 +95,13 @@ class Sampler:
         nearest = exact.to(dtype, copy=True)
         reach = self._steps * _STEP if reach is None else reach
         table = self._offsets(torch.Size([_OFFSETS]), exact.device)
+        length = table.new_full((), _OFFSETS, dtype=torch.int32)
         parts: Iterable[tuple[torch.Tensor, torch.Tensor]] = [(exact, nearest)]
         if exact.is_contiguous():
             parts = zip(exact.view(-1).split(_CHUNK), nearest.view(-1).split(_CHUNK), strict=True)
         for wide, narrow in parts:
             if not (stays := narrow == wide).all():
-                places = wide.float().view(torch.int32).remainder(_OFFSETS).reshape(-1)
+                places = wide.float().view(torch.int32).remainder(length).reshape(-1)
                 other = wide.addcmul(
                     wide, table.index_select(0, places).view(wide.shape), value=reach
                 )

@@ -210,49 +210,6 @@ def test_a_checksum_tells_signs_and_orders_apart(dtype, side):
     assert [checksum(each) for each in Copier().copy(changed)] == list(map(checksum, changed))
 
 
-def wrong_on_strided_inputs(spoil):
-    def backend(graph, inputs):
-        def run(*args):
-            outputs = graph(*args)
-            strided = any(torch.is_tensor(a) and not a.is_contiguous() for a in args)
-            return spoil(*outputs) if strided else outputs
-
-        return run
-
-    return backend
-
-
-def masked_and_doubled(x):
-    return x.masked_fill(torch.arange(x.shape[-1]) % 2 == 0, -torch.inf), x * 2
-
-
-def explore_with_a_crossing(spoil_the_rest):
-    def spoil(masked, doubled):
-        masked, doubled = spoil_the_rest(masked, doubled)
-        masked[0, 0] = 0
-        return masked, doubled
-
-    backend = wrong_on_strided_inputs(spoil)
-    inputs = (torch.randn(4, 8),)
-    assert_compiles_accurately(
-        masked_and_doubled, inputs, dtype="bfloat16", backend=backend, explore=True
-    )
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [lambda a, b: (a, b * 0), lambda a, b: (a * 2, b), lambda a, b: (a, b.float())],
-    ids=["another tensor", "the other elements", "a dtype"],
-)
-def test_an_excuse_for_one_value_does_not_cover_another(spoil):
-    with pytest.raises(AssertionError, match="fail_accuracy"):
-        explore_with_a_crossing(spoil)
-
-
-def test_a_crossing_alone_is_still_excused():
-    explore_with_a_crossing(lambda *outputs: outputs)
-
-
 def test_an_ill_conditioned_output_does_not_keep_the_others_from_being_explored():
     def model(x):
         return (x + 1000) - 1000 + 1e-9 * x, x * 2

@@ -64,6 +64,11 @@ def test_ties_stay_ties_and_pairs_err_in_opposite_directions():
     assert len(one.unique()) == 1 and one[0] * other[0] < 0
 
 
+def test_the_mean_of_equal_values_is_not_taken_for_a_copy():
+    x = torch.full((64, 12), 3.3)
+    assert not sampled(lambda x: x.mean(0), x).equal(x.mean(0))
+
+
 def test_a_probability_stays_one():
     """On a GPU, the loss would end the process otherwise."""
     x = torch.linspace(10, 17, 500)
@@ -130,6 +135,17 @@ def test_another_choice_among_ties_is_no_fault(shift, status):
     x = randn(60, 6)
     x[:6] = x[:6].sign()
     assert check(model, x).status is status
+
+
+def nucleus(logits):
+    ordered = (logits * 1.3).sort(stable=True, descending=True).values
+    return ordered.masked_fill(ordered.softmax(-1).cumsum(-1) > 0.9, -torch.inf)
+
+
+@pytest.mark.slow
+def test_elements_that_rounding_takes_across_a_cut_are_no_alarm():
+    result = check(nucleus, randn(6, 50), backend="inductor", dtype="bfloat16", explore=True)
+    assert result.status is Status.PASS, result.reason
 
 
 def test_the_verdict_has_at_most_twenty_constants_and_the_manual_lists_them():

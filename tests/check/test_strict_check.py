@@ -313,10 +313,10 @@ def test_a_gradient_that_is_truly_zero_raises_no_false_alarm():
 
 def test_an_activation_on_a_kink_raises_no_false_alarm():
     def forward(self, x):
-        return (self.weight * x - 1 + (4e-7 if compiling() else -4e-7)).relu().sum()
+        return (self.weight * x - 2 + (8e-7 if compiling() else -8e-7)).relu().sum()
 
     x = randn(40).abs() + 2
-    x[7] = 1 / 1.3
+    x[7] = 2 / 1.3
     model = Stateful(forward, weight=nn.Parameter(torch.full((40,), 1.3)))
     assert check(model, x, mode="training").status is Status.PASS
 

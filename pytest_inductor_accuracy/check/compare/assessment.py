@@ -1,5 +1,6 @@
 """Measures the paired values of a run, and holds each to its limit."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,8 +41,11 @@ class FloatAssessment:
     @property
     def is_settled(self) -> bool:
         """Whether more samples are pointless: it passes well, or has a NaN that none can excuse."""
-        deviation = self.deviation
-        return deviation.misplaced > deviation.misplaced_crossings or self.margin <= CLOSE_MARGIN
+        if self.deviation.misplaced > self.deviation.misplaced_crossings:
+            return True
+        # Where every run gives zeros, only more samples can show that the true value is zero too.
+        are_zeros = not self.vanishes and math.isclose(self.limit.noise, self.yardstick.rms)
+        return self.margin <= CLOSE_MARGIN and not are_zeros
 
 
 @dataclass(frozen=True)

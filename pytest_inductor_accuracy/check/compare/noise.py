@@ -56,10 +56,8 @@ class Noise:
         A target uses only as many as it needs, so its limit does not depend on other targets.
         """
         sampled = self._sampled[self.steps(target)]
-        # Without a sample, `resolution` would be too good for a value that may jump. And only a
-        # sample tells an ill-conditioned value from a zero that eager happens to hit.
-        needs_one = self._may_jump(target) or (target.is_mostly_noise and not target.vanishes)
-        counts = range(needs_one, len(sampled) + 1)
+        # A value that may jump always gets one, or `resolution` would be too good.
+        counts = range(self._may_jump(target), len(sampled) + 1)
         return ([self._second_run, *sampled[:count]] for count in counts)
 
     def is_complete(self, target: Target) -> bool:
