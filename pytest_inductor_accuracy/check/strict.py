@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,6 +189,18 @@ class StrictCheck:
             values=values,
             kept_casts=self.noise.has_casts,
         )
+
+    def not_finite_in_samples(self, keys: Iterable[Key]) -> set[Key]:
+        """Those of the values in which rounding alone can make a NaN or an infinity."""
+        found = {
+            key
+            for key in keys
+            for samples in self._growing_samples(self.targets[key])
+            if any(band.misplaced for band in samples[-1].deviations.get(key, ()))
+        }
+        while self._add_sampled_run(None):
+            pass
+        return found
 
     def _values(self, run: Observation, key: Key) -> tuple[Any, ...]:
         compiled, eager = (leaves_of(each).get(key) for each in (run, self.eager))

@@ -181,6 +181,15 @@ def test_elements_that_no_rounding_takes_across_a_cut_fail(dtype):
     assert fate_of(filtered, [randn(500)], Change("times 100", FIRST), dtype=dtype) is Fate.FAILED
 
 
+@pytest.mark.parametrize(("offset", "fate"), [(1e-7, Fate.ILL_CONDITIONED), (1, Fate.FAILED)])
+def test_a_nan_is_dropped_only_if_rounding_can_make_it(offset, fate):
+    def root(x):
+        inside = torch.cat([x, -x], -1).double().sum(-1).float() + offset
+        return (inside * (-1 if compiling() else 1)).sqrt()
+
+    assert fate_of(root, [randn(9, 4)], Change("all positive", FIRST)) is fate
+
+
 def test_equal_values_get_no_room_that_the_model_does_not_need():
     def model(x):
         return x.float() * (1.08 if compiling() else 1.0)

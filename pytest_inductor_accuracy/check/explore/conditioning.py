@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ...core.failure import FailureKind
 from ...core.result import Result
 from ...core.thresholds import MULTIPLIER
 from ...kernels.report import KernelFault
@@ -31,14 +32,18 @@ def explains(check: StrictCheck, run: CompiledRun, failed: Comparison, plain: Re
         return False
     check.noise.is_at_edges = True
     has_unsteady_gradients = is_unsteady and _has_ill_conditioned_gradients(check, plain)
+    mismatches = check.compare(run).mismatches
+    at_poles = check.not_finite_in_samples(
+        each.key for each in mismatches if each.kind is FailureKind.NAN_OR_INFINITY
+    )
 
     def is_explained(mismatch: Mismatch) -> bool:
         target = check.targets[mismatch.key]
         if has_unsteady_gradients and target.follows_gradients:
             return True
-        return target.is_float and _noise_of(target) > most
+        return mismatch.key in at_poles or (target.is_float and _noise_of(target) > most)
 
-    return all(map(is_explained, check.compare(run).mismatches))
+    return all(map(is_explained, mismatches))
 
 
 def is_ill_conditioned(check: StrictCheck, plain: Result) -> bool:
