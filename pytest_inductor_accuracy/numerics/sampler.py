@@ -93,6 +93,8 @@ class Sampler:
         Equal values move alike, so that ties stay ties, and a probability stays one.
         """
         nearest = exact.to(dtype, copy=True)
+        if (nearest == exact).all():
+            return nearest
         reach = self._steps * _STEP if reach is None else reach
         table = self._offsets(torch.Size([_OFFSETS]), exact.device)
         length = table.new_full((), _OFFSETS, dtype=torch.int32)
@@ -100,13 +102,10 @@ class Sampler:
         if exact.is_contiguous():
             parts = zip(exact.view(-1).split(_CHUNK), nearest.view(-1).split(_CHUNK), strict=True)
         for wide, narrow in parts:
-            if not (stays := narrow == wide).all():
-                places = wide.float().view(torch.int32).remainder(length).reshape(-1)
-                other = wide.addcmul(
-                    wide, table.index_select(0, places).view(wide.shape), value=reach
-                )
-                other = other.clamp(-1, 1).where(wide.abs() <= 1, other).to(dtype)
-                narrow.copy_(narrow.where(stays | other.isinf() | narrow.isinf(), other))
+            places = wide.float().view(torch.int32).remainder(length).reshape(-1)
+            other = wide.addcmul(wide, table.index_select(0, places).view(wide.shape), value=reach)
+            other = other.clamp(-1, 1).where(wide.abs() <= 1, other).to(dtype)
+            narrow.copy_(narrow.where((narrow == wide) | other.isinf() | narrow.isinf(), other))
         return nearest
 
     def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:
@@ -119,7 +118,10 @@ class Sampler:
         """From -1 to 1, for each element."""
         count, start = shape.numel(), int(self._draw.integers(_OFFSETS))
         row = self._sign * (_uniform_numbers()[start : start + min(count, _OFFSETS)] + drift)
-        return torch.from_numpy(row).to(device).repeat(count // _OFFSETS + 1)[:count].view(shape)
+        offsets = torch.from_numpy(row).to(device)
+        if count > _OFFSETS:
+            offsets = offsets.repeat(count // _OFFSETS + 1)[:count]
+        return offsets.view(shape)
 
 
 @functools.cache

@@ -32,6 +32,8 @@ class Noise:
         self.has_casts = has_casts
         # Set where the inputs were chosen to lie on ties and edges.
         self.is_at_edges = False
+        # Cleared for a variation, whose resolution is not reported.
+        self.gives_resolution = True
         # By the number of rounding steps that each operation may lose.
         self._sampled: dict[int, list[Sample]] = defaultdict(list)
 
@@ -57,7 +59,7 @@ class Noise:
         """
         sampled = self._sampled[self.steps(target)]
         # A value that may jump always gets one, or `resolution` would be too good.
-        counts = range(self._may_jump(target), len(sampled) + 1)
+        counts = range(self.gives_resolution and self._may_jump(target), len(sampled) + 1)
         return ([self._second_run, *sampled[:count]] for count in counts)
 
     def is_complete(self, target: Target) -> bool:

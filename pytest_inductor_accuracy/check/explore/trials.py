@@ -104,6 +104,7 @@ class Bench:
                 raise
             unsteady = on_any_rank("unsteady", ended.result.status is Status.EAGER_TWO_RUNS_DIFFER)
             return Fate.ILL_CONDITIONED if unsteady else Fate.REFUSED
+        check.noise.gives_resolution = False
         is_hopeless = on_any_rank("it cannot be judged", cannot_be_judged(check, self.plain))
         return Fate.ILL_CONDITIONED if is_hopeless else check
 
