@@ -13,6 +13,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.suites import operators
 from pytest_inductor_accuracy.suites.operators.sample_model import IN_PLACE, NEIGHBOURS
 from pytest_inductor_accuracy.tensors.leaves import tensors_in
@@ -143,6 +144,7 @@ def test_an_error_in_one_sample_hides_no_wrong_value_in_another():
     result = check_cell(job("sum", backend=f"{HERE}:raises_on_scalars_and_is_wrong_when_large"))
     (name,) = result.samples.failing
     assert result.status is Status.FAIL_ACCURACY and "at size 37" in name
+    assert failure_cause(result) == "fail_accuracy: an output has wrong values"
 
 
 def test_exploring_varies_single_samples():

@@ -1,8 +1,10 @@
 """Checks an operator's samples together, and then apart where that tells more."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
+from ..core.failure import Failure
 from ..core.job import Job
 from ..core.plumbing.text import clip
 from ..core.result import LINE_LIMIT, Result, Status
@@ -67,4 +69,16 @@ def _named(failure: Result, names: Sequence[str]) -> Result:
         reason=f"{clip(failure.reason, LINE_LIMIT // 2)}; in {clip(where, LINE_LIMIT // 3)}",
         detail="\n".join([*calls, failure.detail]).strip(),
         samples=dataclasses.replace(failure.samples, failing=list(names)),
+        failure=failure.failure and _within_the_sample(failure.failure, names),
     )
+
+
+def _within_the_sample(failure: Failure, names: Sequence[str]) -> Failure:
+    """Its paths lose the sample's name, so that a row's cause holds whichever sample shows it."""
+
+    def shortened(path: str) -> str:
+        return functools.reduce(lambda text, name: text.replace(f"[{name!r}]", ""), names, path)
+
+    facts = {name: shortened(fact) for name, fact in failure.facts.items()}
+    tensor = failure.tensor and shortened(failure.tensor)
+    return dataclasses.replace(failure, tensor=tensor, facts=facts)
