@@ -54,7 +54,7 @@ def _explored(job: Job, check: Check, names: Sequence[str], passed: Result) -> R
         result = check(dataclasses.replace(job, samples=[name]))
         if result.status in _FAULTS:
             return _named(result, [name])
-        if result.status in (Status.INFRA_ERROR, Status.UNCHECKED):
+        if result.status in (Status.INFRA_ERROR, Status.UNCHECKED, Status.OOM):
             return result
         record.add(result.exploration or Exploration())
     return dataclasses.replace(passed, notes=[*passed.notes, *record.notes], exploration=record)

@@ -136,15 +136,6 @@ LAYOUTS = {
     "sliced from wider rows": Alteration(lambda t: t.ndim > 1, layouts.from_wider_rows),
     "column-major": Alteration(lambda t: t.ndim > 2, layouts.column_major),
 }
-# These make a row, or a whole input, constant or nearly so.
-WITHOUT_SPREAD = {
-    "with rows of zeros",
-    "with ties",
-    "all zero",
-    "all equal",
-    "plus 1000",
-    *EXPANDED,
-}
 # The squares of these are out of float32's range. Few real inputs are, so such a fault is lesser.
 EXTREMES = {"times 1e20", "times 1e-25"}
 # These are for two inputs.

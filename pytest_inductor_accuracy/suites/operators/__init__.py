@@ -44,8 +44,7 @@ def load(job: Job) -> Loaded:
     calls = [samples]
     if config.shape == "dynamic":
         calls.append(list(map(chooser.at_second_size, samples)))
-    wanted = [index for index, each in enumerate(samples) if each.name in job.samples]
-    wanted = wanted if job.samples else list(range(len(samples)))
+    wanted = [at for at, each in enumerate(samples) if not job.samples or each.name in job.samples]
     model = OperatorModel(name, {samples[at].name: samples[at].call for at in wanted})
     inputs = [({samples[at].name: call[at].inputs(device) for at in wanted},) for call in calls]
     return Loaded(Workload(model, inputs[0], inputs[1:]), "torch", samples=account)

@@ -15,7 +15,7 @@ from .sample_model import IN_PLACE, NEIGHBOURS, ON_THE_INPUT, with_tensors
 from .trial_calls import OperatorSample, Rehearsal
 
 # No vector's width divides these, and the first is beyond the widest: 32 numbers of 16 bits.
-_GROWN_SIZE, SECOND_SIZE = 37, 19
+_GROWN_SIZE, _SECOND_SIZE = 37, 19
 # How many samples are tried for each one that is to be grown.
 _TRIES = 12
 _NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -53,14 +53,15 @@ class Chooser:
         for other in others[:third]:
             samples = self._samples(other)
             self.draw.shuffle(samples)
-            larger += itertools.islice(self._grown(samples), 1)
-            if not (larger and larger[-1].name.startswith(_name_of(other))):
+            if grown := next(self._grown(samples), None):
+                larger.append(grown)
+            else:
                 plain += self._accepted(samples, 1)
         return [*plain, *larger, *filter(None, among)]
 
     def at_second_size(self, sample: OperatorSample) -> OperatorSample:
         """For the second call of a dynamic cell. A sample that has no other size stays as it is."""
-        versions = () if self.recipe.fixed_sizes else self._versions(sample, SECOND_SIZE, False)
+        versions = () if self.recipe.fixed_sizes else self._versions(sample, _SECOND_SIZE, False)
         return next(filter(None, map(self.rehearsal.accepted, versions)), sample)
 
     def _dtypes(self) -> list[torch.dtype]:
@@ -82,9 +83,10 @@ class Chooser:
             and info.supports_autograd
             and dtype in info.supported_backward_dtypes(device.type)
         )
+        name = str(dtype).removeprefix("torch.")
         made = samples_of(info, str(device), dtype, needs_gradients)
         samples = [
-            OperatorSample.of(f"{_name_of(dtype)} {number}", each, self.recipe.uninitialised)
+            OperatorSample.of(f"{name} sample {number}", each, self.recipe.uninitialised)
             for number, each in enumerate(made)
         ]
         self.given += len(samples)
@@ -135,10 +137,6 @@ class Chooser:
             and (base.tensors or neighbour not in ON_THE_INPUT)
         )
         return next(filter(None, map(self.rehearsal.accepted, fitting)), None)
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return f"{str(dtype).removeprefix('torch.')} sample"
 
 
 def _traits(sample: OperatorSample) -> Iterator[Hashable]:
