@@ -9,10 +9,12 @@ import torch
 from benchmarks import lowering_sites
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.child.cells import check_cell
+from pytest_inductor_accuracy.child.sample_search import check_samples
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.operator_samples import SampleAccount
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
 from pytest_inductor_accuracy.suites import operators
 from pytest_inductor_accuracy.suites.operators.sample_model import IN_PLACE, NEIGHBOURS
@@ -120,6 +122,17 @@ def test_samples_that_eager_refuses_are_counted(monkeypatch):
     assert all("[]" in call for call in result.samples.refused.values())
 
 
+def test_larger_sizes_and_neighbours_that_eager_refuses_are_counted(monkeypatch):
+    def picky(tensor):
+        assert 37 not in tensor.shape and tensor.is_contiguous()
+        return tensor.tanh()
+
+    monkeypatch.setattr(operators.operator_infos()["tanh"], "op", picky)
+    account = loaded("tanh").samples
+    assert not any("37" in name for name in account.tried)
+    assert {"float32 sample 0 at size 37", "float32 sample 0, after a view"} <= {*account.refused}
+
+
 @pytest.mark.parametrize(
     ("name", "config", "reason"),
     [
@@ -152,6 +165,15 @@ def test_exploring_varies_single_samples():
     failed = check_cell(job("tanh", backend=f"{HERE}:wrong_at_other_sizes", **config))
     assert failed.status is Status.FAIL_ACCURACY and "at size" in str(failed.trigger)
     assert len(failed.samples.failing) == 1
+
+
+@pytest.mark.parametrize("status", [Status.OOM, Status.INFRA_ERROR, Status.UNCHECKED])
+def test_a_sample_that_cannot_be_explored_leaves_no_pass(status):
+    def check(job):
+        account = SampleAccount(1, {"a sample": "tanh(float32[2])"}, {})
+        return Result(status if job.cell.config.explore else Status.PASS, samples=account)
+
+    assert check_samples(job("tanh", explore=True), check).status is status
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "double", "float", "chalf"])

@@ -108,19 +108,24 @@ class Chooser:
         for sample in samples:
             if len(accepted) >= count:
                 break
-            if ready := self.rehearsal.accepted(sample):
+            if ready := self._first_accepted([sample]):
                 accepted.append(ready)
-            else:
-                self.refused.append(sample)
         return accepted
+
+    def _first_accepted(self, versions: Sequence[OperatorSample]) -> OperatorSample | None:
+        """If eager refuses all these versions of a sample, that counts as one refusal."""
+        ready = next(filter(None, map(self.rehearsal.accepted, versions)), None)
+        if ready is None:
+            self.refused += versions[:1]
+        return ready
 
     def _grown(self, samples: Sequence[OperatorSample]) -> Iterator[OperatorSample]:
         """Of each sample that can grow, the first version that eager accepts."""
         if self.recipe.fixed_sizes:
             return
         versions = (self._versions(sample, _GROWN_SIZE, True) for sample in samples)
-        for its_versions in itertools.islice(filter(None, map(list, versions)), _TRIES):
-            yield from itertools.islice(filter(None, map(self.rehearsal.accepted, its_versions)), 1)
+        growing = itertools.islice(filter(None, map(list, versions)), _TRIES)
+        yield from filter(None, map(self._first_accepted, growing))
 
     def _versions(
         self, sample: OperatorSample, size: int, with_numbers: bool
@@ -130,13 +135,13 @@ class Chooser:
     def _first_among(
         self, neighbour: str, bases: Sequence[OperatorSample]
     ) -> OperatorSample | None:
-        fitting = (
+        fitting = [
             base.among(neighbour)
             for base in dict.fromkeys(bases)
             if all(tensor.layout == torch.strided for tensor in base.tensors)
             and (base.tensors or neighbour not in ON_THE_INPUT)
-        )
-        return next(filter(None, map(self.rehearsal.accepted, fitting)), None)
+        ]
+        return self._first_accepted(fitting)
 
 
 def _traits(sample: OperatorSample) -> Iterator[Hashable]:
