@@ -100,6 +100,7 @@ def test_the_choice_follows_the_seed():
         ("bitwise_xor", {}),  # It has no floats.
         ("nn.functional.dropout", {"mode": "training"}),
         ("_foreach_mul", {"dtype": "bfloat16"}),
+        ("sgn", {"mode": "training"}),  # Its gradient is a zero that has no memory.
     ],
 )
 def test_an_unusual_operator_gets_a_verdict_from_one_graph(name, config):
@@ -183,6 +184,13 @@ def test_a_cast_before_a_write_to_its_input_is_no_alarm(name):
     cell = job(name, backend="inductor")
     result = check_cell(Job(cell.cell, cell.seed, samples=written, threads=2))
     assert (result.status, result.kernel_coverage) == (Status.PASS, 1) and result.resolution < 0.02
+
+
+def test_an_operator_is_kept_from_neighbours_that_it_does_not_allow():
+    recipes = [catalog.recipe("operators", name) for name in catalog.model_names("operators")]
+    assert {neighbour for recipe in recipes for neighbour in recipe.never} <= set(NEIGHBOURS)
+    names = ", ".join(loaded("unsafe_split").samples.tried)
+    assert "used twice" in names and "before a write" not in names
 
 
 def test_a_fault_in_the_vector_loop_alone_is_caught():

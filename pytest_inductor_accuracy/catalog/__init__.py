@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class Recipe:
     fixed_sizes: bool = False
     fixed_indices: bool = False
     uninitialised: bool = False
+    never: Sequence[str] = ()
     reason: str = ""
 
 

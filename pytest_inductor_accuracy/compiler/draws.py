@@ -29,8 +29,8 @@ def draws_by_position(device: str) -> contextlib.AbstractContextManager[None]:
     than eager has. The kernels are replaced, so that this also holds under a C++ wrapper.
     """
     replacements: dict[str, Callable[..., Any]] = dict.fromkeys(_FILLS, _fill)
-    if device != "cpu":  # Only the CPU's dropout makes its mask with a fill.
-        replacements["native_dropout"] = _dropout
+    # Only the CPU's dropout makes its mask with a fill.
+    replacements["native_dropout"] = _dropout_on_cpu if device == "cpu" else _dropout
     return wrapped_kernels(device, replacements)
 
 
@@ -55,6 +55,15 @@ def _fill(kernel: Any, keys: Any, tensor: torch.Tensor, *args: Any, **kwargs: An
     in_order = tensor.contiguous()
     kernel.call_boxed(keys, in_order, *args, **kwargs)
     return tensor if in_order is tensor else tensor.copy_(in_order)
+
+
+@hands_over
+def _dropout_on_cpu(
+    kernel: Any, keys: Any, tensor: torch.Tensor, rate: float, train: bool | None
+) -> Any:
+    """Eager's dropout draws nothing at a rate of 1, so the kernel that stands for it must not."""
+    with torch.random.fork_rng(devices=[], enabled=rate == 1):
+        return kernel.call_boxed(keys, tensor, rate, train)
 
 
 @hands_over

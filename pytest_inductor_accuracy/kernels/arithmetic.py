@@ -105,7 +105,10 @@ class Sampled:
 
 
 class WithFoldedConstants:
-    """Float64, but with the constants that another correct folding might have given."""
+    """Float64, but with the constants that another correct folding might have given.
+
+    What the graph itself computes in float64 is rounded another way, as no narrower run shows that.
+    """
 
     def __init__(self, number: int) -> None:
         self._sampler = Sampler(2 * number)  # The opposite errors would be just as large.
@@ -115,9 +118,11 @@ class WithFoldedConstants:
         is_fill = operation.target in _FILLS
         if dtype is None or dtype not in ORDINARY_FLOATS or in_transform():
             return value
-        if not (is_fill or operation.role is Role.CONSTANT):
-            return value
-        return self._sampler.folded(value.to_dense().double(), dtype, alike=is_fill)
+        if is_fill or operation.role is Role.CONSTANT:
+            return self._sampler.folded(value.to_dense().double(), dtype, alike=is_fill)
+        if dtype == torch.float64 and operation.role is Role.ARITHMETIC and is_float(value):
+            return self._sampler.rounded_in_float64(value)
+        return value
 
 
 def _in_float32(value: Any) -> Any:

@@ -9,6 +9,7 @@ from ..tensors.calls import invoke_with
 from ..tensors.eager_internals import (
     Onlooker,
     is_faking,
+    is_unstored_zero,
     named_arguments,
     tensor_arguments,
     tree_leaves,
@@ -52,7 +53,7 @@ class SampledRun(Onlooker):
             given = tree_map_only(torch.Tensor, torch.clone, given)
         result = invoke_with(func, args, kwargs)
         plain = _results(func, args, kwargs, result)
-        if floats_in(plain):
+        if (floats := floats_in(plain)) and not any(map(is_unstored_zero, floats)):
             with without_autocast():
                 self._replace(plain, self._other_results(func, given, plain), func)
         return result

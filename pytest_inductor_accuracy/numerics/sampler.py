@@ -108,6 +108,10 @@ class Sampler:
             narrow.copy_(narrow.where((narrow == wide) | other.isinf() | narrow.isinf(), other))
         return nearest
 
+    def rounded_in_float64(self, result: torch.Tensor) -> torch.Tensor:
+        """No wider dtype shows which results are exact, so whole numbers are taken to be."""
+        return result.where(result.frac() == 0, self.folded(result, result.dtype, alike=False))
+
     def folded(self, constant: torch.Tensor, dtype: torch.dtype, alike: bool) -> torch.Tensor:
         """A constant that was computed in `dtype`, whose exact value is no longer known."""
         offsets = self._offsets(torch.Size() if alike else constant.shape, constant.device)

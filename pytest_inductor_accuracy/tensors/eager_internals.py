@@ -62,6 +62,11 @@ def own_autograd() -> Iterator[None]:
         yield
 
 
+def is_unstored_zero(tensor: torch.Tensor) -> bool:
+    """Autograd makes these for gradients that are always zero. Reading their memory would crash."""
+    return tensor._is_zerotensor()
+
+
 def is_faking() -> bool:
     """Whether operators only work out the shapes of their results."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

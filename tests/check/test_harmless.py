@@ -234,3 +234,18 @@ def test_a_cast_in_inference_mode_is_no_wrong_rewrite(cast):
         return cast(x.float().sin(), x).cos()
 
     assert assert_compiles_accurately(model, (randn(40, 64).bfloat16(),)).notes == []
+
+
+def test_a_gradient_that_cancels_in_the_models_own_float64_is_no_wrong_rewrite():
+    def model(x):
+        return x.softmax(-1, torch.float64).sum(-1)
+
+    passed = assert_compiles_accurately(model, (randn(37, 37).requires_grad_(),), mode="training")
+    assert passed.kernel_coverage == 1 and not any("rewrites" in note for note in passed.notes)
+
+
+def test_a_dropout_of_everything_does_not_shift_the_later_draws():
+    def model(x):
+        return nn.functional.dropout(x, 1.0) + nn.functional.dropout(x, 0.5)
+
+    assert assert_compiles_accurately(model, (randn(8, 37),)).resolution < 1e-4

@@ -49,6 +49,7 @@ class Chooser:
         among = [
             self._first_among(neighbour, [*bases[turn % len(bases) :], *bases])
             for turn, neighbour in enumerate(neighbours if bases else ())
+            if neighbour not in self.recipe.never
         ]
         for other in others[:third]:
             samples = self._samples(other)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...core.boundary import is_our_own
+from ...numerics.directions import direction
 from ...tensors.calls import invoke
 from ...tensors.copies.copier import Copier
 from ...tensors.leaves import tensors_in
@@ -119,7 +120,8 @@ class Rehearsal:
             results = invoke(model, ({sample.name: tensors},))
         if any(result.numel() > _LARGEST_RESULT for _, result in tensors_in(results)):
             raise _TooLarge
-        roots = [result for _, result in tensors_in(results) if result.requires_grad]
+        roots = {name: result for name, result in tensors_in(results) if result.requires_grad}
         if roots and self.training:
-            invoke(torch.autograd.backward, (roots, [torch.ones_like(root) for root in roots]))
+            directions = [direction(*root) for root in roots.items()]
+            invoke(torch.autograd.backward, (list(roots.values()), directions))
         return bool(roots)
