@@ -249,3 +249,10 @@ def test_a_dropout_of_everything_does_not_shift_the_later_draws():
         return nn.functional.dropout(x, 1.0) + nn.functional.dropout(x, 0.5)
 
     assert assert_compiles_accurately(model, (randn(8, 37),)).resolution < 1e-4
+
+
+def test_fresh_integers_without_an_element_cost_no_coverage():
+    def model(x):
+        return x.sin() + torch.empty(0, dtype=torch.uint8).sum()
+
+    assert assert_compiles_accurately(model, (randn(8, 37).bfloat16(),)).kernel_coverage == 1

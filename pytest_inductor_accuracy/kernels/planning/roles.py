@@ -27,7 +27,9 @@ def role_of(node: fx.Node) -> Role:
     if isinstance(node.target, OwnKernel):
         return Role.FOREIGN
     if operators.is_empty(node.target):
-        return Role.UNWRITTEN
+        sizes = getattr(node.meta.get("val"), "shape", ())
+        has_no_element = any(type(size) is int and size == 0 for size in sizes)
+        return Role.EXACT if has_no_element else Role.UNWRITTEN
     return _role(node.target, node)
 
 
