@@ -12,6 +12,7 @@ from pytest_inductor_accuracy.child.cells import check_cell
 from pytest_inductor_accuracy.child.sample_search import check_samples
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
+from pytest_inductor_accuracy.core.errors import CannotRunHere
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.operator_samples import SampleAccount
 from pytest_inductor_accuracy.core.result import Result, Status
@@ -139,6 +140,7 @@ def test_larger_sizes_and_neighbours_that_eager_refuses_are_counted(monkeypatch)
     [
         ("jiterator_unary", {}, "eager refuses all"),
         ("linalg.eigh", {"dtype": "bfloat16"}, "no sample of linalg.eigh in bfloat16"),
+        ("triu_indices", {"dtype": "bfloat16"}, "no sample of triu_indices in bfloat16"),
         ("add", {"batch_size": 3}, "do not apply to operators"),
         ("of_a_later_torch", {}, "has no operator"),
     ],
@@ -146,6 +148,11 @@ def test_larger_sizes_and_neighbours_that_eager_refuses_are_counted(monkeypatch)
 def test_a_cell_without_a_sample_is_skipped_and_never_passes(name, config, reason):
     result = check_cell(job(name, **config))
     assert result.status is Status.SKIPPED and reason in result.reason
+
+
+def test_the_cpu_is_no_reference_for_an_operator_that_cuda_defines_otherwise():
+    with pytest.raises(CannotRunHere, match="no reference under emulation"):
+        loaded("native_batch_norm", emulate="cuda", backend="inductor")
 
 
 def test_an_error_is_narrowed_to_its_sample():

@@ -45,6 +45,7 @@ class Recipe:
     fixed_sizes: bool = False
     fixed_indices: bool = False
     uninitialised: bool = False
+    by_device: bool = False
     never: Sequence[str] = ()
     reason: str = ""
 

@@ -26,6 +26,8 @@ def load(job: Job) -> Loaded:
     if name not in operator_infos():
         raise CannotRunHere(f"torch {torch.__version__} has no operator {name}")
     recipe, device = catalog.recipe("operators", name), open_device(config.device, job.card).target
+    if config.emulate and recipe.by_device:
+        raise CannotRunHere(f"{name} has no reference under emulation: {recipe.reason}")
     rehearsal = Rehearsal(name, PRECISIONS[config.dtype], device, config.training)
     chooser = Chooser(
         operator_infos()[name], recipe, rehearsal, random.Random(f"{job.seed} {name}")

@@ -73,7 +73,7 @@ class Chooser:
         own = self.rehearsal.precision.storage
         if own not in supported and own == torch.float32:
             return exact or [torch.complex64]
-        return [own, *([] if self.rehearsal.training else exact)]
+        return [own, *(exact if own in supported and not self.rehearsal.training else [])]
 
     def _samples(self, dtype: torch.dtype) -> list[OperatorSample]:
         info, device = self.info, self.rehearsal.device
