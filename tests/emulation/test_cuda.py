@@ -52,6 +52,13 @@ def test_a_model_gets_only_triton_kernels_and_all_are_checked(mode, dtype, shape
     assert "cc=90" in sources[0] and "multi_processor_count=132" in sources[0]
 
 
+def test_a_view_of_a_scattered_buffer_is_not_taken_for_the_copy_that_starts_it():
+    def model(x):
+        return x.scatter(0, torch.zeros_like(x, dtype=torch.long), 2.5)
+
+    assert_passes_with_all_checked(emulated(model, torch.tensor(1.0)))
+
+
 def test_a_wrong_triton_kernel_is_named_by_the_one_call():
     with wrong_lowering(aten.tanh.default), pytest.raises(AssertionError, match="kernel triton_"):
         assert_compiles_accurately(torch.tanh, (randn(40),), emulate="cuda")

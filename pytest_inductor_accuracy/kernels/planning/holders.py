@@ -153,11 +153,14 @@ class Holders:
         for name in filter(self._lowered.__contains__, names):
             tensor = self._lowered[name].tensor
             stored = self._stored.get(id(tensor), tensor)
-            if isinstance(stored, ir.Buffer) and not self._is_first(stored.get_name(), name):
+            base = _base_of(stored)
+            is_changed = isinstance(base, ir.Buffer) and not self._is_first(base.get_name(), name)
+            if is_changed and stored is base:
                 continue
             if not isinstance(stored, ir.Loops):
                 yield name, stored
-            if (formula := _formula_of(stored)) is not None:
+            # A buffer's formula gives its first content, also through a view.
+            if not is_changed and (formula := _formula_of(stored)) is not None:
                 yield name, formula
 
     def _as_copy(self, content: str, candidates: Iterable[str]) -> Holder | None:
@@ -216,6 +219,10 @@ class Holders:
     def _print_layout(self, sizes: Iterable[Any], strides: Iterable[Any], offset: Any) -> str:
         listed = (f"[{', '.join(map(self._print_size, part))}]" for part in (sizes, strides))
         return ", ".join([*listed, self._print_size(offset)])
+
+
+def _base_of(tensor: Any) -> Any:
+    return _base_of(tensor.data) if isinstance(tensor, ir.MutableBox | ir.BaseView) else tensor
 
 
 def _formula_of(tensor: Any) -> ir.IRNode | None:
