@@ -76,6 +76,11 @@ def test_the_suite_runs_only_when_named_and_is_collected_without_torch(project):
     assert "operators::linalg.eigh::inference-float32-static-default-cpu" in run.ids
 
 
+def test_all_is_the_name_of_one_operator(project):
+    run = project.collect("--suite=operators", "--model=all,any", "--shape=static")
+    assert {each.split("::")[1] for each in run.ids} == {"all", "any"}
+
+
 def test_a_cell_has_given_samples_larger_ones_neighbours_integers_and_booleans():
     cell = loaded("add")
     names = list(cell.samples.tried)

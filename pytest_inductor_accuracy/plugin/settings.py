@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import pytest
 
+from ..catalog import model_names
 from ..core import configuration
 from ..core.configuration import Configuration, parse_axis, parse_choice, parse_choices, split_list
 from ..core.errors import InputError
@@ -109,8 +110,8 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         typed=given.typed,
         given=frozenset(option.name for option in OPTIONS if given.is_set(option.name)),
         chosen_ini=config.inipath if config.getoption("inifilename") else None,
-        suites=given.parse("suite", _suites, MODEL_SUITES),
-        models=tuple(given.parse("model", _names, [])),
+        suites=(suites := given.parse("suite", _suites, MODEL_SUITES)),
+        models=tuple(given.parse("model", lambda texts: _names(texts, suites), [])),
         axes={axis: given.axis(axis) for axis in configuration.AXES},
         variants=variants,
         inductor_config=given.parse("inductor-config", lambda ts: dict(map(_setting, ts)), {}),
@@ -215,11 +216,13 @@ def _suites(texts: list[str]) -> tuple[str, ...]:
     return tuple(name for name in named if name in MODEL_SUITES or name in map(str.lower, words))
 
 
-def _names(texts: list[str]) -> list[str]:
+def _names(texts: list[str], suites: tuple[str, ...]) -> list[str]:
+    """Empty for every model. That is what `all` asks for, unless a suite has one of that name."""
     names = split_list(texts)
     if not names:
         raise InputError("no name given")
-    return [] if "all" in names else list(dict.fromkeys(names))
+    means_every = "all" in names and not any("all" in model_names(suite) for suite in suites)
+    return [] if means_every else list(dict.fromkeys(names))
 
 
 def _path(base: Path, text: str, files_too: bool) -> Path:
