@@ -2,9 +2,13 @@
 
 import math
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
+
+from ..tensors.calls import invoke
+from ..tensors.leaves import tensors_in
 
 # A direction is a whole number of steps, from -16 to 15, plus a half. Even bfloat16 holds that.
 _DIRECTION_BITS = 4
@@ -25,3 +29,11 @@ def direction(name: str, output: torch.Tensor) -> torch.Tensor:
     if hasattr(output, "device_mesh"):  # The gradient of a DTensor must be one too.
         return type(output).from_local(values, output.device_mesh)  # type: ignore[attr-defined,no-any-return]
     return values
+
+
+def backward_from_outputs(outputs: Any) -> None:
+    """Start a backward pass from every output that has a gradient, each in its direction."""
+    roots = {n: t.values() if t.is_nested else t for n, t in tensors_in(outputs) if t.requires_grad}
+    if roots:
+        directions = [direction(*root) for root in roots.items()]
+        invoke(torch.autograd.backward, (list(roots.values()), directions))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...core.boundary import hands_over
-from .program import backpropagate
+from ...numerics.directions import backward_from_outputs
 
 _STEPS = 3
 
@@ -31,6 +31,6 @@ def _take_steps(optimizer: Any, model: Any, args: Any, kwargs: Any) -> Iterator[
     for _ in range(_STEPS):
         optimizer.zero_grad()
         outputs = model(*args, **kwargs)
-        backpropagate(outputs, None)
+        backward_from_outputs(outputs)
         step()
         yield outputs

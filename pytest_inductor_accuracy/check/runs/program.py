@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from ...core.boundary import hands_over
-from ...numerics.directions import direction
+from ...numerics.directions import backward_from_outputs
 from ...tensors.calls import as_given, invoke
-from ...tensors.leaves import tensors_in
 
 # For one call: whether the model is in train mode, and whether gradients are on. None is as usual.
 Manner = tuple[bool | None, bool | None]
@@ -136,13 +135,10 @@ def _sharing_attributes(kind: type, other: Any) -> Any:
 
 def backpropagate(outputs: Any, loss: torch.Tensor | None) -> None:
     """From the loss, or without one from all outputs."""
-    if loss is not None:
+    if loss is None:
+        backward_from_outputs(outputs)
+    else:
         _backward_from(loss)
-        return
-    roots = {n: t.values() if t.is_nested else t for n, t in tensors_in(outputs) if t.requires_grad}
-    if roots:
-        directions = [direction(*root) for root in roots.items()]
-        invoke(torch.autograd.backward, (list(roots.values()), directions))
 
 
 @hands_over

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core.boundary import is_our_own
-from ...numerics.directions import direction
+from ...numerics.directions import backward_from_outputs
 from ...tensors.calls import invoke
 from ...tensors.copies.copier import Copier
 from ...tensors.leaves import tensors_in
@@ -120,8 +120,6 @@ class Rehearsal:
             results = invoke(model, ({sample.name: tensors},))
         if any(result.numel() > _LARGEST_RESULT for _, result in tensors_in(results)):
             raise _TooLarge
-        roots = {name: result for name, result in tensors_in(results) if result.requires_grad}
-        if roots and self.training:
-            directions = [direction(*root) for root in roots.items()]
-            invoke(torch.autograd.backward, (list(roots.values()), directions))
-        return bool(roots)
+        if self.training:
+            backward_from_outputs(results)
+        return any(result.requires_grad for _, result in tensors_in(results))
