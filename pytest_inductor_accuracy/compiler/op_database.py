@@ -34,7 +34,7 @@ def operator_infos() -> Mapping[str, Any]:
 
 @hands_over
 def samples_of(info: Any, device: str, dtype: torch.dtype, with_gradients: bool) -> list[Any]:
-    """Each has `input`, `args` and `kwargs`."""
+    """Each has `input`, `args`, `kwargs` and `broadcasts_input`."""
     sizes = {"num_input_tensors": [_LIST_LENGTH]} if info.name.startswith("_foreach_") else {}
     return list(info.sample_inputs_func(info, device, dtype, with_gradients, **sizes))
 

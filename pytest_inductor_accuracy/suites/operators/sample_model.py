@@ -42,6 +42,8 @@ class OperatorCall:
     is_weighted: bool = False
     # Whether the results are uninitialised memory, which is filled before it is compared.
     is_filled: bool = False
+    # Whether the input is broadcast. The call is then not defined in place, even if eager runs it.
+    broadcasts_input: bool = False
 
 
 class OperatorModel(torch.nn.Module):

@@ -53,7 +53,9 @@ class OperatorSample:
 
         args, kwargs = without_tensors(((given.input, *given.args), given.kwargs))
         tensors = [each.detach().requires_grad_(each.requires_grad) for each in places]
-        return cls(name, OperatorCall(args, kwargs, is_filled=is_filled), tensors)
+        broadcasts = given.broadcasts_input
+        call = OperatorCall(args, kwargs, is_filled=is_filled, broadcasts_input=broadcasts)
+        return cls(name, call, tensors)
 
     def among(self, neighbour: str) -> "OperatorSample":
         call = dataclasses.replace(self.call, neighbour=neighbour)
