@@ -91,14 +91,15 @@ def test_a_cell_has_given_samples_larger_ones_neighbours_integers_and_booleans()
     assert len(names) <= 16 < cell.samples.given
 
 
-def test_a_call_in_place_has_no_input_that_is_broadcast():
-    """Eager's `addbmm_` resizes such an input, though no operator promises that."""
-    for seed in range(8):
-        workload = loaded("addbmm", seed).workload
+@pytest.mark.parametrize(("operator", "seeds"), [("addbmm", range(8)), ("addcdiv", (1, 2))])
+def test_a_call_in_place_has_no_input_that_is_broadcast(operator, seeds):
+    """Eager's `addbmm_` resizes one. The database marks samples of `addcdiv` that have none."""
+    for seed in seeds:
+        workload = loaded(operator, seed).workload
         [tensors] = workload.inputs
-        for name in (name for name in tensors if name.endswith(IN_PLACE)):
-            before = tensors[name][0].shape
-            assert workload.model({name: tensors[name]})[name].shape == before
+        [name] = (name for name in tensors if name.endswith(IN_PLACE))
+        before = tensors[name][0].shape
+        assert workload.model({name: tensors[name]})[name].shape == before
 
 
 def test_the_choice_follows_the_seed():

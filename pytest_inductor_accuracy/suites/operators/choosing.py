@@ -141,7 +141,6 @@ class Chooser:
             for base in dict.fromkeys(bases)
             if all(tensor.layout == torch.strided for tensor in base.tensors)
             and (base.tensors or neighbour not in ON_THE_INPUT)
-            and not (neighbour == IN_PLACE and base.call.broadcasts_input)
         ]
         return self._first_accepted(fitting)
 

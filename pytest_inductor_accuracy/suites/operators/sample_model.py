@@ -42,7 +42,7 @@ class OperatorCall:
     is_weighted: bool = False
     # Whether the results are uninitialised memory, which is filled before it is compared.
     is_filled: bool = False
-    # Whether the input is broadcast. The call is then not defined in place, even if eager runs it.
+    # Whether the database says that the input may be broadcast.
     broadcasts_input: bool = False
 
 

@@ -16,6 +16,7 @@ from ...tensors.leaves import tensors_in
 from ...tensors.precision import Precision
 from .sample_model import (
     AFTER_A_VIEW,
+    IN_PLACE,
     OperatorCall,
     OperatorModel,
     TensorPlace,
@@ -27,8 +28,8 @@ _WEIGHT = 0.75
 _LARGEST_RESULT = 1 << 21
 
 
-class _TooLarge(Exception):
-    """The numbers among a sample's arguments have grown, and its result with their product."""
+class _Unusable(Exception):
+    """Eager runs the sample, but it cannot serve as a test."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +105,7 @@ class Rehearsal:
                 if self._has_gradients(sample) or not self.training:
                     return sample
                 return sample.weighted() if self._has_gradients(sample.weighted()) else None
-        except _TooLarge:
+        except _Unusable:
             return None
         except Exception as error:
             if is_our_own(error):
@@ -121,7 +122,11 @@ class Rehearsal:
         ):
             results = invoke(model, ({sample.name: tensors},))
         if any(result.numel() > _LARGEST_RESULT for _, result in tensors_in(results)):
-            raise _TooLarge
+            raise _Unusable("the numbers among its arguments have grown, and its result with them")
+        if sample.call.neighbour == IN_PLACE and sample.call.broadcasts_input:
+            _, written = next(iter(tensors_in(results)))
+            if written.shape != sample.tensors[0].shape:
+                raise _Unusable("eager resizes a broadcast input, which no operator promises")
         if self.training:
             backward_from_outputs(results)
         return any(result.requires_grad for _, result in tensors_in(results))
