@@ -88,6 +88,8 @@ def options_for(job: Job) -> CheckOptions:
     cell, config = job.cell, job.cell.config
     # A user's model or backend may patch the compiler, which Inductor's cache would not notice.
     reuses_graphs = job.reuse and cell.built_in and ":" not in config.backend
+    # For a cached graph, most of the compiler does not run.
+    reuses_graphs &= not job.footprints
     return CheckOptions(
         config,
         job.seed,

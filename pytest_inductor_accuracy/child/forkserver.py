@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from .keeper import keep
+from .tracing.line_log import line_log
 
 _LONGEST_MESSAGE = 1 << 16
 
@@ -51,6 +52,7 @@ def serve(listener: socket.socket) -> None:
 def _import_torch() -> bool:
     """Return whether children can be forked: not if torch can see a GPU."""
     try:
+        line_log()
         from ..tensors import devices
         from . import cells  # noqa: F401
 

@@ -28,6 +28,7 @@ from ..core.result import LINE_LIMIT, Result, Status
 from ..core.variation import Variation
 from . import sources
 from .frame_stack import call_with_roomy_stack
+from .tracing.line_log import line_log
 
 # Compiling makes millions of small objects, and Python's default collects after every 700.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -47,6 +48,7 @@ def main(folder: Path) -> NoReturn:
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us and not pytest.
         Path("/proc/self/oom_score_adj").write_text(_HIGHEST_OOM_SCORE)
     try:
+        line_log()
         task = functools.partial(_TASKS[request["task"]], folder, **request["arguments"])
         answer = {"value": call_with_roomy_stack(task)}
     except BaseException as error:
@@ -77,6 +79,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     from ..tensors.devices import open_device
     from .cells import Loader, check_cell, options_for, with_loader
     from .disk_proofs import DiskProofs
+    from .tracing.cell_footprint import recording_footprint
 
     checked = Job.from_dict(job)
     checked.learn_credentials()
@@ -112,7 +115,9 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     build_notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:
         announce(Phase.FIXTURES)
-    with contextlib.ExitStack() as fixture_setup:
+    log = line_log()
+    recording = recording_footprint(log, checked.cell.id, folder) if log else None
+    with recording or contextlib.nullcontext(), contextlib.ExitStack() as fixture_setup:
         fixture_setup.enter_context(sources.noting_reads(files_read))
         try:
             result = with_loader(checked, folder, check)

@@ -18,6 +18,7 @@ _OVERRIDES = Loss(Need.ONE_FEATURE, "--backend, and the kernel check under other
 _VARIANT = Loss(Need.ONE_FEATURE, "the cells of this variant")
 _CODE = Loss(Need.ONE_FEATURE, "the saved code of a failing cell")
 _WATCHING = Loss(Need.ONE_FEATURE, "the watching of a job")
+_FOOTPRINTS = Loss(Need.ONE_FEATURE, "--footprints")
 _SPEED = Loss(Need.ONE_FEATURE, "only time")
 
 
@@ -111,6 +112,11 @@ class Patch(Patchable):
         f"{_CACHES}.AotCodeCompiler.compile(graph, wrapper_code, kernel_code)",
         _VARIANT,
         "save the code of an AOTInductor package",
+    )
+    READ_BYTECODE = (
+        f"{_DYNAMO}.bytecode_transformation._cached_cleaned_instructions(code)",
+        _FOOTPRINTS,
+        "see which of torch's own functions are traced",
     )
     FIND_HEADER = (
         f"{_CACHES}._precompile_header(header, hashable_cmd_line)",

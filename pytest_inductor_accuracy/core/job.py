@@ -41,6 +41,7 @@ class Job(PlainData):
     # Whether Inductor builds each kernel by itself, as it does without this plugin.
     stock_build: bool = False
     kernel_check: bool = True
+    footprints: bool = False
     # By dotted paths below `torch`, such as "_dynamo.config.compiled_autograd".
     torch_config: Mapping[str, Any] = field(default_factory=dict)
     # For an operator, the names of the samples to check. Without any, all that it would choose.

@@ -51,6 +51,7 @@ class Record(PlainData):
     checkout: str | None = None
     stock_build: bool = False
     kernel_check: bool = False
+    footprints: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     repro: str = ""

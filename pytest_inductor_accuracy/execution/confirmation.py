@@ -19,13 +19,20 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     One pass with the stock build does not clear the cell, because the fault may be flaky. The two
     builds are then tried once more. If they disagree again, the fault is the fast build's, and so
     ours. Whatever the later runs give, a cell that has failed once never ends as a pass.
+
+    The stock build also runs without the recording of a footprint.
     """
     first = run(job)
-    failure = first[0]
-    if not (failure.fast_build and failure.status.blames_compiler):
+    if not ((first[0].fast_build or job.footprints) and first[0].status.blames_compiler):
         return first
+    result, traces = _confirmed(job, first, run)
+    return result, dataclasses.replace(traces, footprint=first[1].footprint)
+
+
+def _confirmed(job: Job, first: Attempt, run: Callable[[Job], Attempt]) -> Attempt:
+    failure = first[0]
     fast = dataclasses.replace(job.narrowed_to(failure), reuse=False)
-    stock = dataclasses.replace(fast, stock_build=True)
+    stock = dataclasses.replace(fast, stock_build=True, footprints=False)
     second = run(stock)
     if second[0].status in _NOTHING_WRONG:
         if not run(fast)[0].status.blames_compiler:
@@ -39,6 +46,8 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
             f"it ends in {failure.status} with the fast build, but not with the stock one. That is "
             "a fault of this plugin or of the C++ compiler; run it with --stock-build"
         )
+        if job.footprints:
+            reason += " and without --footprints"
         detail = f"{failure.reason}\n{failure.detail}".strip()
         ours = dataclasses.replace(failure.failing(Status.INFRA_ERROR, None, reason), detail=detail)
         return ours, first[1]

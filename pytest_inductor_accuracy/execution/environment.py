@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..core.device_types import DEVICE_TYPES, device_type
-from ..core.plumbing.variables import CACHE_VARIABLE, TRITON_CACHE_VARIABLE, ignored_variables
+from ..core.plumbing.variables import CACHE_VARIABLE, FOOTPRINTS_VARIABLE, TRITON_CACHE_VARIABLE, ignored_variables
 
 
 def python_path() -> str:
@@ -13,7 +13,10 @@ def python_path() -> str:
     return os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
 
 
-def child_environment(device: str, cache: Path, compile_threads: int) -> dict[str, str]:
+def child_environment(
+    device: str, cache: Path, compile_threads: int, probed_code: Path | None = None
+) -> dict[str, str]:
+    """With a folder for `probed_code`, the child notes which lines of the compiler it runs."""
     ignored = {*ignored_variables(), TRITON_CACHE_VARIABLE}
     # On Windows, Inductor's pool of compilers cannot start, and so its own default is one thread.
     pool = (
@@ -33,6 +36,11 @@ def child_environment(device: str, cache: Path, compile_threads: int) -> dict[st
         CACHE_VARIABLE: str(cache),
         "PYTHONPATH": python_path(),
     }
+    if probed_code:
+        environment[FOOTPRINTS_VARIABLE] = str(probed_code)
+        if device_type(device).is_accelerator:
+            # Triton's kernels would be compiled in other processes, whose lines nobody notes.
+            environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if not device_type(device).is_accelerator:
         # Hide the GPUs from CPU cells, because once torch has queried a GPU, a forked process fails
         # when it touches CUDA: https://github.com/pytorch/pytorch/issues/83973

@@ -62,6 +62,8 @@ class Traces:
     log: str = ""
     # The generated code, by file name.
     code: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    # The files of the cell's footprint, by their paths in a results folder.
+    footprint: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
 
 class Child:

@@ -25,6 +25,7 @@ from ..core.plumbing import handoff, resources
 from ..core.plumbing.files import PACKAGE_FOLDER, read_json, write_json
 from ..core.result import Diagnosis, Result, Status
 from ..core.variation import Variation
+from ..footprints.footprint import Footprint, footprint_path
 from . import cards, diagnosing, endings, janitor, stamps
 from .admission import Queue, Ticket
 from .caches import Caches, cache_folder
@@ -83,9 +84,20 @@ class Machine:
     """
 
     def __init__(
-        self, run_id: str, workers: int, cold: bool, in_worker: bool, streams: bool = False
+        self,
+        run_id: str,
+        workers: int,
+        cold: bool,
+        in_worker: bool,
+        streams: bool = False,
+        footprints: bool = False,
     ) -> None:
-        """With `streams`, a cell's output appears as it is written, and it may read stdin."""
+        """With `streams`, a cell's output appears as it is written, and it may read stdin.
+
+        `footprints` says whether jobs will ask for them. Our probes then share their fork server.
+        """
+        self._footprints = footprints
+        self._shared_files_sent: set[str] = set()
         self._scratch = janitor.scratch_folder(run_id)
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         self._parent = os.getppid() if in_worker else None
@@ -155,7 +167,9 @@ class Machine:
     def run(self, job: Job, timeout: float) -> Attempt:
         if reason := self.reason_to_skip(job.cell):
             return Result(Status.SKIPPED, reason), Traces()
-        return run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
+        result, traces = run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
+        self._shared_files_sent.update(traces.footprint)
+        return result, traces
 
     def _run_once(self, job: Job, timeout: float) -> Attempt:
         cell = job.cell
@@ -236,8 +250,8 @@ class Machine:
             run_id=self._scratch.name,
         )
         arguments = {"job": job.to_dict(), **arguments}
-        at_once = cards.most_at_once(ticket)
-        with self._start(task, arguments, ticket.device, _needs(job.cell), at_once) as child:
+        at_once, needs = cards.most_at_once(ticket), _needs(job.cell)
+        with self._start(task, arguments, ticket.device, needs, at_once, job.footprints) as child:
             ticket.folder = str(child.folder)
             self.queue.post(ticket)
             yield child
@@ -278,7 +292,15 @@ class Machine:
             elif child.has(handoff.CARD_WAS_FULL) or cards.may_be_due_to_sharing(result):
                 lacked = _Lack.CARD if self.queue.has_shared_card(ticket) else None
             code = {} if result.status is Status.PASS else child.generated_code()
-            return result, Traces(child.log(), code), lacked
+            return result, Traces(child.log(), code, self._footprint_of(child, job.cell)), lacked
+
+    def _footprint_of(self, child: Child, cell: Cell) -> dict[str, bytes]:
+        if not child.has(handoff.FOOTPRINT):
+            return {}
+        packed = (child.folder / handoff.FOOTPRINT).read_bytes()
+        new = set(Footprint.unpack(packed).shared_paths) - self._shared_files_sent
+        shared = {path: (self._scratch / path).read_bytes() for path in new}
+        return {**shared, footprint_path(cell.id): packed}
 
     def _watch(self, child: Child, ticket: Ticket, timeout: float) -> tuple[Result | None, int]:
         """Wait for the child, and return a result and its peak memory.
@@ -323,11 +345,19 @@ class Machine:
         device: str,
         needs: Needs,
         at_once: int | None = None,
+        footprints: bool | None = None,
     ) -> Iterator[Child]:
         """`at_once` is how many such children fit on the GPUs. They share the cores equally."""
         sharers = max(2, min(self._workers, at_once or self._workers))
         compile_threads = min(_MOST_COMPILE_THREADS, max(1, self._cores // sharers))
-        environment = child_environment(device, self._caches.for_this_torch, compile_threads)
+        # Like Python's own bytecode, that with probes is kept even under --cold.
+        probed = self._footprints if footprints is None else footprints
+        environment = child_environment(
+            device,
+            self._caches.for_this_torch,
+            compile_threads,
+            cache_folder() / "probed-bytecode" if probed else None,
+        )
         forked = not device_type(device).is_accelerator
         terminal = self._terminal if task == "check" else ()
         with self._launcher.start(task, arguments, environment, forked, needs, terminal) as child:

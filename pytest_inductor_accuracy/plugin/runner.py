@@ -85,6 +85,7 @@ class Runner:
         """`own` is None for a built-in model."""
         settings, platform = self.settings, {}
         attachments: Attachments = {}
+        footprint: Attachments = {}
         job, resumed = self._job(cell, own), False
         job.learn_credentials()
         try:
@@ -94,6 +95,7 @@ class Runner:
             if result is None:
                 result, traces = self.machine.run(job, settings.cell_timeout)
                 attachments = {f"{code_path(cell)}/{n}": code for n, code in traces.code.items()}
+                footprint = dict(traces.footprint)
                 if traces.log.strip() or result.status not in (Status.PASS, Status.SKIPPED):
                     attachments[log_path(cell)] = traces.log.encode()
                 if result.kernel_source:
@@ -118,15 +120,17 @@ class Runner:
             changed_counts=list(judgement.changed_counts),
             repro=rerun_command(cell, own, settings, self._working_dir),
             resumed=resumed,
+            footprints=self.earlier[cell.id].footprints if resumed else job.footprints,
             **_conditions(job, platform),
         )
         binary = (handoff.SCRIPT_DATA, handoff.KERNEL_DATA)
         texts = (name for name in attachments if not name.endswith(binary))
-        return record, attachments | {name: hide_in_bytes(attachments[name]) for name in texts}
+        hidden = {name: hide_in_bytes(attachments[name]) for name in texts}
+        return record, attachments | hidden | footprint
 
     def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
         """Add the reruns for --confirm and the diagnosis for --diagnose, unless already there."""
-        settings = self.settings
+        settings, job = self.settings, dataclasses.replace(job, footprints=False)
         result = dataclasses.replace(first, reruns=list(first.reruns))
         # If a rerun or the diagnosis cannot finish, the cell still keeps its first result.
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
@@ -152,6 +156,8 @@ class Runner:
             return None
         if dataclasses.replace(earlier, **_conditions(job, platform)) != earlier:
             return None
+        if job.footprints and not earlier.footprints:
+            return None
         if not stamps.unchanged(earlier.result.sources, job):
             return None
         timeout = earlier.result.status is Status.TIMEOUT
@@ -173,6 +179,7 @@ class Runner:
             torch_config=settings.torch_config,
             stock_build=settings.stock_build,
             kernel_check=settings.kernel_check and cell.config.protocol == "strict",
+            footprints=settings.footprints,
         )
 
 

@@ -94,7 +94,13 @@ class AccuracySession:
             self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
         )
         machine = functools.partial(
-            Machine, run_id, workers, settings.cold, bool(self._worker), settings.streams_output
+            Machine,
+            run_id,
+            workers,
+            settings.cold,
+            bool(self._worker),
+            settings.streams_output,
+            settings.footprints,
         )
         self._runner = Runner(
             settings, machine, config.invocation_params.dir, earlier, shared.get("mirrored")

@@ -72,6 +72,7 @@ class Settings:
     # The I and N of `--shard I/N`. I counts from 1.
     shard: tuple[int, int] | None
     baseline: Path | None
+    footprints: bool
     confirm: int
     # None without --diagnose.
     diagnose_timeout: float | None
@@ -132,6 +133,7 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         checkouts=_checkouts(given),
         shard=given.last("shard", _shard, None),
         baseline=next(reversed(given.paths("baseline", files_too=True)), None),
+        footprints=given.is_set("footprints"),
         confirm=given.last("confirm", lambda text: _whole(text, 0, _MOST_RERUNS), 0),
         diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
         streams_output=config.getoption("capture", None) in ("no", "tee-sys"),

@@ -18,6 +18,7 @@ from ..core.cell import Cell
 from ..core.errors import InputError
 from ..core.record import Record
 from ..core.result import Diagnosis
+from ..footprints.footprint import FOOTPRINTS
 from .run_plan import PLAN, RunPlan, read_plan
 from .saved import RESULTS
 from .upstream_csv import UPSTREAM_FOLDER, XPU_OPS_FOLDER, write_upstream_csvs
@@ -36,6 +37,7 @@ _OUR_ENTRIES = (
     "code",
     "diagnoses",
     "kernels",
+    FOOTPRINTS,
     UPSTREAM_FOLDER,
     XPU_OPS_FOLDER,
 )

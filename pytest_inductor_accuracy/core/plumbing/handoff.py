@@ -19,6 +19,8 @@ FAST_BUILD = "fast_build"
 CARD_WAS_FULL = "card_was_full"
 # A folder with the code that Inductor generated. The names of its files sort by age.
 CODE = "code"
+# The packed footprint. What it shares with those of other cells is in the folder above.
+FOOTPRINT = "footprint"
 
 # Written by the child's keeper: the child's process id, the end of its output, and its exit code.
 PID = "pid"

@@ -1,0 +1,1 @@
+"""Records a cell's footprint, in its child."""

@@ -1,0 +1,1 @@
+"""What a cell ran of torch's compiler, as data. Nothing here imports torch."""
