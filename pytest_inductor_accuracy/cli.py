@@ -69,7 +69,12 @@ def _report(options: argparse.Namespace) -> int:
     baseline = read_baseline(options.baseline) if options.baseline else None
     saved = read_saved(_results_folders(options.folders))
     findings = Findings(
-        saved.records, saved.lost, baseline, conflicts=saved.conflicts, folders=saved.folders
+        saved.records,
+        saved.lost,
+        baseline,
+        conflicts=saved.conflicts,
+        folders=saved.folders,
+        choices=saved.choices,
     )
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path())
     output.mkdir(parents=True, exist_ok=True)
@@ -78,7 +83,8 @@ def _report(options: argparse.Namespace) -> int:
         write_upstream_csvs(output, saved.records)
     unchecked = _unchecked(saved.records)
     _show(*summary(findings), *unchecked, f"report: {output / HTML_REPORT}")
-    return 1 if saved.lost or findings.environment_faults or unchecked else 0
+    badly_chosen = any(choice.problem for choice in saved.choices)
+    return 1 if saved.lost or findings.environment_faults or unchecked or badly_chosen else 0
 
 
 def _history(options: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ import torch
 from ..core.configuration import DEFAULT_SEED, Configuration
 from ..core.device_types import device_type
 from ..core.upstream_rules import UpstreamRules
+from ..core.variation import Variation
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class CheckOptions:
     is_users_own: bool = True
     # Whether this run stands in for one whose kernels cannot be watched. See `twins.py`.
     is_twin: bool = False
+    # Under --explore, a variation that has failed before. If it fails again, nothing else is tried.
+    trigger: Variation | None = None
     # The dtype of an autocast region that the check was started in. `open_subject` sets it.
     outer_autocast: torch.dtype | None = None
 

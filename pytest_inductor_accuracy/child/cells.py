@@ -101,6 +101,7 @@ def options_for(job: Job) -> CheckOptions:
         kernel_check=job.kernel_check,
         torch_config={**catalog.torch_settings(cell), **job.torch_config},
         is_users_own=not cell.built_in,
+        trigger=job.trigger,
     )
 
 

@@ -9,6 +9,7 @@ from .configuration import DEFAULT_SEED
 from .plumbing import credentials
 from .plumbing.plain_data import PlainData
 from .result import Result
+from .variation import Variation
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Job(PlainData):
     torch_config: Mapping[str, Any] = field(default_factory=dict)
     # For an operator, the names of the samples to check. Without any, all that it would choose.
     samples: Sequence[str] = ()
+    # Under --explore, the variation to try first.
+    trigger: Variation | None = None
     threads: int = 1
     card: int = 0
     # The versions and hardware, as a result records them.
@@ -58,8 +61,9 @@ class Job(PlainData):
     run_id: str = ""
 
     def narrowed_to(self, failure: Result) -> "Job":
-        """With only those samples of an operator that show the failure."""
-        return replace(self, samples=failure.samples.failing) if failure.samples else self
+        """With only those samples of an operator, and that variation, which show the failure."""
+        samples = failure.samples.failing if failure.samples else self.samples
+        return replace(self, samples=samples, trigger=failure.trigger)
 
     def learn_credentials(self) -> None:
         """Make this process hide any credentials in the job's settings from its output."""

@@ -26,6 +26,9 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     if not ((first[0].fast_build or job.footprints) and first[0].status.blames_compiler):
         return first
     result, traces = _confirmed(job, first, run)
+    if (searched := first[0].exploration) and not result.exploration:
+        # Only the trigger was tried again.
+        result.exploration, result.notes = searched, [*result.notes, *searched.notes]
     return result, dataclasses.replace(traces, footprint=first[1].footprint)
 
 

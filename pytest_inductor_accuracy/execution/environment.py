@@ -5,7 +5,12 @@ import sys
 from pathlib import Path
 
 from ..core.device_types import DEVICE_TYPES, device_type
-from ..core.plumbing.variables import CACHE_VARIABLE, FOOTPRINTS_VARIABLE, TRITON_CACHE_VARIABLE, ignored_variables
+from ..core.plumbing.variables import (
+    CACHE_VARIABLE,
+    FOOTPRINTS_VARIABLE,
+    TRITON_CACHE_VARIABLE,
+    ignored_variables,
+)
 
 
 def python_path() -> str:

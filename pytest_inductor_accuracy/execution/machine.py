@@ -167,11 +167,12 @@ class Machine:
     def run(self, job: Job, timeout: float) -> Attempt:
         if reason := self.reason_to_skip(job.cell):
             return Result(Status.SKIPPED, reason), Traces()
-        result, traces = run_and_confirm(job, lambda attempted: self._run_once(attempted, timeout))
+        result, traces = run_and_confirm(job, lambda attempted: self.run_once(attempted, timeout))
         self._shared_files_sent.update(traces.footprint)
         return result, traces
 
-    def _run_once(self, job: Job, timeout: float) -> Attempt:
+    def run_once(self, job: Job, timeout: float) -> Attempt:
+        """A failure is not confirmed."""
         cell = job.cell
         device = cell.config.device
         described = self.describe(device)

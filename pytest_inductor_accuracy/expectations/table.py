@@ -2,22 +2,18 @@
 
 import csv
 import io
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from ..core.errors import InputError
+from ..core.plumbing.decoding_text import decode
 from .expectation import CAUSE_COLUMN
 
 SIZE_LIMIT = 10 << 20
 
-# Nearly any bytes are valid Windows-1252, so it comes last.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # The byte-order mark. UTF-8's reads as "ï»¿" if a stray byte makes the file decode as Windows-1252.
 _BYTE_ORDER_MARK = re.compile("^(?:\ufeff|ï»¿)?")
 _DELIMITERS = ",;\t"
@@ -48,7 +44,7 @@ class Table:
 
     def __init__(self, path: Path, content: bytes, is_header: Callable[[list[str]], bool]) -> None:
         self.path = path
-        self.encoding, marked = _decode(path, content)
+        self.encoding, marked = decode(content, path)
         text = _BYTE_ORDER_MARK.sub("", marked)
         self._mark = marked.removesuffix(text)
         physical = list(io.StringIO(text, newline=""))
@@ -199,20 +195,6 @@ def as_spreadsheet_text(value: str) -> str:
 
 def from_spreadsheet_text(value: str) -> str:
     return value[1:] if value.startswith("'") and value[1:].startswith(_FORMULA_STARTS) else value
-
-
-def _decode(path: Path, content: bytes) -> tuple[str, str]:
-    """Returns the encoding and the text.
-
-    The detector's test for garbled text is turned off, because a row may quote any error message.
-    """
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    if not matches:
-        raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
-    return encoding, content.decode(encoding)
 
 
 def _comment_in(field: str, column: str) -> str:

@@ -23,6 +23,8 @@ _FOLDER_OF_CELLS = pytest.StashKey[Path]()
 _RUN_ID = pytest.StashKey[str]()
 _SHARED = "inductor_accuracy"
 _WATCH, _RESULTS_DIR = "inductor_watch_compiled", "inductor_results_dir"
+# With these options, workers exchange messages with the controlling process from their start.
+_NEED_A_SESSION = ("changed", "budget", "confirm", "diagnose")
 # An argument that selects built-in cells starts with a suite's name or its catalog file.
 _ANCHORS = {
     anchor
@@ -88,7 +90,8 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 def pytest_configure_node(node: Any) -> None:
     stash = node.config.stash
     # A worker on another machine or in another folder needs a session to send it expected files.
-    if not node.gateway.spec.popen or node.gateway.spec.chdir:
+    is_elsewhere = not node.gateway.spec.popen or node.gateway.spec.chdir
+    if is_elsewhere or any(node.config.getini(f"inductor_{name}") for name in _NEED_A_SESSION):
         _session(node.config)
     shared = stash[_SESSION].share_with_worker(node) if _SESSION in stash else {}
     node.workerinput[_SHARED] = {"run_id": stash[_RUN_ID], **shared}

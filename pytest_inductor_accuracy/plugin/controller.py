@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import pytest
 
@@ -72,6 +73,7 @@ class Controller:
         # The cells of the folder's plan that have no result.
         self._lost: list[str] = []
         self._write_errors: dict[str, OSError] = {}
+        self._write_lock = threading.Lock()
         self._update: Update | None = None
         self._findings = Findings([])
         # Check the expected files first, because probing the compiler takes seconds.
@@ -143,13 +145,28 @@ class Controller:
                 self._results.append(record)
             with self._writing("some logs or scripts"):
                 self._results.attach(record, attachments or {})
-        self._progress.count(record.cell, bool(record.result.seconds) and not record.resumed)
+        self._progress.count(record)
+
+    def take_verdict(self, record: Record) -> None:
+        """Store and show a failure whose reruns and diagnosis are still to come.
+
+        Under xdist, another thread calls this.
+        """
+        if not record.resumed:
+            with self._writing("some results"):
+                self._results.append(dataclasses.replace(record, started=self._results.started))
+        self._progress.tell_verdict(record)
+
+    def hand_on(self, files: Iterable[tuple[str, bytes]]) -> None:
+        with self._writing("the footprints of the cells that are left out"):
+            self._results.add_files(files)
 
     @contextlib.contextmanager
     def _writing(self, what: str) -> Iterator[None]:
         """Save a write error for the end of the run, so that a full disk does not stop cells."""
         try:
-            yield
+            with self._write_lock:
+                yield
         except OSError as error:
             self._write_errors.setdefault(what, error)
 
@@ -186,6 +203,7 @@ class Controller:
             only=only,
             unmatched_rows=unmatched,
             folders=dict.fromkeys(everything, self._results.path),
+            choices=[choice] if (choice := self._results.plan.choice) else [],
         )
         self._findings = find(finished.values())
         self._lost = [cell_id for cell_id in self._results.plan.cells if cell_id not in everything]

@@ -36,7 +36,7 @@ class Runner:
 
     1. reuses the earlier verdict under --resume, or else runs the cell on the `Machine`;
     2. judges the result against its expected row;
-    3. confirms and diagnoses an unexpected result, if the options ask for that;
+    3. tells of an unexpected result, and confirms and diagnoses it, if the options ask for that;
     4. returns the record, with the files to store beside it.
 
     The `Machine` is made on first use, so that a run that only collects seldom needs one.
@@ -48,12 +48,14 @@ class Runner:
         make_machine: Callable[[], Machine],
         working_dir: Path,
         earlier: Mapping[str, Record],
-        mirrored: Sequence[Mapping[str, bytes]] | None = None,
+        mirrored: Sequence[Mapping[str, bytes]] | None,
+        tell_verdict: Callable[[Record], None],
     ) -> None:
         """`mirrored` holds the files of each expected folder, for a worker that cannot see them."""
         self.settings = settings
         self.earlier = earlier
         self._make_machine = make_machine
+        self._tell_verdict = tell_verdict
         self._working_dir = working_dir
         # Gives every name that a suite's library can build.
         self.library_names: Callable[[str], list[str]] = functools.cache(
@@ -105,41 +107,51 @@ class Runner:
             result = Result(Status.INFRA_ERROR, str(error))
         result = result.without_credentials(known_credentials())
         expected = self.expectation(cell, platform)
-        if judge(result, expected, settings.graph_breaks).outcome == "failed":
+
+        def record_of(result: Result) -> Record:
+            judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
+            return Record(
+                cell,
+                result,
+                judgement.outcome,
+                expected.text if expected else None,
+                expected.origin if expected else None,
+                judgement.surprise,
+                expected_reason=expected.reason if expected else "",
+                changed_counts=list(judgement.changed_counts),
+                repro=rerun_command(cell, own, settings, self._working_dir),
+                resumed=resumed,
+                footprints=self.earlier[cell.id].footprints if resumed else job.footprints,
+                **_conditions(job, platform),
+            )
+
+        is_unexpected = judge(result, expected, settings.graph_breaks).outcome == "failed"
+        if is_unexpected and (len(result.reruns) < settings.confirm or self._diagnoses(result)):
+            if (verdict := record_of(result)).outcome == "failed":
+                self._tell_verdict(verdict)
             result = self._investigate(job, result, attachments)
             result = result.without_credentials(known_credentials())
-        judgement = judge(result, expected, settings.graph_breaks, settings.update_expected)
-        record = Record(
-            cell,
-            result,
-            judgement.outcome,
-            expected.text if expected else None,
-            expected.origin if expected else None,
-            judgement.surprise,
-            expected_reason=expected.reason if expected else "",
-            changed_counts=list(judgement.changed_counts),
-            repro=rerun_command(cell, own, settings, self._working_dir),
-            resumed=resumed,
-            footprints=self.earlier[cell.id].footprints if resumed else job.footprints,
-            **_conditions(job, platform),
-        )
+        record = record_of(result)
         binary = (handoff.SCRIPT_DATA, handoff.KERNEL_DATA)
         texts = (name for name in attachments if not name.endswith(binary))
         hidden = {name: hide_in_bytes(attachments[name]) for name in texts}
         return record, attachments | hidden | footprint
 
+    def _diagnoses(self, result: Result) -> bool:
+        is_wanted = self.settings.diagnose_timeout is not None
+        return is_wanted and can_be_diagnosed(result) and not result.diagnosis
+
     def _investigate(self, job: Job, first: Result, attachments: Attachments) -> Result:
         """Add the reruns for --confirm and the diagnosis for --diagnose, unless already there."""
         settings, job = self.settings, dataclasses.replace(job, footprints=False)
         result = dataclasses.replace(first, reruns=list(first.reruns))
+        afresh = dataclasses.replace(job, reuse=False, stock_build=True, trigger=first.trigger)
         # If a rerun or the diagnosis cannot finish, the cell still keeps its first result.
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
             while len(result.reruns) < settings.confirm:
-                again, _ = self.machine.run(
-                    dataclasses.replace(job, reuse=False, stock_build=True), settings.cell_timeout
-                )
+                again, _ = self.machine.run(afresh, settings.cell_timeout)
                 result.reruns.append(again.status)
-            if settings.diagnose_timeout and can_be_diagnosed(result) and not result.diagnosis:
+            if settings.diagnose_timeout and self._diagnoses(result):
                 result.diagnosis, files = self.machine.diagnose(
                     job, result, settings.diagnose_timeout
                 )

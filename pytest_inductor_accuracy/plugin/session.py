@@ -1,32 +1,41 @@
 """The hooks of a run that has cells."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import json
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 import pytest
 
+from ..choosing.chooser import seconds_of
+from ..choosing.past_runs import known_seconds
 from ..core.cell import Cell
 from ..core.errors import BrokenEnvironment, InputError, suggest
+from ..core.plumbing.resources import usable_cores
 from ..core.plumbing.text import for_terminal
 from ..core.record import Record
 from ..core.result import Status
 from ..execution import schedule
 from ..execution.machine import Machine
 from ..expectations import mirror
+from ..reports.terminal import choice_lines
 from ..results.baseline import read_baseline
+from ..results.findings import Findings
 from ..results.folder import ResultsFolder, latest_folder
-from ..results.run_plan import RunPlan
+from ..results.run_plan import Choice, RunPlan
 from ..results.saved import read_records
 from . import nodes
+from .chosen_cells import ChosenCells
 from .controller import PAYLOAD, Controller
 from .declared_models import expand, pasted_ids
 from .nodes import MARKER, CellItem
 from .own_files import left_out_notice
 from .preflight import check_device_names
+from .progress import time_estimate
 from .runner import Runner
 from .selection import Selector, built_in_cells, own_configurations, pasted_configuration
 from .settings import read_settings, share_expected
@@ -49,7 +58,8 @@ class AccuracySession:
 
     1. The constructor reads the `Settings` and makes the `Runner`.
     2. `select_built_in_cells` picks the built-in cells, and `share_with_worker` sends them on.
-    3. Collection turns those cells and the users' models into items, which are then sharded.
+    3. Collection turns those cells and the users' models into items, which are chosen from and
+       sharded.
     4. `start` makes the `Controller`, in the controlling process only.
     5. After each cell, `pytest_runtest_makereport` puts its record on the test report.
     """
@@ -89,6 +99,13 @@ class AccuracySession:
         self._baseline = None
         if settings.baseline and self._worker is None:
             self._baseline = read_baseline(settings.baseline)
+        self._chosen = ChosenCells.unpack(shared["chosen"]) if shared.get("chosen") else None
+        if (settings.changed or settings.budget) and self._worker is None:
+            resumed = self._results_dir if settings.resume else None
+            self._chosen = ChosenCells.from_files(settings, self._baseline, resumed)
+        # In a worker, it leads to `_receive` in the controlling process.
+        self._channel = shared.get("channel")
+        self._collected: list[Cell] = []
         self._remote = False
         self._workers = workers = (
             self._worker["workercount"] if self._worker else len(config.getoption("tx", ()) or ())
@@ -103,7 +120,12 @@ class AccuracySession:
             settings.footprints,
         )
         self._runner = Runner(
-            settings, machine, config.invocation_params.dir, earlier, shared.get("mirrored")
+            settings,
+            machine,
+            config.invocation_params.dir,
+            earlier,
+            shared.get("mirrored"),
+            lambda record: self._send({"verdict": record.to_json()}),
         )
         config.add_cleanup(self._runner.close)
         config.addinivalue_line("markers", f"{MARKER}(suite, model, mode, dtype, ...): a cell")
@@ -136,12 +158,30 @@ class AccuracySession:
         # https://github.com/pytest-dev/pytest-xdist/issues/855
         if self._cells and self._config.option.maxschedchunk is None:
             self._config.option.maxschedchunk = 1
+        channel = node.gateway.newchannel()
+        channel.setcallback(self._receive)
         return {
+            "channel": channel,
+            "chosen": self._chosen and self._chosen.pack(),
             "expected": share_expected(self._settings),
             "mirrored": None if spec.popen and not spec.chdir else list(map(mirror.pack, folders)),
             "cells": [cell.to_dict() for cell in self._cells],
             "earlier": [record.to_json() for record in self._runner.earlier.values()],
         }
+
+    def _send(self, message: Mapping[str, str]) -> None:
+        """Tell the controlling process what cannot wait for a test's report."""
+        (self._channel.send if self._channel else self._receive)(message)
+
+    def _receive(self, message: Mapping[str, str]) -> None:
+        if "choice" in message and self._chosen:
+            self._chosen.accept(Choice.from_dict(json.loads(message["choice"])))
+        elif "verdict" in message and self._controller:
+            self._controller.take_verdict(Record.from_json(message["verdict"]))
+
+    @property
+    def _choice(self) -> Choice | None:
+        return self._chosen.choice if self._chosen else None
 
     def collect_own_models(
         self,
@@ -183,6 +223,7 @@ class AccuracySession:
         if not self._remote:
             check_device_names(self._runner, cells)
         if cells and not self._config.getoption("collectonly"):
+            self._tell_choice()
             self._controller = Controller(
                 self._config,
                 self._runner,
@@ -193,14 +234,27 @@ class AccuracySession:
                 own_models=self._own_models,
             )
             self._config.pluginmanager.register(self._controller, "inductor-accuracy-controller")
+            self._controller.hand_on(self._footprints_to_hand_on())
+
+    def _tell_choice(self) -> None:
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            for line in choice_lines(Findings([], choices=[self._choice] if self._choice else [])):
+                terminal.write_line(for_terminal(line))
+
+    def _footprints_to_hand_on(self) -> Iterator[tuple[str, bytes]]:
+        if self._chosen and self._settings.footprints:
+            yield from self._chosen.footprints_to_hand_on(*self._settings.shard or (1, 1))
 
     def _open_results(self, cells: Sequence[Cell]) -> ResultsFolder:
         config, settings = self._config, self._settings
         files = [PurePath(argument).name for argument in config.args if not self._cells]
         chosen = [[c.id for c in self._cells], files, config.option.keyword, config.option.markexpr]
         chosen += [settings.models, dict(settings.axes), settings.variants.name]
+        # Shards that chose differently, as with different baselines, do not make up one job.
+        chosen += [sorted(self._choice.chosen)] if self._choice else []
         selection = hashlib.sha256(repr(chosen).encode()).hexdigest()[:_SELECTION_HASH_LENGTH]
         plan = RunPlan([cell.id for cell in cells], *settings.shard or (1, 1), selection)
+        plan = dataclasses.replace(plan, choice=self._choice)
         return ResultsFolder(self._results_dir, config.invocation_params.dir, settings.resume, plan)
 
     @pytest.hookimpl(wrapper=True)
@@ -219,18 +273,33 @@ class AccuracySession:
         self._check_own_models(session, items)
         yield  # -k and other plugins select first.
         by_cell = {item.cell: item for item in items if isinstance(item, CellItem)}
-        if self._settings.shard:
-            own = schedule.shard(list(by_cell), *self._settings.shard)
-            others = [by_cell.pop(cell) for cell in list(by_cell) if cell not in own]
+
+        def keep_only(kept: Collection[Cell]) -> int:
+            others = [by_cell.pop(cell) for cell in list(by_cell) if cell not in kept]
             self._config.hook.pytest_deselected(items=others)
-            items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in own]
-            self._in_other_shards = len(others)
+            items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in kept]
+            return len(others)
+
+        def run_first(cells: Sequence[Cell]) -> None:
+            first = dict.fromkeys(by_cell[cell] for cell in cells)
+            items[:] = [*first, *(item for item in items if item not in first)]
+
+        ranks: dict[str, int] = {}
+        if self._chosen and by_cell:
+            choice = self._chosen.choose(list(by_cell))
+            self._send({"choice": json.dumps(choice.to_dict())})
+            ranks = {cell: rank for rank, cell in enumerate(choice.chosen)}
+            keep_only({cell for cell in by_cell if cell.id in ranks})
+        if self._settings.shard:
+            self._in_other_shards = keep_only(schedule.shard(list(by_cell), *self._settings.shard))
+        self._collected = list(by_cell)
+        if ranks:
+            run_first(sorted(by_cell, key=lambda cell: ranks[cell.id]))
+        elif self._worker:
+            run_first(schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers))
         if self._worker:
             collected = {"in_other_shards": self._in_other_shards, "own_models": self._own_models}
             self._config.workeroutput[PAYLOAD] = collected  # type: ignore[attr-defined]
-            ordered = schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers)
-            rest = [i for i in items if not (isinstance(i, CellItem) and i.cell.built_in)]
-            items[:] = [*(by_cell[cell] for cell in ordered), *rest]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -247,12 +316,18 @@ class AccuracySession:
             terminal.write_line(for_terminal(self._notice), yellow=True, bold=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """Let a shard succeed when it is empty only because all the cells went to other shards."""
-        if self._in_other_shards and not self._controller and not self._worker:
+        if self._worker:
+            return
+        # A shard may be empty only because all the cells went to other shards.
+        if self._in_other_shards and not self._controller:
             if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 session.exitstatus = pytest.ExitCode.OK
             if not self._config.getoption("collectonly"):
-                self._open_results([]).finish([])
+                results = self._open_results([])
+                results.add_files(self._footprints_to_hand_on())
+                results.finish([])
+        if self._choice and self._choice.problem and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _check_own_models(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         if self._worker or self._cells or session.testsfailed:
@@ -296,6 +371,16 @@ class AccuracySession:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for warning in self.pytest_report_header():
             terminalreporter.write_line(warning, red=True, bold=True)
+        if not self._controller:
+            self._tell_choice()
+        elif self._choice and self._choice.problem:
+            terminalreporter.write_line(self._choice.problem, red=True, bold=True)
+        if self._collected and self._config.getoption("collectonly"):
+            known = known_seconds(self._baseline) if self._baseline else {}
+            known |= self._chosen.wishes.past.seconds if self._chosen else {}
+            at_once = min(self._workers or usable_cores(), usable_cores())
+            estimate = time_estimate(seconds_of(self._collected, known), known, at_once)
+            terminalreporter.write_line(estimate)
 
     def pytest_report_header(self) -> list[str]:
         return [

@@ -1,6 +1,7 @@
 """The options of a run, read from the command line and the ini file, and checked."""
 
 import ast
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from ..catalog import model_names
 from ..core import configuration
 from ..core.configuration import Configuration, parse_axis, parse_choice, parse_choices, split_list
 from ..core.errors import InputError
+from ..core.plumbing.durations import parse_duration
 from ..core.suites import MODEL_SUITES, SUITES, suite_called
 from ..expectations.lookup import ExpectedFolder, shipped_folder
 from ..expectations.update import check_folders
@@ -73,6 +75,9 @@ class Settings:
     shard: tuple[int, int] | None
     baseline: Path | None
     footprints: bool
+    changed: Path | None
+    # In seconds.
+    budget: float | None
     confirm: int
     # None without --diagnose.
     diagnose_timeout: float | None
@@ -134,6 +139,10 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         shard=given.last("shard", _shard, None),
         baseline=next(reversed(given.paths("baseline", files_too=True)), None),
         footprints=given.is_set("footprints"),
+        changed=given.last(
+            "changed", functools.partial(_diff_path, given.base_of("changed")), None
+        ),
+        budget=given.last("budget", parse_duration, None),
         confirm=given.last("confirm", lambda text: _whole(text, 0, _MOST_RERUNS), 0),
         diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
         streams_output=config.getoption("capture", None) in ("no", "tee-sys"),
@@ -199,10 +208,13 @@ class _Given:
             name, lambda texts: parse_axis(name, texts), configuration.AXIS_DEFAULTS[name]
         )
 
+    def base_of(self, name: str) -> Path:
+        """The folder that the option's relative paths start from."""
+        in_ini = name not in self.typed and self._config.inipath
+        return in_ini.parent if in_ini else self._config.invocation_params.dir
+
     def paths(self, name: str, files_too: bool = False) -> list[Path]:
-        config = self._config
-        in_ini = name not in self.typed and config.inipath
-        base = in_ini.parent if in_ini else config.invocation_params.dir
+        base = self.base_of(name)
         return self.parse(name, lambda texts: [_path(base, t, files_too) for t in texts], [])
 
     def _ini(self, name: str) -> Any:
@@ -234,6 +246,13 @@ def _path(base: Path, text: str, files_too: bool) -> Path:
     if path.is_file() and not files_too:
         raise InputError(f"{path} is a file, not a folder")
     return path
+
+
+def _diff_path(base: Path, text: str) -> Path:
+    """Links are not followed, since a shell's `<(git diff)` is one that leads nowhere."""
+    if not text.strip():
+        raise InputError("no file given")
+    return base / Path(text.strip()).expanduser()
 
 
 def _whole(text: str, lowest: int, highest: int) -> int:

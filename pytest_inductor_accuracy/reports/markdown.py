@@ -58,6 +58,8 @@ class _Page:
         )
         if findings.kernel_check:
             yield f"{findings.kernel_check.capitalize()}."
+        for title, lines in findings.about_choices().items():
+            yield from self._section(title[0].upper() + title[1:], ["what"], _coded(zip(lines)))
         for title, lines in findings.caveats().items():
             yield from self._section(title[0].upper() + title[1:], ["cell"], _coded(zip(lines)))
         yield from self._causes("Causes", findings.causes)

@@ -24,9 +24,10 @@ def render_html(findings: Findings, folder: Path) -> str:
         for each in _filters(findings, cells)
         if each["cells"]
     ]
-    caveats = findings.caveats()
+    caveats = findings.about_choices() | findings.caveats()
     # A whole shard, or a row of the upstream harness, has no place in the grid.
     alarms = [f"{each}: {LOST}" for each in caveats.pop(LOST) if each not in cells]
+    alarms += filter(None, (choice.problem for choice in findings.choices))
     missing = comparison.groups["missing"] if comparison else []
     caveats["missing rows of the baseline"] = [c.cell_id for c in missing if c.cell_id not in cells]
     data = {

@@ -15,6 +15,7 @@ from ..results.findings import LOST, Findings, describe_diagnosis, describe_kern
 from ..results.folder import CODE, LOG, files_of
 
 _LISTED = 10
+_CHANGES_LISTED = 30
 _MODELS_NAMED = 3
 
 
@@ -54,6 +55,7 @@ def summary(findings: Findings) -> Iterator[str]:
         yield f"{suite}: {', '.join(f'{n} {status}' for status, n in statuses.most_common())}"
     if findings.kernel_check:
         yield findings.kernel_check
+    yield from choice_lines(findings)
     yield from _causes(plural(len(findings.causes), "cause"), findings.causes, findings)
     yield from _causes("faults of the environment", findings.environment_faults, findings)
     for title, lines in findings.caveats().items():
@@ -82,6 +84,12 @@ def summary(findings: Findings) -> Iterator[str]:
         ("low kernel coverage", findings.thinly_covered),
     ):
         yield from _section(title, [f"{record.cell.id}: {words}" for record, words in cells])
+
+
+def choice_lines(findings: Findings) -> Iterator[str]:
+    for title, lines in findings.about_choices().items():
+        # A run that only collects, or has no cell to run, writes no report to look the rest up in.
+        yield from _section(title, lines, _CHANGES_LISTED if findings.records else len(lines))
 
 
 def _causes(title: str, causes: Sequence[Cause], findings: Findings) -> Iterator[str]:

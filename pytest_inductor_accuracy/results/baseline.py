@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+from ..core.cell import Cell
 from ..core.errors import InputError
 from ..core.plumbing.grouping import group_by
 from ..core.record import Record, start_of
 from ..core.result import Result, Status, as_percent
 from .folder import find_folders
+from .run_plan import read_plan
 from .saved import read_records
 from .upstream_csv import UpstreamRow, read_upstream_csvs
 
@@ -31,6 +33,10 @@ class Baseline:
 
     records: Mapping[str, Record]
     rows: Sequence[UpstreamRow] = ()
+    # The oldest comes first. Of a cell that several have, `records` holds the newest result.
+    folders: Sequence[Path] = ()
+    # For each cell that failed unexpectedly in any of them, when the last such run began.
+    last_failures: Mapping[str, datetime | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,24 +91,42 @@ def read_baseline(path: Path) -> Baseline:
     if not path.exists():
         raise InputError(f"--baseline: there is no {path}")
     folders = [path.parent] if path.name == "results.jsonl" else find_folders(path)
-    records = {id: record for folder in folders for id, record in read_records(folder).items()}
+    folders.sort(key=_start_of_folder)
+    records: dict[str, Record] = {}
+    last_failures = {}
+    for found in map(read_records, folders):
+        records |= found
+        last_failures |= {id: r.started for id, r in found.items() if r.outcome == "failed"}
     rows = [] if folders else read_upstream_csvs(path)
     if not records and not rows:
         raise InputError(f"--baseline: {path} holds no results, neither ours nor upstream's CSVs")
-    return Baseline(records, rows)
+    return Baseline(records, rows, folders, last_failures)
+
+
+def _start_of_folder(folder: Path) -> float:
+    plan = read_plan(folder)
+    return plan.started.timestamp() if plan and plan.started else 0
 
 
 def compare(
-    records: Sequence[Record], baseline: Baseline, only: Collection[str] | None
+    records: Sequence[Record],
+    baseline: Baseline,
+    only: Collection[str] | None,
+    left_out: Collection[str] = (),
 ) -> BaselineComparison:
-    """With `only`, just those cells can count as missing, because a shard runs no others."""
+    """With `only`, just those cells can count as missing, because a shard runs no others.
+
+    Nor do the cells that were `left_out` on purpose, or upstream's rows for them.
+    """
     old = baseline.records.values()
     comparison = BaselineComparison(conditions=conditions(old), started=start_of(old))
     rows = group_by(baseline.rows, lambda row: row.model.lower())
     # The baseline's verdicts, by cell id or by upstream row's label. None means no verdict.
     earlier = {id: _verdict(record) for id, record in baseline.records.items()}
     earlier |= {row.label: row.status for row in baseline.rows}
-    unseen = set(earlier)
+    unseen = set(earlier).difference(left_out)
+    for other in filter(None, map(Cell.from_id, left_out if rows else ())):
+        unseen -= {row.label for row in rows.get(other.model.lower(), ()) if row.describes(other)}
     for record in sorted(records, key=lambda record: record.cell.id):
         cell = record.cell
         fitting = [row for row in rows.get(cell.model.lower(), ()) if row.describes(cell)]

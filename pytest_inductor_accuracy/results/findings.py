@@ -12,8 +12,10 @@ from ..core.thresholds import CLOSE_MARGIN
 from ..expectations.expectation import claims_nothing
 from .baseline import Baseline, compare, conditions
 from .causes import group_by_cause
+from .run_plan import Choice
 
 LOST = "planned, but without a result"
+CHOSEN = "the choice of cells"
 _CAUTION_TITLES = {
     CautionKind.UNPROVEN: "passed, but a requested option had no effect",
     CautionKind.WEAK: "passed, but the check could have missed an error",
@@ -39,11 +41,13 @@ class Findings:
         conflicts: Sequence[str] = (),
         unmatched_rows: Sequence[str] = (),
         folders: Mapping[str, Path] | None = None,
+        choices: Sequence[Choice] = (),
     ) -> None:
         """`lost` names the planned cells and shards that have no result.
 
         In a shard, `only` holds its cell ids, so that the baseline's other cells are ignored.
-        `folders` has the results folder of each cell, by its id.
+        `folders` has the results folder of each cell, by its id. `choices` has what --changed or
+        --budget chose, for each job that had one.
         """
         self.records = sorted(records, key=lambda record: record.cell.id)
         self.folders = folders or {}
@@ -53,7 +57,9 @@ class Findings:
         self.conflicts = conflicts
         self.unmatched_rows = unmatched_rows
         self.resumed = sum(record.resumed for record in self.records)
-        self.comparison = compare(self.records, baseline, only) if baseline else None
+        self.choices = choices
+        left_out = {cell for choice in choices for cell in choice.left_out}
+        self.comparison = compare(self.records, baseline, only, left_out) if baseline else None
         self.conditions = conditions(self.records)
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         for record in self.records:
@@ -104,7 +110,9 @@ class Findings:
         causes = f"; {plural(len(self.causes), 'cause')}" if self.causes else ""
         resumed = f"; {self.resumed} reused from an earlier run" if self.resumed else ""
         counts = ", ".join(parts) or "nothing was checked"
-        return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}"
+        left_out = sum(len(choice.left_out) for choice in self.choices)
+        others = f"; {left_out} left out by --changed or --budget" if left_out else ""
+        return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}{others}"
 
     def caveats(self) -> dict[str, list[str]]:
         """Problems that the counts of outcomes would hide, as lists of lines under their titles."""
@@ -120,6 +128,15 @@ class Findings:
             "expected rows that match no model": list(self.unmatched_rows),
             **{title: self._cautioned(kind) for kind, title in _CAUTION_TITLES.items()},
         }
+
+    def about_choices(self) -> dict[str, list[str]]:
+        """Which cells were chosen and why, as lists of lines under their titles."""
+        lists: dict[str, list[str]] = defaultdict(list)
+        for choice in self.choices:
+            lists[CHOSEN] += filter(None, [choice.problem, *choice.summary])
+            for title, lines in choice.lists.items():
+                lists[title] += lines
+        return lists
 
     def _cautioned(self, kind: CautionKind) -> list[str]:
         return [

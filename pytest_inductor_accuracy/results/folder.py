@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -90,7 +90,10 @@ class ResultsFolder:
         if not record.resumed:  # An earlier attempt's files would be mistaken for this one's.
             shutil.rmtree(self.path / code_path(record.cell), ignore_errors=True)
             (self.path / log_path(record.cell)).unlink(missing_ok=True)
-        for name, content in attachments.items():
+        self.add_files(attachments.items())
+
+    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None:
+        for name, content in files:
             new_file(self.path, name).write_bytes(content)
 
     def finish(self, records: Sequence[Record]) -> None:

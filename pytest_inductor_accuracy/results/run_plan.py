@@ -20,6 +20,23 @@ MOST_SHARDS = 10_000
 
 
 @dataclass(frozen=True)
+class Choice(PlainData):
+    """What --changed or --budget chose for a whole job, before it was cut into shards."""
+
+    # The most telling cell comes first.
+    chosen: list[str]
+    # For each other cell, in how many runs in a row it has been left out.
+    left_out: dict[str, int]
+    # For the reports: sentences, and lists under their titles.
+    summary: list[str] = field(default_factory=list)
+    lists: dict[str, list[str]] = field(default_factory=dict)
+    # Why the run cannot pass, if it cannot.
+    problem: str = ""
+    # A hash of the diff and the budget.
+    options: str = ""
+
+
+@dataclass(frozen=True)
 class RunPlan(PlainData):
     """The ids of the cells that a run means to check, and which shard of its job the run is."""
 
@@ -32,6 +49,14 @@ class RunPlan(PlainData):
     other_shards: list[int] = field(default_factory=list)
     # It dates a run that was lost before its first result.
     started: Moment | None = None
+    choice: Choice | None = None
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """Without the cells that a resumed run has added since."""
+        planned = set(self.cells)
+        left_out = self.choice.left_out if self.choice else {}
+        return {cell: runs for cell, runs in left_out.items() if cell not in planned}
 
     def write(self, folder: Path) -> None:
         write_json(folder / PLAN, {"format_version": FORMAT_VERSION, **self.to_dict()})
@@ -44,6 +69,7 @@ class RunPlan(PlainData):
             self,
             cells=list(dict.fromkeys([*self.cells, *later.cells])),
             other_shards=sorted(shards - {self.shard}),
+            choice=later.choice or self.choice,
         )
 
 

@@ -17,7 +17,7 @@ from ..core.errors import InputError
 from ..core.plumbing.credentials import known_credentials
 from ..core.record import FORMAT_VERSION, Record, start_of
 from ..core.result import Status
-from .run_plan import find_lost, read_plan
+from .run_plan import Choice, find_lost, read_plan
 
 RESULTS = "results.jsonl"
 
@@ -42,6 +42,8 @@ class SavedResults:
     lost: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     started: datetime | None = None
+    # Those of --changed or --budget. The shards of a job share one.
+    choices: list[Choice] = field(default_factory=list)
 
 
 def read_saved(folders: Sequence[Path]) -> SavedResults:
@@ -64,6 +66,7 @@ def read_saved(folders: Sequence[Path]) -> SavedResults:
     plans = list(filter(None, map(read_plan, folders)))
     planned = min((plan.started for plan in plans if plan.started), default=None)
     saved.started = start_of(saved.records) or planned
+    saved.choices = list({plan.selection: plan.choice for plan in plans if plan.choice}.values())
     saved.lost = find_lost(plans, by_cell)
     # A truncated line's cell is normally among the lost already. If no plan lists it, name the
     # line.

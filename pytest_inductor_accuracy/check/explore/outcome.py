@@ -34,9 +34,15 @@ def explore(
         text = "no variation was tried, because the ranks' inputs differ in size, dtype or layout"
         return dataclasses.replace(plain, notes=[*plain.notes, Caution(CautionKind.WEAK, text)])
     bench = Bench(subject, plain, announce, note_variation)
+    has_twin = on_any_rank("a twin", evidence.kernels.is_a_twins)
+    if trigger := subject.options.trigger:
+        again = bench.try_alone(trigger, with_twin=has_twin)
+        if again.fate is Fate.FAILED:
+            note_variation(None)
+            return _with_failure(plain, again)
     record, failure, remarks = _search(bench)
     reports = bench.kernel_reports
-    if failure is None and on_any_rank("a twin", evidence.kernels.is_a_twins):
+    if failure is None and has_twin:
         failure, reports = _search_with_twin(bench)
     notes: list[Note] = [*record.notes, *remarks]
     result = plain

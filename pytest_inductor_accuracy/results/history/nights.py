@@ -69,6 +69,8 @@ class Night:
     outcomes: Counter[str]
     # Warnings that the run's results are incomplete or inconsistent.
     doubts: list[str]
+    # The cells that --changed or --budget left out.
+    left_out: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return f"{self.name} ({moment(self.started)})" if self.started else self.name
@@ -118,7 +120,9 @@ class _Reader:
             count = plural(len(saved.conflicts), "cell")
             doubts.append(f"its folders disagree on {count}, so the worst result is used")
         outcomes = Counter[str](record.outcome for record in saved.records)
-        return Night(run.path, name or str(run.path), saved.started, cells, outcomes, doubts)
+        left_out = frozenset(self._once(c) for choice in saved.choices for c in choice.left_out)
+        name = name or str(run.path)
+        return Night(run.path, name, saved.started, cells, outcomes, doubts, left_out)
 
     def _sighting(self, record: Record) -> Sighting:
         result = record.result

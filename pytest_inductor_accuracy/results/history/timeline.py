@@ -58,6 +58,7 @@ class Timeline:
     def __init__(self, cell_id: str, nights: Sequence[Night]) -> None:
         self.cell_id = cell_id
         self.sightings = [night.cells.get(cell_id) for night in nights]
+        self._is_left_out = cell_id in nights[-1].left_out and not self.sightings[-1]
         self.verdicts = {
             night: seen
             for night, seen in enumerate(self.sightings)
@@ -191,7 +192,7 @@ class Timeline:
 
     def _lack_of_verdict(self) -> Iterator[Episode]:
         latest, before = len(self.sightings) - 1, max(self.verdicts, default=None)
-        if before == latest:
+        if before == latest or self._is_left_out:
             return
         troubles = [seen.trouble if seen else _NOT_RUN for seen in self.sightings]
         seen, trouble = self.sightings[latest], troubles[latest] or _NOT_RUN

@@ -1,0 +1,1 @@
+"""Chooses among the selected cells, for --changed and --budget."""
