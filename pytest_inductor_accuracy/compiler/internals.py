@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -31,6 +32,8 @@ _IMPORTED_ON_FIRST_USE = (
     *("torch._inductor.codegen.cpp_wrapper_gpu", "torch._inductor.codegen.pallas"),
     *("torch._inductor.codegen.mps", "torch._inductor.runtime.caching", "torch.export._trace"),
     *("torch.distributed.tensor.experimental", "torch.fx.experimental.validator"),
+    *("torch._inductor.fx_passes.fuse_attention", "torch._inductor.fx_passes.pad_mm"),
+    *("torch._inductor.codegen.memory_planning", "torch._inductor.compiler_bisector"),
 )
 
 
@@ -42,7 +45,9 @@ def warm_up() -> None:
     import torch._inductor.cpu_vec_isa
 
     build_atomically()
-    for module in _IMPORTED_ON_FIRST_USE:
+    folder = Path(torch._inductor.__file__).with_name("fx_passes") / "serialized_patterns"
+    patterns = pkgutil.iter_modules([str(folder)], "torch._inductor.fx_passes.serialized_patterns.")
+    for module in (*_IMPORTED_ON_FIRST_USE, *(pattern.name for pattern in patterns)):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     # Ignore a missing C++ compiler here. A cell that needs one will report it.

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,19 +41,28 @@ class Ticket(PlainData):
     card: int = 0
     folder: str | None = None
 
-    def memory_in_use(self) -> int:
-        """The resident bytes of the cell's child and its subprocesses, such as compilers."""
-        # A process that is still being started shares its parent's memory, and reports the same.
-        distinct = set()
+    def processes(self) -> list[psutil.Process]:
+        """The cell's child and its subprocesses, such as compilers. It reads all of /proc."""
         with contextlib.suppress(psutil.Error):
             if self.folder and (pid := read_json(Path(self.folder, handoff.PID))):
                 root = psutil.Process(pid)
-                for process in (root, *root.children(recursive=True)):
-                    distinct.add(process.memory_info())
-        return sum(each.rss for each in distinct)
+                return [root, *root.children(recursive=True)]
+        return []
+
+    def memory_in_use(self) -> int:
+        return resident_bytes(self.processes())
 
     def phase(self) -> str:
         return (self.folder and read_json(Path(self.folder, handoff.PHASE))) or "starting"
+
+
+def resident_bytes(processes: Iterable[psutil.Process]) -> int:
+    # A process that is still being started shares its parent's memory, and reports the same.
+    distinct = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            distinct.add(process.memory_info())
+    return sum(each.rss for each in distinct)
 
 
 class Queue:

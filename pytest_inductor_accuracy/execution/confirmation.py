@@ -29,7 +29,9 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     if (searched := first[0].exploration) and not result.exploration:
         # Only the trigger was tried again.
         result.exploration, result.notes = searched, [*result.notes, *searched.notes]
-    return result, dataclasses.replace(traces, footprint=first[1].footprint)
+    if job.footprints:
+        traces = dataclasses.replace(traces, footprint=first[1].footprint)
+    return result, traces
 
 
 def _confirmed(job: Job, first: Attempt, run: Callable[[Job], Attempt]) -> Attempt:

@@ -27,7 +27,7 @@ from ..core.result import Diagnosis, Result, Status
 from ..core.variation import Variation
 from ..footprints.footprint import Footprint, footprint_path
 from . import cards, diagnosing, endings, janitor, stamps
-from .admission import Queue, Ticket
+from .admission import Queue, Ticket, resident_bytes
 from .caches import Caches, cache_folder
 from .confirmation import Attempt, run_and_confirm
 from .environment import child_environment
@@ -45,6 +45,8 @@ _DIAGNOSIS_MEMORY_FACTOR = 2
 _MOST_COMPILE_THREADS = 8
 _QUESTION_SECONDS = 600
 _WATCH_SECONDS = 0.2
+# Finding a cell's subprocesses takes far longer than reading their memory.
+_SECONDS_BETWEEN_LISTINGS = 1
 _LOG_TAIL_LINES = 40
 _LOG_LINE_CHARACTERS = 400
 # After a crash Python lists its extensions, and from 3.14 on its C stack. The whole log keeps them.
@@ -310,10 +312,13 @@ class Machine:
         the child: time or memory ran out.
         """
         deadline, peak = time.monotonic() + timeout, 0
+        processes, listed = ticket.processes(), time.monotonic()
         while not child.wait(_WATCH_SECONDS):
             if self._orphaned():
                 raise KeyboardInterrupt
-            used = ticket.memory_in_use()
+            if not processes or time.monotonic() - listed > _SECONDS_BETWEEN_LISTINGS:
+                processes, listed = ticket.processes(), time.monotonic()
+            used = resident_bytes(processes)
             peak = max(peak, used)
             if time.monotonic() > deadline:
                 child.dump_stack()

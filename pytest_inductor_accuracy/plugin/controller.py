@@ -154,7 +154,8 @@ class Controller:
         """
         if not record.resumed:
             with self._writing("some results"):
-                self._results.append(dataclasses.replace(record, started=self._results.started))
+                started = self._results.started
+                self._results.append_early(dataclasses.replace(record, started=started))
         self._progress.tell_verdict(record)
 
     def hand_on(self, files: Iterable[tuple[str, bytes]]) -> None:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from ..core.cell import Cell
 from ..core.errors import InputError
+from ..core.plumbing.files import write_atomically
 from ..core.record import Record
 from ..core.result import Diagnosis
 from ..footprints.footprint import FOOTPRINTS
@@ -54,6 +55,9 @@ class ResultsFolder:
     def __init__(self, path: Path | None, working_dir: Path, resume: bool, plan: RunPlan) -> None:
         """If `path` is None, a new folder is made under accuracy-results/ in `working_dir`."""
         self.started = datetime.now().astimezone()
+        # The lines that `append_early` wrote, by cell id, and those that a later one has replaced.
+        self._early: dict[str, bytes] = {}
+        self._replaced: list[bytes] = []
         plan = dataclasses.replace(plan, started=self.started)
         try:
             self.path = path or _new_folder(working_dir / DEFAULT_PARENT)
@@ -84,6 +88,13 @@ class ResultsFolder:
             with contextlib.suppress(OSError):
                 os.truncate(path, size)
             raise
+        if early := self._early.pop(record.cell.id, None):
+            self._replaced.append(early)
+
+    def append_early(self, record: Record) -> None:
+        """Keep a verdict safe until its cell has ended. `finish` then removes this line."""
+        self.append(record)
+        self._early[record.cell.id] = record.to_json().encode()
 
     def attach(self, record: Record, attachments: Mapping[str, bytes]) -> None:
         """Write a cell's log, code and scripts. Each key is a path within the results folder."""
@@ -98,9 +109,17 @@ class ResultsFolder:
 
     def finish(self, records: Sequence[Record]) -> None:
         try:
+            self._remove_replaced_lines()
             write_upstream_csvs(self.path, records)
         finally:
             self._lock.release()
+
+    def _remove_replaced_lines(self) -> None:
+        if self._replaced:
+            lines = (self.path / RESULTS).read_bytes().splitlines()
+            for line in self._replaced:
+                lines.remove(line)
+            write_atomically(self.path / RESULTS, b"".join(line + b"\n" for line in lines))
 
     def _move_aside(self) -> None:
         if (self.path / RESULTS).exists():

@@ -420,3 +420,26 @@ def test_a_variation_gets_the_kernel_check():
     result = check(lambda x: x.flatten(1).amin(1), images, backend="inductor", explore=True)
     assert result.status is Status.FAIL_ACCURACY
     assert result.trigger and "amin" in result.kernel
+
+
+def test_a_known_trigger_is_tried_alone_and_the_search_follows_only_if_it_passes():
+    calls = []
+
+    def backend(graph, inputs):
+        def run(*args):
+            calls.append(args)
+            return [each * 1.01 if args[-1].stride(0) == 1 else each for each in graph(*args)]
+
+        return run
+
+    def check_with(trigger):
+        calls.clear()
+        config = Configuration(backend="eager", explore=True)
+        options = CheckOptions(config, 1, backend_function=backend, trigger=trigger)
+        return check_workload(Workload(halved, (randn(4, 3),)), options), len(calls)
+
+    found, calls_of_the_search = check_with(None)
+    again, calls_of_the_trigger = check_with(found.trigger)
+    assert (again.status, again.trigger) == (Status.FAIL_ACCURACY, found.trigger)
+    assert again.exploration is None and calls_of_the_trigger < calls_of_the_search / 2
+    assert check_with(Variation((Call(),)))[0].trigger == found.trigger

@@ -1,5 +1,6 @@
 """Kernels built in units, the C++ wrapper at -O1, and the confirmation by the stock build."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -19,7 +20,9 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Result, Status
+from pytest_inductor_accuracy.core.variation import Call, Exploration, Variation
 from pytest_inductor_accuracy.execution.confirmation import run_and_confirm
+from pytest_inductor_accuracy.execution.launcher import Traces
 from tests.execution import both_builds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs g++")
@@ -201,6 +204,21 @@ def test_which_run_of_a_confirmation_is_reported(runs, reported, note):
     if runs.endswith(("stock:pass", "stock:unchecked")):
         assert result.status is Status.INFRA_ERROR
     assert [str(text).startswith(note) for text in result.notes] == ([True] if note else [])
+
+
+def test_a_confirmation_gets_the_trigger_and_keeps_the_search_and_the_footprint():
+    trigger, searched = Variation((Call(),)), Exploration(tried=["one", "another"])
+
+    def run(job):
+        result = Result(Status.FAIL_ACCURACY, trigger=trigger)
+        if job.footprints:
+            return dataclasses.replace(result, exploration=searched), Traces(footprint={"a": b""})
+        assert job.trigger == trigger
+        return result, Traces("stock")
+
+    job = Job(Cell("a.py", "net", Configuration(explore=True)), footprints=True)
+    result, traces = run_and_confirm(job, run)
+    assert (result.exploration, traces) == (searched, Traces("stock", footprint={"a": b""}))
 
 
 def test_units_are_limited_in_size_and_lend_no_header():

@@ -124,6 +124,7 @@ def test_every_way_to_die_gets_a_status_and_only_real_faults_are_recorded(projec
     assert "hang,timeout" in rows
     assert "package" not in rows and "killed" not in rows
     assert "of 11 cells done" in run.output
+    assert "; 2 failed so far" in run.output or "; 1 failed so far" in run.output
     assert "hang::inference-float32-static-default-cpu-backend_eager: building" in run.output
 
 

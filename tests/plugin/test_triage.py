@@ -2,12 +2,14 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.conftest import CHECKOUT, QUICK
+from pytest_inductor_accuracy.results.saved import read_records
+from tests.conftest import CHECKOUT, NO_PROBES, QUICK
 
 RECTIFIERS = "".join(
     f"""
@@ -142,6 +144,29 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_the_verdict(project):
     run = project.run(file, "--backend=vendor:backend", "--diagnose", "--diagnose-timeout=0.01")
     assert run.records[0]["status"] == "fail_to_run"
     assert "--diagnose-timeout ran out" in run.output
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_a_verdict_is_shown_and_stored_while_its_diagnosis_goes_on(project, workers):
+    project.write("vendor.py", "def backend(graph, inputs): raise RuntimeError('no kernel')")
+    file = project.models("""
+    @accuracy_model(shape="static")
+    def net():
+        while os.path.exists("checked"):  # The diagnosis waits for the test.
+            time.sleep(0.1)
+        open("checked", "w").close()
+        return simple()
+    """)
+    options = ("--backend=vendor:backend", "--diagnose", "--results-dir=out", workers)
+    process = project.start(file, *options, **NO_PROBES)
+    try:
+        assert any(line.startswith(f"FAILED {file}::net::") for line in process.stdout)
+        assert "no kernel" in process.stdout.readline()
+        (stored,) = read_records(project.folder / "out").values()
+        assert (stored.result.status, stored.result.diagnosis) == ("fail_to_run", None)
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.communicate()
 
 
 # Each fault would pass a laxer comparison than the check's, and goes once MENDED is set.
