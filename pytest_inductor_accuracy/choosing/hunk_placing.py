@@ -22,42 +22,52 @@ class Patched:
 
 
 def apply_diff(diff: FileDiff, text: str) -> Patched | None:
-    """None unless every hunk has one certain place."""
-    old, new = text.split("\n"), list[str]()
+    """None if a hunk has no place. One that fits in several places is applied to each."""
+    old = text.split("\n")
     is_same_file = bool(diff.old_blob) and _git_hash(text).startswith(diff.old_blob)
-    starts, done, shift = [], 0, 0
+    placed: dict[int, Hunk] = {}
+    shift = 0
     for whole in diff.hunks:
         expected = whole.old_start - 1 + shift
-        found = (expected, whole) if is_same_file else _find(whole, old, done, expected)
-        if found is None:
+        places, hunk = ([expected], whole) if is_same_file else _find(whole, old, expected)
+        if not places:
             return None
-        index, hunk = found
+        nearest = min(places, key=lambda index: abs(index - expected))
+        shift = nearest + 1 - hunk.old_start
+        if any(placed.setdefault(index, hunk).lines != hunk.lines for index in places):
+            return None
+        placed[nearest] = hunk
+    new, starts, done = list[str](), [], 0
+    for index, hunk in sorted(placed.items()):
+        if index < done:
+            return None
         new += old[done:index]
         starts.append((len(new) + 1, hunk.new_start))
         new += hunk.after
-        done, shift = index + len(hunk.before), index + 1 - hunk.old_start
+        done = index + len(hunk.before)
     return Patched("\n".join(new + old[done:]), starts)
 
 
-def _find(whole: Hunk, lines: Sequence[str], start: int, expected: int) -> tuple[int, Hunk] | None:
-    """The index of the hunk's first line, and the hunk with as much of its context as fits."""
+def _find(whole: Hunk, lines: Sequence[str], expected: int) -> tuple[list[int], Hunk]:
+    """The indexes at which the hunk may start, and the hunk with as much of its context as fits."""
     for hunk in _with_less_context(whole):
         before = hunk.before
         places = [
             index
-            for index in range(start, len(lines))
-            if lines[index] == before[0] and lines[index : index + len(before)] == before
+            for index, line in enumerate(lines)
+            if line == before[0] and lines[index : index + len(before)] == before
         ]
         # Without context, a line such as `return x` may be at the expected place by chance.
-        if expected in places and hunk is whole and hunk.lines[0][0] == hunk.lines[-1][0] == " ":
-            return expected, hunk
+        has_context = hunk is whole and hunk.lines[0][0] == hunk.lines[-1][0] == " "
+        if has_context and expected in places:
+            return [expected], hunk
         # Nor is a part of the hunk enough, if it lies in another function or class.
         if whole.section and (len(places) > 1 or hunk is not whole):
             cut = hunk.old_start - whole.old_start
             places = [at for at in places if _section(lines, at - cut).startswith(whole.section)]
         if places:
-            return (places[0], hunk) if len(places) == 1 else None
-    return None
+            return places if has_context or len(places) == 1 else [], hunk
+    return [], whole
 
 
 def _with_less_context(whole: Hunk) -> Iterator[Hunk]:

@@ -227,3 +227,10 @@ def test_a_damaged_footprint_is_an_error_with_its_name(choose, tmp_path):
         with pytest.raises(InputError, match=file.name):
             choose(diff_of("LIMIT = 8", "LIMIT = 9"))
         file.write_bytes(whole)
+
+
+def test_a_hunk_that_fits_in_two_places_selects_the_cells_of_both(choose, tmp_path):
+    body = "    a = 1\n    if a:\n        b = 2\n        c = 3  # "
+    save_night(tmp_path / "nights/first", f"def f():\n{body}erf\ndef g():\n{body}var\n")
+    hunk = "@@ -50,3 +50,3 @@\n     a = 1\n-    if a:\n+    if not a:\n         b = 2\n"
+    assert selected(choose(f"--- a/torch/{PATH}\n+++ b/torch/{PATH}\n{hunk}")) == ["erf", "var"]
