@@ -28,7 +28,6 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, AXIS_DEFAULTS, Configuration, multiply
 from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.results.saved import read_records
-from pytest_inductor_accuracy.results.upstream_csv import XPU_OPS_FOLDER
 
 _DEIT = "deit_tiny_patch16_224.fb_in1k"
 MODELS = ("BertForMaskedLM", "DistilBertForMaskedLM", "mobilenetv2_100", _DEIT)
@@ -71,6 +70,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _RESULTS = "results"
+# The way `bare` compares nothing, and says "ran".
+_RAN_TO_THE_END = ("pass", "fail_accuracy", "ran")
 # Runs one of the harness's scripts, offline: timm's weights stay random, and no other model's
 # config is fetched.
 _HARNESS = """
@@ -92,7 +93,7 @@ _SHARING_CORES = {"OMP_WAIT_POLICY": "passive", "TORCHINDUCTOR_COMPILE_THREADS":
 def commands(
     way: str, cells: Sequence[Cell], options: argparse.Namespace, folder: Path
 ) -> Iterator[Command]:
-    """Each leaves its statuses in CSV files under `folder`, where it runs."""
+    """Each leaves its statuses in `folder`, where it runs."""
     alone = [sys.executable, "-m", "benchmarks.unassisted"]
     if way == "bare":
         yield [*alone, "--bare", *(cell.id for cell in cells)], _SHARING_CORES
@@ -130,28 +131,36 @@ def harness(folder: Path, cell: Cell, output: Path) -> Command:
     return [sys.executable, "-c", _HARNESS, str(script), *flags, f"--output={output}"], variables
 
 
-def statuses(folder: Path) -> str:
-    counts: Counter[str] = Counter()
-    # That folder has a second copy of some rows.
-    for path in (each for each in folder.rglob("*.csv") if XPU_OPS_FOLDER not in each.parts):
+def statuses(folder: Path) -> Counter[str]:
+    """From this plugin's results, whose CSV files repeat them, or else from the harness's CSVs."""
+    counts = Counter[str](r.result.status.value for r in read_records(folder / _RESULTS).values())
+    for path in folder.glob("*.csv"):
         with path.open(newline="", encoding="utf-8") as file:
             counts.update(row["accuracy"] for row in csv.DictReader(file) if "accuracy" in row)
-    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
+    return counts
 
 
 class Table:
-    """Prints a row for each run, relative to the first run that had the same state of caches."""
+    """Prints a row for each run, relative to the first run that had the same state of caches.
 
-    def __init__(self) -> None:
-        self._first: dict[str, Cost] = {}
+    There is no ratio unless both compiled and ran every cell, as a cell that ends early is cheap.
+    """
+
+    def __init__(self, cells: int) -> None:
+        self._cells = cells
+        self._first: dict[str, Cost | None] = {}
         figures = "wall, s", "CPU, s", "peak memory, GiB", "speed-up", "share of CPU"
         print_header("way", "caches", *figures, "statuses")
 
-    def add(self, way: str, state: str, cost: Cost, found: str) -> None:
-        first = self._first.setdefault(state, cost)
+    def add(self, way: str, state: str, cost: Cost, found: Counter[str]) -> None:
+        is_whole = sum(found[status] for status in _RAN_TO_THE_END) == self._cells
+        first = self._first.setdefault(state, cost if is_whole else None)
         figures = f"{cost.wall:.0f}", f"{cost.cpu:.0f}", f"{cost.memory / 2**30:.1f}"
-        ratios = f"{first.wall / cost.wall:.2f}", f"{cost.cpu / first.cpu:.2f}"
-        print_row(way, state, *figures, *ratios, found)
+        ratios = "none", "none"
+        if first and is_whole:
+            ratios = f"{first.wall / cost.wall:.2f}", f"{cost.cpu / first.cpu:.2f}"
+        found = found + Counter({"without a status": self._cells - found.total()})
+        print_row(way, state, *figures, *ratios, ", ".join(f"{n} {s}" for s, n in found.items()))
 
 
 def run_way(
@@ -186,7 +195,7 @@ def main() -> None:
         for model in options.model
         for config in multiply(axes, Configuration(protocol="upstream"))
     ]
-    table = Table()
+    table = Table(len(cells))
     growth: dict[str, float] = {}
     peaks: dict[str, dict[str, int]] = {}
     for way in options.only:

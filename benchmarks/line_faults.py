@@ -40,8 +40,8 @@ class LineFault:
     def diff(self, text: str) -> str:
         versions = (text, _replaced(text, self.right, f"({self.wrong})"))
         before, after = (version.splitlines(keepends=True) for version in versions)
-        names = (f"{side}/torch/{self.path}" for side in "ab")
-        return "".join(difflib.unified_diff(before, after, *names))
+        name = f"torch/{self.path}"
+        return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
 
 
 def draw_faults(

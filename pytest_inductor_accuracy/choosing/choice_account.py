@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from ..core.plumbing.credentials import hide
 from ..core.plumbing.durations import duration
 from ..core.plumbing.text import clip, list_some, one_line
 from ..core.result import as_percent
@@ -84,7 +85,7 @@ def _lists(chooser: Chooser, reach: ChangeReach) -> dict[str, list[str]]:
         ],
     }
     return {
-        title: [one_line(clip(line, 2 * _LINE_LIMIT)) for line in lines]
+        title: [one_line(clip(hide(line), 2 * _LINE_LIMIT)) for line in lines]
         for title, lines in lists.items()
         if lines
     }

@@ -4,13 +4,16 @@ import importlib.util
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import msgspec
-import unidiff
 
 from ..core.errors import InputError
 from ..core.plumbing.decoding_text import decode
 from ..core.plumbing.text import clip, one_line
+
+if TYPE_CHECKING:
+    from unidiff import PatchedFile
 
 SIZE_LIMIT = 64 << 20
 
@@ -63,6 +66,8 @@ class FileDiff(msgspec.Struct, frozen=True):
 
 
 def read_diff(path: Path) -> list[FileDiff]:
+    import unidiff  # Only --changed needs it, and an install without dependencies may lack it.
+
     try:
         with path.open("rb") as file:
             content = file.read(SIZE_LIMIT + 1)
@@ -85,12 +90,12 @@ def read_diff(path: Path) -> list[FileDiff]:
     return diffs
 
 
-def _is_replaced(file: unidiff.PatchedFile) -> bool:
+def _is_replaced(file: "PatchedFile") -> bool:
     is_renamed = "\nrename from " in str(file.patch_info)
     return file.is_added_file or file.is_removed_file or file.is_binary_file or is_renamed
 
 
-def _as_data(file: unidiff.PatchedFile) -> FileDiff:
+def _as_data(file: "PatchedFile") -> FileDiff:
     hunks = [
         Hunk(
             # For a side without lines, the diff names the line before.

@@ -70,8 +70,8 @@ class _PythonFile:
         olds, news = _block(old_parent, field), _block(new_parent, field)
         if isinstance(new_parent, ast.Module):
             news = [statement for statement in news if not self._only_adds_a_name(statement)]
-        keys = [list(map(_identity, block)) for block in (olds, news)]
-        matcher = difflib.SequenceMatcher(None, *keys, autojunk=False)
+        before, after = (list(map(_identity, block)) for block in (olds, news))
+        matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
         for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
             pairs = itertools.zip_longest(olds[old_start:old_end], news[new_start:new_end])
             for old, new in pairs:
@@ -175,7 +175,7 @@ def _first_line(node: Any) -> int:
 
 def _span(node: Any) -> range:
     decorators: Sequence[Any] = getattr(node, "decorator_list", ())
-    last = node.body[-1] if isinstance(node, ast.match_case) else node
+    last: Any = node.body[-1] if isinstance(node, ast.match_case) else node
     return range(min(map(_first_line, [node, *decorators])), last.end_lineno + 1)
 
 

@@ -93,7 +93,7 @@ def read_baseline(path: Path) -> Baseline:
     folders = [path.parent] if path.name == "results.jsonl" else find_folders(path)
     folders.sort(key=_start_of_folder)
     records: dict[str, Record] = {}
-    last_failures = {}
+    last_failures: dict[str, datetime | None] = {}
     for found in map(read_records, folders):
         records |= found
         last_failures |= {id: r.started for id, r in found.items() if r.outcome == "failed"}
