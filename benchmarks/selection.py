@@ -203,6 +203,7 @@ def main() -> None:
     options = parser.parse_args()
     baseline = read_baseline(options.baseline)
     past, records = read_past_runs(baseline), dict(sorted(baseline.records.items()))
+    past.failed_lately.clear()  # As if the baseline's own failures had been recorded as expected.
     cells = {id: record.cell for id, record in records.items() if record.result.status.recordable}
     passing = [cell for cell in cells if records[cell].result.status is Status.PASS]
     seconds = seconds_of(cells.values(), past.seconds)
