@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarks.line_faults import LineFault, Planter, draw_faults, with_switches
 from benchmarks.tables import print_header, print_row
-from pytest_inductor_accuracy.choosing.chooser import Chooser, Wishes, seconds_of
+from pytest_inductor_accuracy.choosing.chooser import CellChooser, Wishes, seconds_of
 from pytest_inductor_accuracy.choosing.diff_file import read_diff
 from pytest_inductor_accuracy.choosing.past_runs import PastRuns, read_past_runs
 from pytest_inductor_accuracy.core.cell import Cell
@@ -132,7 +132,7 @@ def blind_selections(
             drawn.append(cell)
             left -= seconds[cell]
     selections = {
-        BUDGET: list(Chooser(list(cells.values()), Wishes(past, budget=tenth)).chosen),
+        BUDGET: list(CellChooser(list(cells.values()), Wishes(past, budget=tenth)).chosen),
         RANDOM: drawn,
     }
     if options.harness:
@@ -167,7 +167,7 @@ def plant(
     for fault in draw_faults(sources.texts, live, options.faults, options.seed):
         with tempfile.TemporaryDirectory() as folder:
             (diff := Path(folder, "fault.diff")).write_text(fault.diff(sources.texts[fault.path]))
-            chosen = Chooser(list(cells.values()), Wishes(past, read_diff(diff), budget)).chosen
+            chosen = CellChooser(list(cells.values()), Wishes(past, read_diff(diff), budget)).chosen
         mask = (1 << fault.lines.stop) - (1 << fault.lines.start)
         reaching = {c for c, lines in ran.items() if sources.in_file(lines, fault.path) & mask}
         planted.append(Planted(fault, reaching, {CHANGED: list(chosen), **blind}, {}))

@@ -1,5 +1,6 @@
 # For a fork of pytorch: each pull request runs the cells that its change can break.
 # Copy it to .github/workflows/. Run it once by hand on the main branch, to record a baseline.
+# Commit the known failures too, and name their folder with --expected-dir.
 name: Inductor accuracy of a change
 
 on:

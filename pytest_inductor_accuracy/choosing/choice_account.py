@@ -9,7 +9,7 @@ from ..core.plumbing.text import clip, list_some, one_line
 from ..core.result import as_percent
 from ..results.findings import plural
 from ..results.run_plan import Choice
-from .chooser import Chooser
+from .chooser import CellChooser
 from .reach import ChangeReach
 from .shipped_ranking import shares_by_ranking
 
@@ -18,7 +18,7 @@ _SUITES_NAMED = 5
 _LONG_CELLS_NAMED = 3
 
 
-def account_for(chooser: Chooser) -> Choice:
+def account_for(chooser: CellChooser) -> Choice:
     waited = chooser.wishes.past.waited
     left_out = [cell for cell in chooser.cells if cell not in chooser.chosen]
     return Choice(
@@ -30,7 +30,7 @@ def account_for(chooser: Chooser) -> Choice:
     )
 
 
-def _summary(chooser: Chooser, left_out: Collection[str]) -> Iterator[str]:
+def _summary(chooser: CellChooser, left_out: Collection[str]) -> Iterator[str]:
     def time_of(cells: Iterable[str]) -> str:
         return duration(sum(chooser.seconds[cell] for cell in cells))
 
@@ -56,7 +56,7 @@ def _summary(chooser: Chooser, left_out: Collection[str]) -> Iterator[str]:
         yield f"left out since they run no changed line: {len(left_out) - len(over)}"
 
 
-def _coverage(chooser: Chooser) -> Iterator[str]:
+def _coverage(chooser: CellChooser) -> Iterator[str]:
     tally = chooser.tally
     if tally.size:
         share, known = as_percent(tally.covered / tally.size), plural(len(tally.sets), "cell")
@@ -70,7 +70,7 @@ def _coverage(chooser: Chooser) -> Iterator[str]:
         yield f"by the shipped ranking, their models cover this much of a suite's lines: {each}"
 
 
-def _lists(chooser: Chooser, reach: ChangeReach) -> dict[str, list[str]]:
+def _lists(chooser: CellChooser, reach: ChangeReach) -> dict[str, list[str]]:
     edits = reach.cells_by_edit
     unreached = [
         label for label, cells in edits.items() if label not in reach.unplaced and not cells
@@ -91,7 +91,7 @@ def _lists(chooser: Chooser, reach: ChangeReach) -> dict[str, list[str]]:
     }
 
 
-def _problem(chooser: Chooser) -> str:
+def _problem(chooser: CellChooser) -> str:
     """Why the run must not pass, whatever its cells do."""
     reach, chosen = chooser.reach, chooser.chosen
     if reach and (reach.cells_by_edit or reach.unplaced):

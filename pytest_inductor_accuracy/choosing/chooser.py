@@ -8,7 +8,7 @@ import msgspec
 from ..catalog.estimates import estimate_seconds
 from ..core.cell import Cell
 from ..results.run_plan import Choice
-from .coverage_gain import Tally, sets_of
+from .coverage_gain import CoverageCount, sets_of
 from .diff_file import FileDiff
 from .past_runs import PastRuns
 from .reach import ChangeReach, find_reach
@@ -33,7 +33,7 @@ def seconds_of(cells: Iterable[Cell], known: Mapping[str, float]) -> dict[str, f
     return {c.id: max(_LEAST_SECONDS, known.get(c.id) or estimate_seconds(c)) for c in cells}
 
 
-class Chooser:
+class CellChooser:
     """The constructor makes the choice. Cells go by their ids."""
 
     def __init__(self, cells: Sequence[Cell], wishes: Wishes) -> None:
@@ -45,7 +45,7 @@ class Chooser:
         self.unknown = [cell for cell in self.cells if cell not in footprints]
         self.failed = [cell for cell in self.cells if cell in past.failed_lately]
         self.reach = None if wishes.diffs is None else find_reach(wishes.diffs, footprints, past)
-        self.tally = Tally(sets_of(footprints, past))
+        self.tally = CoverageCount(sets_of(footprints, past))
         # In the order in which they should run.
         self.chosen: dict[str, None] = {}
         # The cells that were chosen only because they had waited longest.
@@ -78,7 +78,7 @@ class Chooser:
                 edits[cell] = edits.get(cell, 0) | 1 << index
         self.wanted = {*edits, *reach.broadly, *self.failed, *self.unknown}
         # Reach every edit before anything else, and then in as many ways as possible.
-        of_edits = Tally(edits)
+        of_edits = CoverageCount(edits)
         for cell in of_edits.best_first(edits, self.seconds, self._fits):
             of_edits.add(cell)
             self._take([cell])

@@ -17,7 +17,7 @@ _WORTH = (1, 1 / 4, 1 / 16)
 _USED_BYTES = re.compile(rb"[^\0](?:\0{0,16}[^\0])*")
 
 
-class Tally:
+class CoverageCount:
     """How often each member of some sets has been covered. A set has one bit for each member."""
 
     def __init__(self, sets: Mapping[str, int]) -> None:

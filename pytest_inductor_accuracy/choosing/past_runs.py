@@ -10,7 +10,7 @@ import msgspec
 
 from ..core.errors import InputError
 from ..core.record import FORMAT_VERSION
-from ..footprints.compiler_sources import CompilerSources, Lines
+from ..footprints.compiler_sources import CompilerSources
 from ..footprints.footprint import FOOTPRINTS, SHARED, SUFFIX, Footprint, footprint_path
 from ..results.baseline import Baseline
 from ..results.run_plan import RunPlan, read_plan
@@ -32,9 +32,7 @@ class PastRuns(msgspec.Struct, dict=True):
 
     def __post_init__(self) -> None:
         self.sources = functools.cache(lambda name: CompilerSources.unpack(self.shared[name]))
-
-    def lines_at_start(self, name: str) -> Lines:
-        return zlib.decompress(self.shared[name])
+        self.lines_at_start = functools.cache(lambda name: zlib.decompress(self.shared[name]))
 
     def files_of(self, cells: Collection[str]) -> Iterator[tuple[str, bytes]]:
         """These cells' footprints, by their paths in a results folder."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from ..choosing.choice_account import account_for
-from ..choosing.chooser import Chooser, Wishes
+from ..choosing.chooser import CellChooser, Wishes
 from ..choosing.diff_file import not_installed, read_diff
 from ..choosing.past_runs import PastRuns, read_past_runs
 from ..core.cell import Cell
@@ -48,16 +49,17 @@ class ChosenCells:
 
     @classmethod
     def unpack(cls, packed: bytes) -> "ChosenCells":
-        return cls(msgspec.msgpack.decode(packed, type=Wishes))
+        return cls(pickle.loads(packed))
 
     def pack(self) -> bytes:
-        return msgspec.msgpack.encode(self.wishes)
+        """For a worker. Unlike MessagePack, pickle takes a file name that is not UTF-8."""
+        return pickle.dumps(self.wishes)
 
     def choose(self, cells: Sequence[Cell]) -> Choice:
         """A resumed run keeps its choice, even if the baseline has gained results meanwhile."""
         choice, ids = self.wishes.earlier, {cell.id for cell in cells}
         if not (choice and ids == {*choice.chosen, *choice.left_out}):
-            choice = account_for(Chooser(cells, self.wishes))
+            choice = account_for(CellChooser(cells, self.wishes))
         self.accept(choice := dataclasses.replace(choice, options=_key_of(self.wishes)))
         return choice
 

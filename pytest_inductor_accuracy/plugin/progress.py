@@ -80,7 +80,9 @@ class Progress:
     def tell_verdict(self, record: Record) -> None:
         """For a failure that pytest will report only after its reruns and its diagnosis."""
         self._failed.add(record.cell.id)
-        self._print([f"FAILED {record.cell.id}, and now looked into", f"  {status_line(record)}"])
+        self._print(
+            [f"FAILED {record.cell.id}; it is being rerun or diagnosed", f"  {status_line(record)}"]
+        )
 
     def stop(self) -> None:
         self._stopped.set()

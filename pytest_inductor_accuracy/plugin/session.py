@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -32,6 +32,7 @@ from . import nodes
 from .chosen_cells import ChosenCells
 from .controller import PAYLOAD, Controller
 from .declared_models import expand, pasted_ids
+from .item_order import CellItems
 from .nodes import MARKER, CellItem
 from .own_files import left_out_notice
 from .preflight import check_device_names
@@ -272,31 +273,20 @@ class AccuracySession:
     ) -> Generator[None, None, None]:
         self._check_own_models(session, items)
         yield  # -k and other plugins select first.
-        by_cell = {item.cell: item for item in items if isinstance(item, CellItem)}
-
-        def keep_only(kept: Collection[Cell]) -> int:
-            others = [by_cell.pop(cell) for cell in list(by_cell) if cell not in kept]
-            self._config.hook.pytest_deselected(items=others)
-            items[:] = [i for i in items if not isinstance(i, CellItem) or i.cell in kept]
-            return len(others)
-
-        def run_first(cells: Sequence[Cell]) -> None:
-            first = dict.fromkeys(by_cell[cell] for cell in cells)
-            items[:] = [*first, *(item for item in items if item not in first)]
-
-        ranks: dict[str, int] = {}
-        if self._chosen and by_cell:
-            choice = self._chosen.choose(list(by_cell))
+        ours, ranked = CellItems(self._config, items), []
+        if self._chosen and (by_id := {cell.id: cell for cell in ours.cells}):
+            choice = self._chosen.choose(list(by_id.values()))
             self._send({"choice": json.dumps(choice.to_dict())})
-            ranks = {cell: rank for rank, cell in enumerate(choice.chosen)}
-            keep_only({cell for cell in by_cell if cell.id in ranks})
-        if self._settings.shard:
-            self._in_other_shards = keep_only(schedule.shard(list(by_cell), *self._settings.shard))
-        self._collected = list(by_cell)
-        if ranks:
-            run_first(sorted(by_cell, key=lambda cell: ranks[cell.id]))
-        elif self._worker:
-            run_first(schedule.order_for_workers([c for c in by_cell if c.built_in], self._workers))
+            ranked = [by_id[cell] for cell in choice.chosen]
+            ours.keep_only(set(ranked))
+        if shard := self._settings.shard:
+            cells = list(dict.fromkeys(ours.cells))
+            self._in_other_shards = ours.keep_only(schedule.shard(cells, *shard))
+        if self._worker and not ranked:
+            built_in = [cell for cell in ours.cells if cell.built_in]
+            ranked = schedule.order_for_workers(built_in, self._workers)
+        ours.run_first(ranked)
+        self._collected = ours.cells
         if self._worker:
             collected = {"in_other_shards": self._in_other_shards, "own_models": self._own_models}
             self._config.workeroutput[PAYLOAD] = collected  # type: ignore[attr-defined]

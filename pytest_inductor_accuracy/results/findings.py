@@ -59,6 +59,7 @@ class Findings:
         self.resumed = sum(record.resumed for record in self.records)
         self.choices = choices
         left_out = {cell for choice in choices for cell in choice.left_out}
+        self._left_out = len(left_out.difference(record.cell.id for record in self.records))
         self.comparison = compare(self.records, baseline, only, left_out) if baseline else None
         self.conditions = conditions(self.records)
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -110,8 +111,7 @@ class Findings:
         causes = f"; {plural(len(self.causes), 'cause')}" if self.causes else ""
         resumed = f"; {self.resumed} reused from an earlier run" if self.resumed else ""
         counts = ", ".join(parts) or "nothing was checked"
-        left_out = sum(len(choice.left_out) for choice in self.choices)
-        others = f"; {left_out} left out by --changed or --budget" if left_out else ""
+        others = f"; {self._left_out} left out by --changed or --budget" if self._left_out else ""
         return f"{plural(len(self.records), 'cell')}: {counts}{causes}{resumed}{others}"
 
     def caveats(self) -> dict[str, list[str]]:

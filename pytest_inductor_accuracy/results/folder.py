@@ -105,7 +105,7 @@ class ResultsFolder:
 
     def add_files(self, files: Iterable[tuple[str, bytes]]) -> None:
         for name, content in files:
-            new_file(self.path, name).write_bytes(content)
+            write_atomically(new_file(self.path, name), content)
 
     def finish(self, records: Sequence[Record]) -> None:
         try:

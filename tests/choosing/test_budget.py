@@ -5,7 +5,7 @@ import pytest
 from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.choosing import shipped_ranking
 from pytest_inductor_accuracy.choosing.choice_account import account_for
-from pytest_inductor_accuracy.choosing.chooser import Chooser, Wishes
+from pytest_inductor_accuracy.choosing.chooser import CellChooser, Wishes
 from pytest_inductor_accuracy.choosing.past_runs import PastRuns, read_past_runs
 from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXIS_DEFAULTS, Configuration, multiply
@@ -37,7 +37,7 @@ def past(tmp_path):
 
 
 def choose(past, budget, *more):
-    return account_for(Chooser(cells_of(*CELLS, *more), Wishes(past, budget=budget)))
+    return account_for(CellChooser(cells_of(*CELLS, *more), Wishes(past, budget=budget)))
 
 
 def test_it_picks_by_coverage_gained_for_each_second_and_says_what_it_covers(past):
@@ -75,7 +75,7 @@ def test_without_a_baseline_ten_minutes_try_every_configuration_and_the_best_mod
     configs = multiply(AXIS_DEFAULTS, Configuration(scale="small"))
     suites = ("huggingface", "timm", "torchbench")
     cells = [Cell(s, m, c) for s in suites for m in catalog.model_names(s) for c in configs]
-    chooser = Chooser(cells, Wishes(PastRuns(), budget=600))
+    chooser = CellChooser(cells, Wishes(PastRuns(), budget=600))
     chosen = [chooser.cells[cell] for cell in chooser.chosen]
     assert 590 < sum(chooser.seconds[cell.id] for cell in chosen) <= 600
     assert {cell.config for cell in chosen} == set(configs)

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from pytest_inductor_accuracy.choosing.choice_account import account_for
-from pytest_inductor_accuracy.choosing.chooser import Chooser, Wishes
+from pytest_inductor_accuracy.choosing.chooser import CellChooser, Wishes
 from pytest_inductor_accuracy.choosing.diff_file import read_diff
 from pytest_inductor_accuracy.choosing.edits import find_edits
 from pytest_inductor_accuracy.choosing.past_runs import read_past_runs
@@ -27,7 +27,7 @@ def choose(tmp_path):
         (tmp_path / "it.diff").write_bytes(diff if isinstance(diff, bytes) else diff.encode())
         past = read_past_runs(read_baseline(tmp_path / "nights"))
         wishes = Wishes(past, read_diff(tmp_path / "it.diff"), budget)
-        return account_for(Chooser(cells_of(*operators), wishes))
+        return account_for(CellChooser(cells_of(*operators), wishes))
 
     return choose
 
