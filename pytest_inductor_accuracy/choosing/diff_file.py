@@ -46,7 +46,7 @@ class Hunk(msgspec.Struct, frozen=True):
 
 class FileDiff(msgspec.Struct, frozen=True):
     path: str
-    # Empty for a file that is new, removed, renamed or binary.
+    # Empty for a file that is new, removed, renamed or binary, or whose hunks are missing.
     hunks: list[Hunk]
     # The start of git's hash of the file before the change, if the diff has it.
     old_blob: str
@@ -83,11 +83,16 @@ def read_diff(path: Path) -> list[FileDiff]:
     except unidiff.UnidiffParseError as error:
         problem = one_line(clip(str(error), _QUOTED_CHARACTERS))
         raise InputError(f"--changed: {path} is not a whole unified diff: {problem}") from None
-    # A file that differs in its mode alone has no hunks.
-    diffs = [_as_data(file) for file in files if file or _is_replaced(file)]
     if not files or re.search(r"^diff --(cc|combined) ", text, re.MULTILINE):
         raise InputError(f"--changed: {path} is not a diff of two versions; write it with git diff")
-    return diffs
+    # The parser passes over what it does not understand, as it may be a commit's message.
+    if sum(map(len, files)) != text.count("\n@@"):
+        raise InputError(f"--changed: {path} has a line that starts with @@, but no hunk")
+    return [_as_data(file) for file in files if not _only_changes_mode(file)]
+
+
+def _only_changes_mode(file: "PatchedFile") -> bool:
+    return not (file or _is_replaced(file)) and "\nnew mode " in str(file.patch_info)
 
 
 def _is_replaced(file: "PatchedFile") -> bool:

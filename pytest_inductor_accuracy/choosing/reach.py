@@ -65,7 +65,7 @@ def _edits_in(diffs: Sequence[FileDiff], path: str, old: str) -> list[Edit] | st
     new, patched = old, None
     for diff in diffs:
         if not diff.hunks:
-            return "the file is added, removed or renamed"
+            return "the diff adds, removes or renames the file, or has no lines of it"
         if (patched := apply_diff(diff, new)) is None:
             return "the changed lines have no certain place in the baseline's version"
         new = patched.text

@@ -70,6 +70,7 @@ def test_an_edit_selects_the_cells_that_get_to_it(choose, old, new, cells):
         diff_of("a", "b", "a\n", "third_party/ideep"),
         diff_of("<cmath>", "<math.h>", HEADER, f"torch/{KERNEL_HEADER}"),
         f"diff --git a/torch/{PATH} b/torch/l.py\nrename from torch/{PATH}\nrename to torch/l.py\n",
+        f"diff --git a/torch/{PATH} b/torch/{PATH}\nindex 1234567..89abcde 100644\n",
         "--- /dev/null\n+++ b/torch/_inductor/new.py\n@@ -0,0 +1 @@\n+x = 1\n",
     ],
 )
@@ -186,7 +187,12 @@ def test_a_diff_is_read_as_windows_saves_it(choose, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "Some notes.\n", diff_of("LIMIT = 8", "LIMIT = 9")[:-60], "diff --cc a.py\n"]
+    "text",
+    [
+        *("", "Some notes.\n", "diff --cc a.py\n"),
+        diff_of("LIMIT = 8", "LIMIT = 9")[:-60],
+        diff_of("LIMIT = 8", "LIMIT = 9").replace("@@ -", "@@\xa0-"),
+    ],
 )
 def test_a_file_that_is_no_whole_diff_is_an_error_with_its_name(choose, text):
     with pytest.raises(InputError, match=r"--changed: .*it\.diff"):
