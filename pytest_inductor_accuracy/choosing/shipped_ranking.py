@@ -14,6 +14,8 @@ from ..core.cell import Cell
 from ..core.plumbing.grouping import group_by
 
 RANKING_FILE = Path(catalog.__file__).with_name("ranking.csv")
+# A suite's first row has this in place of a model. It counts the lines that all of them run.
+EVERY_MODEL = "*"
 
 # What each further configuration of a model is worth, beside the one before.
 _NEXT_CONFIGURATION = 1 / 4
@@ -36,7 +38,7 @@ def by_shipped_ranking(cells: Iterable[Cell], seconds: Mapping[str, float]) -> l
 
 def shares_by_ranking(cells: Collection[Cell], suites: Collection[str]) -> dict[str, float]:
     """For each of the suites that is ranked, the least share of its lines that the cells run."""
-    models = {(cell.suite, cell.model) for cell in cells}
+    models = {(cell.suite, model) for cell in cells for model in (cell.model, EVERY_MODEL)}
     return {
         suite: sum(_new_lines()[each] for each in ranked if each in models)
         / sum(_new_lines()[each] for each in ranked)

@@ -86,7 +86,7 @@ def test_without_a_baseline_ten_minutes_try_every_configuration_and_the_best_mod
 def test_the_shipped_ranking_names_only_listed_models():
     ranked = shipped_ranking._new_lines()
     assert {suite for suite, _ in ranked} >= {"huggingface", "timm", "operators"}
-    assert all(model in catalog.model_names(suite) for suite, model in ranked)
+    assert all(model in ["*", *catalog.model_names(suite)] for suite, model in ranked)
 
 
 @given(*[st.lists(st.integers(0, 40), unique=True)] * 3)
