@@ -46,6 +46,7 @@ class CellChooser:
         self.failed = [cell for cell in self.cells if cell in past.failed_lately]
         self.reach = None if wishes.diffs is None else find_reach(wishes.diffs, footprints, past)
         self.tally = CoverageCount(sets_of(footprints, past))
+        self._counts = [self.tally]
         # In the order in which they should run.
         self.chosen: dict[str, None] = {}
         # The cells that were chosen only because they had waited longest.
@@ -77,11 +78,19 @@ class CellChooser:
             for cell in running:
                 edits[cell] = edits.get(cell, 0) | 1 << index
         self.wanted = {*edits, *reach.broadly, *self.failed, *self.unknown}
-        # Reach every edit before anything else, and then in as many ways as possible.
-        of_edits = CoverageCount(edits)
-        for cell in of_edits.best_first(edits, self.seconds, self._fits):
-            of_edits.add(cell)
-            self._take([cell])
+        of_edits, nearby = CoverageCount(edits), CoverageCount(reach.lines_nearby)
+        self._counts += [of_edits, nearby]
+        self._take(of_edits.best_first(edits, self.seconds, self._fits))
+        # Many cells may run a line, such as one that registers a pattern, while only a few use what
+        # it does. Those tend to run more of its file, so such cells and the broadest take turns.
+        rankings = [
+            each.best_first(edits, self.seconds, self._fits) for each in (nearby, self.tally)
+        ]
+        while rankings:
+            ranking = rankings.pop(0)
+            if cell := next(ranking, ""):
+                self._take([cell])
+                rankings.append(ranking)
         for tier in (edits, reach.by_name, self.failed, reach.broadly):
             self._take_best(tier)
         self._take_unknown()
@@ -115,7 +124,8 @@ class CellChooser:
         for cell in filter(self._fits, cells):
             self.chosen[cell] = None
             self._left -= self.seconds[cell]
-            self.tally.add(cell)
+            for count in self._counts:
+                count.add(cell)
 
     def _fits(self, cell: str) -> bool:
         return cell not in self.chosen and self.seconds[cell] <= self._left

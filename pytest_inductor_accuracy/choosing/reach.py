@@ -26,6 +26,9 @@ class ChangeReach:
     broadly: set[str] = field(default_factory=set)
     by_name: set[str] = field(default_factory=set)
 
+    # For each cell, a bit for each line that it ran in the changed files.
+    lines_nearby: dict[str, int] = field(default_factory=dict)
+
     def add_unplaced(self, what: str, why: str, cells: Iterable[str]) -> None:
         self.unplaced.setdefault(what, why)
         self.broadly.update(cells)
@@ -35,7 +38,7 @@ def find_reach(
     diffs: Sequence[FileDiff], footprints: Mapping[str, Footprint], past: PastRuns
 ) -> ChangeReach:
     """The footprints may be of several versions of torch. The diff is placed in each."""
-    reach = ChangeReach()
+    reach, width = ChangeReach(), 0
     files = group_by((diff for diff in diffs if diff.may_run), lambda diff: diff.path)
     edits_in = functools.cache(lambda name, path, text: _edits_in(files[name], path, text))
     for version, ids in group_by(footprints, lambda cell: footprints[cell].sources).items():
@@ -50,7 +53,8 @@ def find_reach(
                 placed.append((path, [(f"{name}:{e.number}: {e.text}", e) for e in edits]))
         for start, alike in group_by(ids, lambda cell: footprints[cell].at_start).items():
             cells = {cell: footprints[cell] for cell in alike}
-            _note_cells(reach, placed, cells, sources, past.lines_at_start(start))
+            _note_cells(reach, placed, cells, sources, past.lines_at_start(start), width)
+        width += sum(sources.texts[path].count("\n") + 2 for path, _ in placed)
     words = words_in("\n".join(diff.changed_text for each in files.values() for diff in each))
     reach.by_name = {
         cell
@@ -83,7 +87,9 @@ def _note_cells(
     cells: Mapping[str, Footprint],
     sources: CompilerSources,
     at_start: Lines,
+    first_bit: int,
 ) -> None:
+    """In `lines_nearby`, the files of these sources start at `first_bit`."""
     # Cells that ran the same lines of a file reach the same edits in it.
     by_lines: dict[str, dict[int, list[str]]] = {path: {} for path, _ in placed}
     for cell, footprint in cells.items() if placed else ():
@@ -91,6 +97,10 @@ def _note_cells(
         for path, alike in by_lines.items():
             alike.setdefault(sources.in_file(lines, path), []).append(cell)
     for path, edits in placed:
+        for ran, ids in by_lines[path].items() if edits else ():
+            for cell in ids:
+                reach.lines_nearby[cell] = reach.lines_nearby.get(cell, 0) | ran << first_bit
+        first_bit += sources.texts[path].count("\n") + 2
         for label, edit in edits:
             mask = (1 << edit.lines.stop) - (1 << edit.lines.start)
             running = {cell for ran, ids in by_lines[path].items() if ran & mask for cell in ids}

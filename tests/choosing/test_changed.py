@@ -10,10 +10,21 @@ from pytest_inductor_accuracy.choosing.diff_file import read_diff
 from pytest_inductor_accuracy.choosing.edits import find_edits
 from pytest_inductor_accuracy.choosing.past_runs import read_past_runs
 from pytest_inductor_accuracy.core.errors import InputError
-from pytest_inductor_accuracy.footprints.compiler_sources import KERNEL_HEADER
+from pytest_inductor_accuracy.footprints.compiler_sources import KERNEL_HEADER, CompilerSources
 from pytest_inductor_accuracy.footprints.kernel_helpers import TRITON_HELPERS, helpers_used_by
 from pytest_inductor_accuracy.results.baseline import read_baseline
-from tests.choosing.made_up import HEADER, LOWERING, PATH, cells_of, diff_of, names, save_night
+from tests.choosing.made_up import (
+    HEADER,
+    LOWERING,
+    PATH,
+    cells_of,
+    diff_of,
+    id_of,
+    names,
+    save_footprint,
+    save_night,
+)
+from tests.records import record, save
 
 ALL = ["abs", "erf", "std", "var"]
 UNREACHED, ANY = "changed lines that no cell reaches", "changes that may affect any cell"
@@ -240,3 +251,15 @@ def test_a_hunk_that_fits_in_two_places_selects_the_cells_of_both(choose, tmp_pa
     save_night(tmp_path / "nights/first", f"def f():\n{body}erf\ndef g():\n{body}var\n")
     hunk = "@@ -50,3 +50,3 @@\n     a = 1\n-    if a:\n+    if not a:\n         b = 2\n"
     assert selected(choose(f"--- a/torch/{PATH}\n+++ b/torch/{PATH}\n{hunk}")) == ["erf", "var"]
+
+
+def test_cells_that_run_more_of_a_changed_file_get_a_share_of_the_budget(choose, tmp_path):
+    operators = ["abs", "cos", "erf", "sin", "std", "var"]
+    folder = save(tmp_path / "nights/first", *(record(o, suite="operators") for o in operators))
+    text = "def register():\n    scale = 1\ndef use():\n    pass\n"
+    sources = CompilerSources({PATH: text, "_dynamo/other.py": "x\n" * 100})
+    for index, name in enumerate(operators):
+        others = [("_dynamo/other.py", 10 * index + n) for n in range(1, 10)]
+        lines = [(PATH, 2), *([(PATH, 4)] if name == "var" else others)]
+        save_footprint(folder, id_of(name), sources, lines, 10)
+    assert "var" in selected(choose(diff_of("1", "2", text), 40, operators))
