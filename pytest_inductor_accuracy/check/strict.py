@@ -23,6 +23,7 @@ from .compare.assessment import assess
 from .compare.comparison import Comparison
 from .compare.evidence import word_comparison
 from .compare.noise import Noise, Sample
+from .compare.omitted_casts import OmittedCasts
 from .compare.pairing import Target, Targets, pair_with_reference, pair_with_targets, without_state
 from .compare.verdict import with_finding, with_other_ties
 from .phases import Announce, CheckEnded, announce_nothing, blaming, phase
@@ -59,6 +60,7 @@ class StrictCheck:
     targets: Targets
     # It grows when a comparison needs more samples, and later comparisons use those too.
     noise: Noise
+    omitted_casts: OmittedCasts
     announce: Announce
     # How many of the calls a cell without cudagraphs would make.
     usual_calls: int
@@ -180,6 +182,8 @@ class StrictCheck:
         assessments = [each for pair in pairs for each in assess(*pair, self._growing_samples)]
         while self._add_sampled_run(None):  # Other ranks may need more of them.
             pass
+        if self.noise.has_casts:
+            assessments = self.omitted_casts.reassess(assessments)
         has_samples = self.subject.loaded.samples is not None
         comparison = word_comparison(eager, run, assessments, self.subject.step_name, has_samples)
         values = self._values(run, comparison.mismatches[0].key) if comparison.mismatches else ()
@@ -281,8 +285,23 @@ def prepare_strict(
     if subject.loaded.samples is None:  # Many an operator has only integers to give.
         notes += filter(None, [preconditions.weakness(eager)])
     noise = Noise(targets, runs.second, reference.has_casts and compute == torch.float32)
+
+    def run_without_casts() -> Targets:
+        with phase(announce, Phase.REFERENCE, Status.INFRA_ERROR), dynamo.uncompiled():
+            run = run_reference(subject, runs.draws, draws_matter, with_casts=False).observation
+        return pair_with_reference(eager, run or [], compute, subject.loaded.multiplier)
+
     return StrictCheck(
-        subject, shared, reference.name, notes, eager, targets, noise, announce, runs.usual_calls
+        subject,
+        shared,
+        reference.name,
+        notes,
+        eager,
+        targets,
+        noise,
+        OmittedCasts(run_without_casts),
+        announce,
+        runs.usual_calls,
     )
 
 

@@ -10,6 +10,7 @@ MULTIPLIER = 3.0
 LARGE_HALF_MULTIPLIER = 2.0
 LARGE_TENSOR = 1000
 # A kernel's result counts as large sooner, because its rounding errors are nearly independent.
+# So many elements also suffice to tell that a cast was left out.
 LARGE_KERNEL_RESULT = 64
 # A single element gets this much more room than the RMSE, since a maximum varies more than a mean.
 WORST_ELEMENT_FACTOR = 8 / 3

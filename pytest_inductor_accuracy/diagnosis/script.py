@@ -124,7 +124,8 @@ def _builder(job: Job) -> str:
 
 def _limits(check: StrictCheck, target: Target) -> tuple[Any, ...]:
     """The limits allow for all the noise that has been sampled so far."""
-    samples, sticks = check.noise.samples(target), target.yardsticks if target.is_float else []
+    samples = [] if target.key in check.omitted_casts.found else check.noise.samples(target)
+    sticks = target.yardsticks if target.is_float else []
     bands = [(stick.band, limit_of(target, index, samples)) for index, stick in enumerate(sticks)]
     return saved_limits.saved_limits(bands, integers_of(target, samples), target.multiplier)
 

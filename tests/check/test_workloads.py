@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import types
 
@@ -342,9 +343,11 @@ def test_a_cast_that_a_float32_model_asks_for_must_be_made(storage):
         """Another float32 run may differ by a step, and so round a few values the other way."""
         return (x.sin() * (1 + 2e-7 * compiling())).to(storage).to(x.dtype)
 
-    for dropped, status in ((True, Status.FAIL_ACCURACY), (False, Status.PASS)):
+    # With some weights, the samples of noise are as far from the reference as the faulty run is.
+    for seed, dropped in itertools.product((3, 7, 23, 63, 64, 70, 187), (True, False)):
+        torch.manual_seed(seed)
         result = check(Stateful(stored, net=mlp(), dropped=dropped), randn(64, 8))
-        assert result.status is status
+        assert result.status is (Status.FAIL_ACCURACY if dropped else Status.PASS), seed
         assert ("emulate_precision_casts" in str(result.notes)) == dropped
     assert check(nudged, randn(300, 300)).status is Status.PASS
 

@@ -42,7 +42,9 @@ class _Attempt:
     device: torch.device | None = None
 
 
-def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], bool]) -> Reference:
+def run_reference(
+    subject: Subject, draws: Draws, draws_matter: Callable[[], bool], with_casts: bool = True
+) -> Reference:
     """The best reference that can be had.
 
     One that drew other random numbers cannot be used, as the difference would count as noise.
@@ -53,7 +55,7 @@ def run_reference(subject: Subject, draws: Draws, draws_matter: Callable[[], boo
             continue
         name = attempt.name
         try:
-            mode = _mode(subject, attempt, random_dtypes) if attempt.forced else None
+            mode = _mode(subject, attempt, random_dtypes, with_casts) if attempt.forced else None
             recorder = DrawRecorder(subject.device)
             with recorder if draws.made else contextlib.nullcontext():
                 observation = _run(subject, attempt, mode)
@@ -99,13 +101,16 @@ def _attempts(subject: Subject, draws: bool) -> Iterator[_Attempt]:
 
 
 def _mode(
-    subject: Subject, attempt: _Attempt, random_dtypes: Sequence[torch.dtype | FusedDropout]
+    subject: Subject,
+    attempt: _Attempt,
+    random_dtypes: Sequence[torch.dtype | FusedDropout],
+    with_casts: bool,
 ) -> Float64:
     # Draws beyond the recorded ones come from a generator of the model's own.
     draws = itertools.chain(random_dtypes, itertools.repeat(subject.precision.storage))
     # A cast that a float32 model asks for is part of its meaning. In half precision, casts are
     # where the precision comes from.
-    keeps_casts = subject.precision.compute == torch.float32
+    keeps_casts = with_casts and subject.precision.compute == torch.float32
     return Float64(draws, attempt.dtype or torch.float64, keeps_casts)
 
 
