@@ -288,8 +288,11 @@ def prepare_strict(
 
     def run_without_casts() -> Targets:
         with phase(announce, Phase.REFERENCE, Status.INFRA_ERROR), dynamo.uncompiled():
-            run = run_reference(subject, runs.draws, draws_matter, with_casts=False).observation
-        return pair_with_reference(eager, run or [], compute, subject.loaded.multiplier)
+            other = run_reference(subject, runs.draws, draws_matter, with_casts=False)
+            # A lesser reference does not see the casts, and so cannot have left them out.
+            if other.observation is None or not other.has_casts:
+                raise RuntimeError(f"cannot tell whether a cast was left out: {other.note}")
+        return pair_with_reference(eager, other.observation, compute, subject.loaded.multiplier)
 
     return StrictCheck(
         subject,

@@ -352,6 +352,21 @@ def test_a_cast_that_a_float32_model_asks_for_must_be_made(storage):
     assert check(nudged, randn(300, 300)).status is Status.PASS
 
 
+def test_a_doubtful_cast_does_not_pass_if_the_model_cannot_run_without_it():
+    def stored(self, x):
+        hidden = self.net(x)
+        if compiling():
+            return hidden + 1
+        rounded = hidden.half().to(x.dtype)
+        if rounded.equal(hidden):
+            raise ValueError("nothing was rounded")
+        return rounded + 1
+
+    torch.manual_seed(187)
+    result = check(Stateful(stored, net=mlp()), randn(64, 8))
+    assert result.status is Status.INFRA_ERROR and "nothing was rounded" in result.reason
+
+
 def test_inputs_that_are_views_of_one_another_stay_so():
     def decay_and_peek(history, recent):
         history.mul_(0.5)
