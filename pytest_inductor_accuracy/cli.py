@@ -56,7 +56,7 @@ def _watch(options: argparse.Namespace) -> int:
     if not command:
         raise InputError("watch needs a command, as in: inductor-accuracy watch -- python train.py")
     sampling = Sampling(options.first, options.every)
-    return watch_command(command, sampling, options.results_dir, _tell)
+    return watch_command(command, sampling, options.results_dir, options.diagnose, _tell)
 
 
 def _count(text: str) -> int:
@@ -190,6 +190,11 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="DIR",
         help="where results go (default: a new one in accuracy-results/)",
+    )
+    watch.add_argument(
+        "--diagnose",
+        action="store_true",
+        help="when a process with a finding ends, cut that down to a few lines of plain torch",
     )
     watch.add_argument(
         "job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the job, with its own options"

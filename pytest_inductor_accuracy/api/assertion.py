@@ -140,6 +140,7 @@ def _message(result: Result, error: BaseException | None) -> str:
     first, _, rest = detail.partition("\n")
     lines = [
         f"{result.status}: {result.reason}",
+        *map(": ".join, result.leads),
         rest if result.reason.startswith(first) else detail,
         *(f"note: {n}" for n in result.notes),
     ]

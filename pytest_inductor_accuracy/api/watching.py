@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..core.configuration import DEFAULT_DIAGNOSE_SECONDS
 from ..core.errors import NO_FIT, describe_error
 from ..core.plumbing.text import for_terminal
 from ..core.result import Status
@@ -38,7 +39,7 @@ class Watched:
 
 
 def watch_compiled(
-    *, first: int = DEFAULT_FIRST, every: int = DEFAULT_EVERY
+    *, first: int = DEFAULT_FIRST, every: int = DEFAULT_EVERY, diagnose: bool = False
 ) -> contextlib.AbstractContextManager[Watched]:
     """Check the kernels and the rewrites of all that `torch.compile` runs within a `with` block.
 
@@ -50,6 +51,8 @@ def watch_compiled(
     Args:
         first: Each graph is checked on this many calls at each new shape.
         every: After those, it is checked on each call whose number this divides.
+        diagnose: Whether to cut a finding down to a few lines of plain torch, once the block has
+            ended. That resets Dynamo.
 
     Raises:
         AssertionError: At the end of the block, if a kernel or a rewrite was wrong, or if nothing
@@ -57,11 +60,11 @@ def watch_compiled(
         RuntimeError: At the end of the block, if the watching itself failed.
         TypeError, ValueError: At once, if an argument is wrong.
     """
-    return _watching(Sampling(first, every))
+    return _watching(Sampling(first, every), DEFAULT_DIAGNOSE_SECONDS if diagnose else None)
 
 
 @contextlib.contextmanager
-def _watching(sampling: Sampling) -> Iterator[Watched]:
+def _watching(sampling: Sampling, diagnose_seconds: float | None) -> Iterator[Watched]:
     __tracebackhide__ = True
     watched, misfit = Watched(), None
     try:
@@ -71,13 +74,15 @@ def _watching(sampling: Sampling) -> Iterator[Watched]:
     if misfit:
         yield watched
         raise RuntimeError(f"{NO_FIT}: {describe_error(misfit)}") from misfit
-    stint = Stint(sampling, _new_folder, stores_only_findings=True)
+    stint = Stint(
+        sampling, _new_folder, stores_only_findings=True, diagnose_seconds=diagnose_seconds
+    )
     stint.begin()
     try:
         yield watched
     except BaseException as error:
         with contextlib.suppress(Exception):
-            _end(stint, watched)
+            _end(stint, watched, narrows=isinstance(error, Exception))
         if stint.score.finding or stint.score.non_finite:
             _add_note(error, f"watch_compiled: {watched.summary}")
         raise
@@ -97,10 +102,10 @@ def _new_folder() -> Path:
     return results.path
 
 
-def _end(stint: "Stint", watched: Watched) -> Status:
+def _end(stint: "Stint", watched: Watched, narrows: bool = True) -> Status:
     from ..watch.closing import describe_verdict, report_on
 
-    stint.end()
+    stint.end(narrows)
     if (result := stint.result()) is None:
         watched.summary = _NOTHING
         return Status.NOT_COMPILED

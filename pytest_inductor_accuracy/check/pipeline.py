@@ -2,14 +2,15 @@
 
 1. `open_subject` sets torch up, and builds the model.
 2. `prepare` plans the calls, and makes the eager and reference runs.
-3. `compile_and_compare` makes the compiled run, compares it, and words the result.
+3. `compile_and_compare` makes the compiled run, compares it, and words the result. A wrong
+   result is then narrowed down.
 4. If that passes, `compare_bits`, `check_own_generator` and `explore` may compile it again.
 5. A pass becomes `unchecked` if too little could have been found.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ from .compare.verdict import with_comparison
 from .explore.generator import check_own_generator
 from .explore.outcome import explore, name_added_calls
 from .explore.trials import NoteVariation
+from .narrowing.explaining import explained, with_named_operator
 from .phases import Announce, CheckEnded, Evidence, announce_nothing, blaming, phase
 from .runs.call_planning import batch_size
 from .runs.sharing import SharedRuns
@@ -49,6 +51,8 @@ from .upstream import UpstreamCheck, prepare_upstream
 # A protocol that has made every run but the compiled one. Call its `run_compiled` inside
 # `compiler().active()`, and give what that returns to `compare`. This may be repeated.
 PreparedCheck = StrictCheck | UpstreamCheck
+# Gets a failure before it is narrowed down, in case that kills the process, and None afterwards.
+NoteVerdict = Callable[[Result | None], None]
 
 _ONLY_FOR_A_PASS = (CautionKind.WEAK, CautionKind.UNPROVEN)
 
@@ -88,13 +92,14 @@ def check_loaded(
     announce: Announce = announce_nothing,
     evidence: Evidence | None = None,
     note_variation: NoteVariation = lambda variation: None,
+    note_verdict: NoteVerdict = lambda result: None,
 ) -> Result:
     """Check the workload that `load` builds. It is changed in place, which spares a copy."""
     evidence = evidence or Evidence()
     try:
         with blaming(Status.INFRA_ERROR), open_subject(load, options, announce) as subject:
             check = prepare(subject, shared, announce)
-            result = compile_and_compare(check, announce, evidence)
+            result = compile_and_compare(check, announce, evidence, note_verdict)
             explores = options.config.explore and not evidence.kernels_were_prebuilt
             if options.config.bitwise and result.status is Status.PASS:
                 assert isinstance(check, StrictCheck)
@@ -105,6 +110,9 @@ def check_loaded(
             del check
             if explores and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
+                if finding := evidence.kernels.finding:
+                    with _narrowing(result, announce, note_verdict):
+                        result = with_named_operator(subject, result, finding)
             result = unchecked_if_too_little(
                 result, subject, evidence.kernels, evidence.kernels_were_prebuilt
             )
@@ -157,7 +165,9 @@ def prepare(
     return prepare_strict(subject, shared, announce)
 
 
-def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evidence) -> Result:
+def compile_and_compare(
+    check: PreparedCheck, announce: Announce, evidence: Evidence, note_verdict: NoteVerdict
+) -> Result:
     subject, compiler = check.subject, check.compiler()
     subject.device.release_memory()
     try:
@@ -182,7 +192,19 @@ def compile_and_compare(check: PreparedCheck, announce: Announce, evidence: Evid
         if subject.config.explore:
             result = name_added_calls(subject, result, comparison)
         evidence.values = comparison.first_wrong_values
+        if result.status is Status.FAIL_ACCURACY and isinstance(check, StrictCheck):
+            result = _with_preparation(result, check)
+            with _narrowing(result, announce, note_verdict):
+                return explained(check, result, comparison)
     return _with_preparation(result, check)
+
+
+@contextlib.contextmanager
+def _narrowing(failed: Result, announce: Announce, note_verdict: NoteVerdict) -> Iterator[None]:
+    note_verdict(failed)
+    announce(Phase.NARROWING)
+    yield
+    note_verdict(None)
 
 
 def _with_preparation(result: Result, check: PreparedCheck) -> Result:

@@ -192,6 +192,7 @@ class StrictCheck:
             kernels=compiled.kernels,
             values=values,
             kept_casts=self.noise.has_casts,
+            run=run if comparison.mismatches else [],
         )
 
     def not_finite_in_samples(self, keys: Iterable[Key]) -> set[Key]:

@@ -12,7 +12,7 @@ from ..check.check_options import CheckOptions
 from ..check.explore.changes import varied
 from ..check.explore.trials import NoteVariation
 from ..check.phases import Announce, CheckEnded, Evidence, announce_nothing
-from ..check.pipeline import check_loaded, open_subject
+from ..check.pipeline import NoteVerdict, check_loaded, open_subject
 from ..check.proof import Proofs
 from ..check.runs.sharing import SharedRuns
 from ..check.strict import StrictCheck, prepare_strict
@@ -50,13 +50,16 @@ def check_cell(
     loader: Loader = load,
     note_variation: NoteVariation = lambda variation: None,
     proofs: Proofs | None = None,
+    note_verdict: NoteVerdict = lambda result: None,
 ) -> Result:
     """With `proofs`, a pass stands only if the self-test upholds it."""
 
     def check(job: Job) -> Result:
         options, shared = options_for(job), shared_runs_for(job)
         load, evidence = functools.partial(loader, job), Evidence()
-        result = check_loaded(load, options, shared, announce, evidence, note_variation)
+        result = check_loaded(
+            load, options, shared, announce, evidence, note_variation, note_verdict
+        )
         return proofs.uphold(result, options, evidence) if proofs else result
 
     return check_samples(job, check) if job.cell.has_samples else check(job)

@@ -93,6 +93,10 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(PermissionError):
             write_json(folder / handoff.VARIATION, variation and variation.to_dict())
 
+    def note_verdict(result: Result | None) -> None:
+        with contextlib.suppress(PermissionError):
+            write_json(folder / handoff.VERDICT, result and result.clipped().to_dict())
+
     def load_and_list_sources(load: Loader, job: Job) -> Loaded:
         with sources.noting_reads(files_read):
             loaded = load(job)
@@ -103,7 +107,7 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     def check(load: Loader) -> Result:
         fixture_setup.close()
         loader = functools.partial(load_and_list_sources, load)
-        return check_cell(checked, announce, loader, note_variation, proofs)
+        return check_cell(checked, announce, loader, note_variation, proofs, note_verdict)
 
     build_atomically()
     share_header_lookups(folder.parent)

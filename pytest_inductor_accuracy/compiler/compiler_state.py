@@ -19,6 +19,7 @@ import torch._inductor
 import torch._inductor.config
 import torch._inductor.utils
 
+from ..core.result import CACHE_HITS
 from .dynamo import DEFAULT_RECOMPILE_LIMIT
 from .patches import Patch
 from .patching import private
@@ -83,6 +84,18 @@ def fresh_compiler(options: Mapping[str, Any], cache_tag: str | None) -> Iterato
 
 
 @contextlib.contextmanager
+def uncached_graphs() -> Iterator[None]:
+    """Every graph is compiled anew, and an error is raised. What Dynamo has compiled stays."""
+    with torch._dynamo.config.patch(suppress_errors=False), _own_caches(graphs_too=True):
+        yield
+
+
+def compiling_in_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """Python starts no work in a pool once it has begun to exit."""
+    return torch._inductor.config.patch(compile_threads=1)
+
+
+@contextlib.contextmanager
 def _own_caches(graphs_too: bool) -> Iterator[None]:
     """Give Inductor an empty cache of autotuning timings, and perhaps of graphs.
 
@@ -142,6 +155,7 @@ def counters() -> dict[str, int]:
         "autograd_compiles": counted["compiled_autograd"]["compiles"],
         "cudagraph_skips": counted["inductor"]["cudagraph_skips"],
         "compile_milliseconds": sum(entry.duration_us or 0 for entry in metrics) // 1000,
+        CACHE_HITS: counted["inductor"]["fxgraph_cache_hit"],
     }
 
 

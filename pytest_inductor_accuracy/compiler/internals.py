@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,6 +34,11 @@ _IMPORTED_ON_FIRST_USE = (
     *("torch.distributed.tensor.experimental", "torch.fx.experimental.validator"),
     *("torch._inductor.fx_passes.fuse_attention", "torch._inductor.fx_passes.pad_mm"),
     *("torch._inductor.codegen.memory_planning", "torch._inductor.compiler_bisector"),
+)
+_SET_BY_THE_CHECK = (
+    *("_dynamo.config.suppress_errors", "_dynamo.config.verbose", "_dynamo.config.recompile_limit"),
+    *("_dynamo.config.fail_on_recompile_limit_hit", "_inductor.config.fallback_random"),
+    "_inductor.config.compile_threads",
 )
 
 
@@ -132,6 +137,26 @@ def restoring_compiler_settings() -> Iterator[None]:
                 setattr(module, key, before[module, key])
 
 
+def changed_settings() -> dict[str, Any]:
+    """By their paths, the settings that have plain values other than torch's defaults."""
+    changed = {}
+    for name in ("_dynamo.config", "_functorch.config", "_inductor.config"):
+        module: Any = importlib.import_module(f"torch.{name}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Reading a deprecated setting warns.
+            for key, entry in module._config.items():
+                value = getattr(module, key)
+                is_plain = value is None or isinstance(value, bool | int | float | str)
+                if is_plain and not entry.alias and value != entry.default:
+                    changed[f"{name}.{key}"] = value
+    return {path: value for path, value in changed.items() if path not in _SET_BY_THE_CHECK}
+
+
+def usual_settings(paths: Iterable[str]) -> dict[str, Any]:
+    places = {path: find_setting(path) for path in paths}
+    return {path: module._config[key].default for path, (module, key) in places.items()}
+
+
 def custom_passes() -> list[str]:
     """The settings of Inductor in which the user has put a function, such as a graph pass."""
     config: Any = torch._inductor.config
@@ -155,7 +180,7 @@ def find_setting(path: str) -> tuple[Any, str]:
         except ImportError:
             break
         if isinstance(module, ConfigModule):
-            if key not in (known := module.get_config_copy()):
+            if key not in (known := module._config):
                 raise InputError(f"{name} has no setting {key!r}.{suggest(key, known)}")
             return module, key
     raise InputError(f"{path!r} is in no config module of torch, such as _dynamo.config")

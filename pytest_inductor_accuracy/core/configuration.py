@@ -10,6 +10,7 @@ from typing import Any
 from .device_types import DEVICE_TYPES, HOST, device_type
 from .errors import InputError, suggest
 
+DEFAULT_DIAGNOSE_SECONDS = 900.0
 DEFAULT_SEED = 1337
 
 AXES: dict[str, tuple[str, ...]] = {

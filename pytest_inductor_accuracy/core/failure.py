@@ -4,11 +4,14 @@ The values of these enums are stored in results and in expected rows, so they mu
 """
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from .plumbing.plain_data import PlainData
 
 _KERNEL = "kernel {kernel} gives wrong values"
+# A longer list is no name for a fault.
+_MOST_OPERATORS = 4
 
 
 class FailureKind(str, enum.Enum):
@@ -79,7 +82,8 @@ class Failure(PlainData):
     # The call or yield, from 1.
     step: int | None = None
     kernel: str | None = None
-    # Such as "aten.erf". Given only if the wrong result is the work of a single operator.
+    # The operator that is wrong by itself, such as "aten.erf", or else the smallest group that is,
+    # such as "aten.amin + aten.atan2".
     operator: str | None = None
     # What the kernel check found. It differs from `kind` if the run failed end to end too.
     kernel_fault: FailureKind | None = None
@@ -87,6 +91,12 @@ class Failure(PlainData):
 
     def with_place_of(self, fault: "Failure") -> "Failure":
         return replace(self, kernel=fault.kernel, operator=fault.operator, kernel_fault=fault.kind)
+
+
+def name_of_group(operators: Iterable[str]) -> str | None:
+    """As `Failure.operator` has it. The order is fixed, so that one group always has one name."""
+    names = sorted(set(filter(None, operators)))
+    return " + ".join(names) if 0 < len(names) <= _MOST_OPERATORS else None
 
 
 class Phase(str, enum.Enum):
@@ -104,4 +114,5 @@ class Phase(str, enum.Enum):
     COMPARING = "comparing"
     NOISE = "measuring noise"
     BITWISE = "bitwise run"
+    NARROWING = "narrowing the failure down"
     DIAGNOSING = "diagnosing"

@@ -17,6 +17,11 @@ from .variation import Exploration, Variation
 
 # A result has this among its counters if it is of a package that the check did not build.
 PREBUILT = "prebuilt_package"
+# Among a result's counters: how many graphs the compiler took from a cache.
+CACHE_HITS = "cached_graphs"
+CURE = "gone with"
+# The cure of a failure that a stale entry in a cache has caused.
+STALE_CACHE = "empty caches: an entry in the compiler's caches is stale"
 
 # A model's error may hold a whole tensor or data file. These limits are in characters.
 LINE_LIMIT = 1000
@@ -63,6 +68,9 @@ class Status(str, enum.Enum):
 class Diagnosis(PlainData):
     """What `--diagnose` found in its time. docs/reference/results.md describes each field."""
 
+    # Those of the smallest graph that fails, if they are few.
+    operator: str | None = None
+    cure: str | None = None
     stage: str | None = None
     layer: str | None = None
     # Empty for the whole model.
@@ -107,6 +115,8 @@ class Result(PlainData):
     # The generated code that has the wrong kernel. `Runner` moves it to a file, and names that.
     kernel_source: str = ""
     kernel_file: str | None = None
+    # What the failure goes away with: Python that changes a setting, or `STALE_CACHE`.
+    cure: str | None = None
     counters: dict[str, int] = field(default_factory=dict)
     graph_break_reasons: list[GraphBreak] = field(default_factory=list)
     compiled_share: float | None = None
@@ -143,6 +153,12 @@ class Result(PlainData):
         return self.failure.facts.get("error", "") if self.failure else ""
 
     @property
+    def leads(self) -> list[tuple[str, str]]:
+        """What stands before the evidence: the wrong operator and the cure, each with a label."""
+        facts = [("operator", self.failure and self.failure.operator), (CURE, self.cure)]
+        return [(name, value) for name, value in facts if value]
+
+    @property
     def cautions(self) -> list[Caution]:
         return [note for note in self.notes if isinstance(note, Caution)]
 
@@ -168,6 +184,15 @@ class Result(PlainData):
 
     def failing(self, status: Status, failure: Failure | None, reason: str) -> "Result":
         return dataclasses.replace(self, status=status, failure=failure, reason=reason)
+
+    def with_what_was_diagnosed(self) -> "Result":
+        """An operator that the check has named stays, so that its cells stay in one cause."""
+        if not (self.diagnosis and self.failure):
+            return self
+        cure, operator = self.cure or self.diagnosis.cure, self.failure.operator
+        operator = None if cure == STALE_CACHE else operator or self.diagnosis.operator
+        failure = dataclasses.replace(self.failure, operator=operator)
+        return dataclasses.replace(self, failure=failure, cure=cure)
 
     def without_credentials(self, known: frozenset[str]) -> "Result":
         """A result without any is returned as it is, which is quick."""

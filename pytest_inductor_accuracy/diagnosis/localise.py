@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..check.narrowing.reruns import Rerun, check_of, check_of_part, try_compiled
 from ..check.phases import CheckEnded
 from ..check.strict import StrictCheck
 from ..check.subject import Subject
@@ -13,7 +14,6 @@ from ..compiler.dynamo import uncompiled
 from ..core.result import Result
 from ..tensors.calls import invoke
 from ..tensors.leaves import COMPILED_STEP
-from .reruns import Rerun, check_of, check_of_part, try_compiled
 
 _TAP = "tapped_output"
 

@@ -71,7 +71,6 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.cell.built_in and not job.cell.has_samples:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
     packages |= {PACKAGE_FOLDER.name} if job.cell.config.emulate else set()
-    vendors = {f"torch_{job.cell.config.device}"} & sys.modules.keys()
     variables = without_credentials(inherited_variables())
     variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     head = [
@@ -82,8 +81,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         "import os\nimport pathlib\nimport sys\n",
     ]
     head += [f"os.environ.update({variables!r})"] * bool(variables)
-    head += [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages | vendors)]
-    head += [f"import {package}" for package in vendors]
+    head += imports_from_outside(packages, job.cell.config.device)
     embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
     beside = f"pathlib.Path(__file__).with_name({SCRIPT_DATA!r})"
     text = [
@@ -181,6 +179,13 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "threads": part.options.threads,
         "seed": part.options.seed,
     }
+
+
+def imports_from_outside(packages: set[str], device: str) -> list[str]:
+    """The lines that make these packages importable, and import the device's own."""
+    vendors = {f"torch_{device}"} & sys.modules.keys()
+    paths = [f"sys.path.append({root!r})" for root in _uninstalled_roots(packages | vendors)]
+    return [*["import sys"] * bool(paths), *paths, *(f"import {each}" for each in vendors)]
 
 
 def _uninstalled_roots(packages: Iterable[str]) -> list[str]:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
+from ..check.narrowing.reruns import try_compiled
 from ..check.strict import StrictCheck
 from ..compiler import internals
 from ..core.result import Result, Status
-from .reruns import try_compiled
 
 _STAGES = {
     "eager": "Dynamo",
@@ -30,7 +30,6 @@ _WRAPPERS = {"cpp": "Inductor's C++ wrapper", "aoti": "AOTInductor"}
 _EXPORT = "torch.export"
 _LONGEST_STAGE = 300
 _OVERLOAD = re.compile(r"<OpOverload\(op='(.*?)', overload='(.*?)'\)>")
-_CACHE = "the graph cache: gone under the bisector, which bypasses it"
 
 Note = Callable[[str], None]
 
@@ -74,8 +73,6 @@ def find_stage(check: StrictCheck, failure: Result, suspect: Note, found: Note) 
                 :_LONGEST_STAGE
             ]
         )
-    elif try_compiled(check, wrapper="default").repeats(failure):
-        found(_CACHE)
     elif config.wrapper in _WRAPPERS:
         suspect(_WRAPPERS[config.wrapper])
         if try_compiled(check).repeats(failure):

@@ -4,6 +4,7 @@ import re
 import signal
 
 from ..core.failure import Failure, FailureKind
+from ..core.plumbing import handoff
 from ..core.plumbing.files import PACKAGE_FOLDER
 from ..core.plumbing.processes import ENDING_SIGNALS
 from ..core.result import Result, Status
@@ -32,6 +33,15 @@ def read_result(child: Child, phase: str) -> Result:
     if "value" in answer:
         return Result.from_dict(answer["value"])
     return Result(Status.INFRA_ERROR, f"the check itself failed: {answer['error']}")
+
+
+def keeping_verdict(child: Child, ending: Result) -> Result:
+    """A failure stands if the child ended while it was narrowing that down."""
+    if not (verdict := child.read(handoff.VERDICT)):
+        return ending
+    failed = Result.from_dict(verdict)
+    failed.notes.append(f"the failure could not be narrowed down: {ending.reason}")
+    return failed
 
 
 def blame_variation(result: Result, variation: Variation) -> Result:

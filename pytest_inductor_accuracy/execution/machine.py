@@ -277,6 +277,7 @@ class Machine:
             crowded_out = starved and sum(t.admitted for t in self.queue.tickets()) > 1
             child.stop()
             result = result or endings.read_result(child, ticket.phase())
+            result = endings.keeping_verdict(child, result)
             if result.status in (Status.CRASH, Status.TIMEOUT, Status.INFRA_ERROR):
                 result.detail = result.detail or self._tail(child)
             if result.status is Status.CRASH:

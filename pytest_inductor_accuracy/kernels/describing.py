@@ -10,7 +10,7 @@ import torch
 from ..core.failure import FailureKind
 from ..core.plumbing.text import list_some
 from ..numerics.figures import describe_element, float_evidence, off_by
-from .graph_plan import GraphPlan, Origin, Role, Step
+from .graph_plan import GraphPlan, Operation, Origin, Role, Step
 from .watching.judging import BufferAssessment
 from .watching.memory import holds_poison
 
@@ -18,6 +18,7 @@ from .watching.memory import holds_poison
 _NUMBERS = re.compile(r"_\d+")
 _MOST_OPERATORS = 12
 _MOST_PLACES = 4
+_MOST_BYTES_KEPT = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,40 @@ class Replay:
     # A Python expression for the wrong result, and its assessment. None for a stray write.
     result: str | None = None
     assessment: BufferAssessment | None = None
+
+
+@dataclass(frozen=True)
+class KernelWork:
+    """The operations behind a wrong result, and what they started from."""
+
+    operations: Sequence[Operation]
+    # Copies on the host, each with its own device.
+    known: Mapping[str, tuple[Any, torch.device | None]]
+    # As the check was given them.
+    multiplier: float | None
+    precision: torch.dtype | None
+
+    @classmethod
+    def kept(
+        cls,
+        operations: Sequence[Operation],
+        known: Mapping[str, Any],
+        multiplier: float | None,
+        precision: torch.dtype | None,
+    ) -> "KernelWork | None":
+        """None if its inputs are too large to keep."""
+        used = {name: known[name] for x in operations for name in x.inputs if name in known}
+        tensors = {name: each for name, each in used.items() if isinstance(each, torch.Tensor)}
+        if sum(each.numel() * each.element_size() for each in tensors.values()) > _MOST_BYTES_KEPT:
+            return None
+        copies = {name: (each, None) for name, each in used.items()} | {
+            name: (each.detach().to("cpu", copy=True), each.device)
+            for name, each in tensors.items()
+        }
+        return cls(operations, copies, multiplier, precision)
+
+    def inputs(self) -> dict[str, Any]:
+        return {name: each.to(on) if on else each for name, (each, on) in self.known.items()}
 
 
 def describe_result(

@@ -104,7 +104,8 @@ def _describe_difference(
     evidence += [f"it seems to depart at {operation.name}"]
     evidence += describe_origins([operation.origin])
     sentence += f", ahead of kernel {step.kernel}" if step else ""
-    failure = dataclasses.replace(failure, kernel=step.kernel if step else None)
+    kernel, named = step.kernel if step else None, operation.origin.operator or None
+    failure = dataclasses.replace(failure, kernel=kernel, operator=named)
     return KernelFault(failure, sentence, "\n".join(evidence), source_of(modules[plan]))
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..core.failure import Failure
-from .describing import Replay
+from .describing import KernelWork, Replay
+from .rewrites import Capture
 
 # `kernel_resolution` holds for this share of the buffers.
 RESOLVED_SHARE = 0.95
@@ -26,6 +27,10 @@ class KernelFault:
     values: tuple[torch.Tensor, ...] = ()
     # The device, if the result was held to our own version of Inductor's generator.
     drew_on: torch.device | None = None
+    # For a wrong result, what it takes to try each of its operators alone.
+    work: KernelWork | None = None
+    # In a watched job that is to be diagnosed, the graph that Dynamo captured, with a call of it.
+    captured: Capture | None = None
 
     @property
     def kernel(self) -> str | None:

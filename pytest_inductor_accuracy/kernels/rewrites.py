@@ -51,6 +51,8 @@ class Capture:
     grad_enabled: bool
     # If not, the backward graph is left alone, and so is not compiled for our sake.
     with_gradients: bool = True
+    # The device and the dtype of the autocast region that it was called in. Only scripts use it.
+    autocast: tuple[str, torch.dtype] | None = None
 
     @property
     def most_sizes(self) -> int:

@@ -22,7 +22,8 @@ _TAKEN_ALIASES = pytest.StashKey[list[str]]()
 _FOLDER_OF_CELLS = pytest.StashKey[Path]()
 _RUN_ID = pytest.StashKey[str]()
 _SHARED = "inductor_accuracy"
-_WATCH, _RESULTS_DIR = "inductor_watch_compiled", "inductor_results_dir"
+_WATCH = "inductor_watch_compiled"
+_FOR_WATCHING = (_WATCH, "inductor_results_dir", "inductor_diagnose", "inductor_diagnose_timeout")
 # With these options, workers exchange messages with the controlling process from their start.
 _NEED_A_SESSION = ("changed", "budget", "confirm", "diagnose")
 # An argument that selects built-in cells starts with a suite's name or its catalog file.
@@ -53,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     is_watching = config.getoption(_WATCH) or config.getini(_WATCH)
     # Beside --watch-compiled, these do not ask for the built-in cells.
-    neutral = (_WATCH, _RESULTS_DIR) if is_watching else ()
+    neutral = _FOR_WATCHING if is_watching else ()
     typed = any(config.getoption(each.key) for each in options.OPTIONS if each.key not in neutral)
     if is_watching and not config.getoption("collectonly"):
         _watch_tests(config)

@@ -132,7 +132,7 @@ class Runner:
             result = self._investigate(job, result, attachments)
             result = result.without_credentials(known_credentials())
         record = record_of(result)
-        binary = (handoff.SCRIPT_DATA, handoff.KERNEL_DATA)
+        binary = (handoff.SCRIPT_DATA, handoff.SHORT_DATA, handoff.KERNEL_DATA)
         texts = (name for name in attachments if not name.endswith(binary))
         hidden = {name: hide_in_bytes(attachments[name]) for name in texts}
         return record, attachments | hidden | footprint
@@ -159,6 +159,7 @@ class Runner:
                 attachments.update({paths[name]: files[name] for name in files})
                 result.diagnosis.script = paths.get(handoff.SCRIPT)
                 result.diagnosis.kernel_script = paths.get(handoff.KERNEL_SCRIPT)
+                result = result.with_what_was_diagnosed()
         return result
 
     def _earlier_result(self, job: Job, platform: Mapping[str, str]) -> Result | None:

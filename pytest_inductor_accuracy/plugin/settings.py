@@ -13,7 +13,14 @@ import pytest
 
 from ..catalog import model_names
 from ..core import configuration
-from ..core.configuration import Configuration, parse_axis, parse_choice, parse_choices, split_list
+from ..core.configuration import (
+    DEFAULT_DIAGNOSE_SECONDS,
+    Configuration,
+    parse_axis,
+    parse_choice,
+    parse_choices,
+    split_list,
+)
 from ..core.errors import InputError
 from ..core.plumbing.durations import parse_duration
 from ..core.suites import MODEL_SUITES, SUITES, suite_called
@@ -25,7 +32,6 @@ from .options import OPTIONS
 T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 3600.0
-_DEFAULT_DIAGNOSE_TIMEOUT = 900.0
 _LARGEST_BATCH = 1 << 24
 _LARGEST_SEED = (1 << 32) - 1  # NumPy takes no larger one.
 _MOST_RERUNS = 1000
@@ -111,7 +117,6 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         bitwise=given.parse("bitwise", configuration.parse_bitwise, ()),
         emulate=given.choice("emulate", configuration.EMULATIONS, "") or None,
     )
-    diagnose_timeout = given.last("diagnose-timeout", _seconds, _DEFAULT_DIAGNOSE_TIMEOUT)
     return Settings(
         typed=given.typed,
         given=frozenset(option.name for option in OPTIONS if given.is_set(option.name)),
@@ -144,13 +149,19 @@ def read_settings(config: pytest.Config, expected: Mapping[str, Any] | None = No
         ),
         budget=given.last("budget", parse_duration, None),
         confirm=given.last("confirm", lambda text: _whole(text, 0, _MOST_RERUNS), 0),
-        diagnose_timeout=diagnose_timeout if given.is_set("diagnose") else None,
+        diagnose_timeout=read_diagnose_timeout(config),
         streams_output=config.getoption("capture", None) in ("no", "tee-sys"),
     )
 
 
 def read_results_dir(config: pytest.Config) -> Path | None:
     return next(reversed(_Given(config).paths("results-dir")), None)
+
+
+def read_diagnose_timeout(config: pytest.Config) -> float | None:
+    given = _Given(config)
+    seconds = given.last("diagnose-timeout", _seconds, DEFAULT_DIAGNOSE_SECONDS)
+    return seconds if given.is_set("diagnose") else None
 
 
 def share_expected(settings: Settings) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ..results.folder import ResultsFolder
 from ..results.run_plan import RunPlan
 from ..watch.closing import CHECKED_CALLS, MISSED_CALLS, describe_verdict, last_lines, report_on
 from ..watch.startup.inductor_accuracy_tripwire import Tripwire
-from .settings import read_results_dir
+from .settings import read_diagnose_timeout, read_results_dir
 
 if TYPE_CHECKING:
     from ..watch.stint import Stint
@@ -39,15 +39,16 @@ class WatchedTests:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._results: ResultsFolder | None = None
-        if worker := getattr(config, "workerinput", None):
-            self.folder = Path(worker[_SHARED])
-        else:
-            try:
+        try:
+            self._diagnose_seconds = read_diagnose_timeout(config)
+            if worker := getattr(config, "workerinput", None):
+                self.folder = Path(worker[_SHARED])
+            else:
                 plan, working_dir = RunPlan([]), config.invocation_params.dir
                 self._results = ResultsFolder(read_results_dir(config), working_dir, False, plan)
-            except InputError as error:
-                raise pytest.UsageError(for_terminal(str(error))) from None
-            self.folder = self._results.path
+                self.folder = self._results.path
+        except InputError as error:
+            raise pytest.UsageError(for_terminal(str(error))) from None
         self._item: pytest.Item | None = None
         self._stint: Stint | None = None
         self._has_started = self._has_told = False
@@ -83,7 +84,12 @@ class WatchedTests:
             path = path.relative_to(here) if path.is_relative_to(here) else path
             repro = shell_command(["pytest", _TITLE, f"{path}::{name}"])
             self._stint = Stint(
-                Sampling(), lambda: self.folder, repro, (file, name), complain=self._complain
+                Sampling(),
+                lambda: self.folder,
+                repro,
+                (file, name),
+                complain=self._complain,
+                diagnose_seconds=self._diagnose_seconds,
             )
             self._stint.begin()
 
@@ -134,6 +140,7 @@ class WatchedTests:
         if (stint := self._stint) is None or self._has_told:
             return ""
         stint.catch_up()
+        stint.narrow_down()
         if not (stint.score.finding or stint.score.non_finite) or not (result := stint.result()):
             return ""
         self._has_told = result.status is Status.FAIL_ACCURACY

@@ -11,7 +11,7 @@ from ..core.record import Record
 from ..core.result import Status
 from ..results.baseline import FELL, GREW
 from ..results.causes import Cause
-from ..results.findings import Findings, describe_diagnosis, describe_kernel, moment, plural
+from ..results.findings import Findings, describe_diagnosis, describe_fault, moment, plural
 
 # GitHub allows an issue 65,536 characters.
 SIZE_LIMIT = 65_000
@@ -83,7 +83,7 @@ class _Page:
             result = sample.result
             yield f"### {number}. {code(cause.title)}"
             yield f"{plural(len(cause.records), 'cell')} of {self._names(cause.models)}."
-            facts = [("example", sample.cell.id), *describe_kernel(result)]
+            facts = [("example", sample.cell.id), *describe_fault(result)]
             facts += describe_diagnosis(result.diagnosis)
             facts += [("reruns", result.steadiness)] * bool(result.reruns)
             yield "\n".join(f"- {name}: {code(value)}" for name, value in facts)

@@ -9,8 +9,8 @@ from ..core.configuration import AXES
 from ..core.result import Status
 from ..results.causes import Cause, describe_failure
 from ..results.findings import LOST, Findings, moment
-from .report_cells import page_cells
-from .single_file import render_page
+from .report_cells import NEW, OLD, describe_news, page_cells
+from .single_file import link_key, render_page
 
 _SHORT_COMMIT = 10
 
@@ -33,6 +33,7 @@ def render_html(findings: Findings, folder: Path) -> str:
     data = {
         "run": _describe_run(findings.started, findings.conditions),
         "baseline": comparison and _describe_run(comparison.started, comparison.conditions),
+        "news": describe_news(cells.values()) if comparison else "",
         "headline": findings.headline,
         "kernelCheck": findings.kernel_check,
         "alarms": alarms,
@@ -76,6 +77,8 @@ def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterato
     ):
         yield _filter("outcome", kind, label, where("kind", kind))
     if comparison := findings.comparison:
+        yield _filter("baseline", "new-failures", "new failures", where("age", NEW))
+        yield _filter("baseline", "old-failures", "old failures", where("age", OLD))
         for name in comparison.groups:
             label = "not in the baseline" if name == "new" else name
             yield _filter("baseline", name.replace(" ", "-"), label, where("change", name))
@@ -94,7 +97,7 @@ def _filters(findings: Findings, cells: Mapping[str, dict[str, Any]]) -> Iterato
         ("environment", findings.environment_faults),
         ("expected", findings.expected_causes),
     ):
-        yield from (_cause(group, number, cause) for number, cause in enumerate(causes, 1))
+        yield from (_cause(group, cause) for cause in causes)
     for status in Status:
         yield _filter("status", f"status-{status}", status, where("status", status))
 
@@ -109,7 +112,8 @@ def _ranking(group: str, key: str, label: str, ranked: list[tuple[str, Any]]) ->
     return _filter(group, key, label, [cell_id for cell_id, _ in ranked]) | {"amounts": amounts}
 
 
-def _cause(group: str, number: int, cause: Cause) -> dict[str, Any]:
-    shown = _filter(group, f"{group}-{number}", cause.title, [r.cell.id for r in cause.records])
+def _cause(group: str, cause: Cause) -> dict[str, Any]:
+    key = f"{group}-{link_key(cause.status, cause.identity)}"
+    shown = _filter(group, key, cause.title, [r.cell.id for r in cause.records])
     words = describe_failure(cause.example)
     return shown | {"status": cause.status, "words": words, "models": cause.models}

@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 _PAGES = Path(__file__).with_name("pages")
+_KEY_LENGTH = 10
 
 
 def render_page(name: str, data: dict[str, Any]) -> str:
@@ -23,11 +24,16 @@ def render_page(name: str, data: dict[str, Any]) -> str:
     )
 
 
-def number(value: float | None) -> float | str | None:
-    """Round to five digits. What is not finite becomes a string, as JSON has no such number."""
+def link_key(*identity: str) -> str:
+    """Names a part of a page in links, by what it is. Its rank would change with the results."""
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:_KEY_LENGTH]
+
+
+def number(value: float | None, digits: int = 5) -> float | str | None:
+    """Rounded. What is not finite becomes a string, as JSON has no such number."""
     if value is None:
         return None
-    return float(f"{value:.5g}") if math.isfinite(value) else "Infinity"
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else "Infinity"
 
 
 def _joined(name: str, pattern: str) -> str:

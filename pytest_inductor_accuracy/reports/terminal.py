@@ -7,11 +7,11 @@ from pathlib import Path
 from ..core.plumbing.grouping import group_by
 from ..core.plumbing.text import list_some, one_line
 from ..core.record import Record
-from ..core.result import Status
+from ..core.result import CURE, Status
 from ..expectations.lookup import shipped_folder
 from ..results.baseline import FELL, GREW
 from ..results.causes import Cause, without_model_name
-from ..results.findings import LOST, Findings, describe_diagnosis, describe_kernel, plural
+from ..results.findings import LOST, Findings, describe_diagnosis, describe_fault, plural
 from ..results.folder import CODE, LOG, files_of
 
 _LISTED = 10
@@ -28,20 +28,23 @@ def status_line(record: Record) -> str:
 
 def failure_text(record: Record) -> str:
     result = record.result
-    paragraphs = [status_line(record), result.detail]
+    paragraphs = [status_line(record), _listed(describe_fault(result)), result.detail]
     paragraphs.append("\n".join(map(str, record.breaks_to_show)))
     paragraphs.append("\n".join(f"note: {note}" for note in result.notes))
     paragraphs.append(result.steadiness)
     if record.resumed:
         paragraphs.append("This verdict was reused from an earlier run, by --resume.")
-    facts = [*describe_kernel(result), *describe_diagnosis(result.diagnosis)]
-    paragraphs.append("\n".join(map(": ".join, facts)))
+    paragraphs.append(_listed(describe_diagnosis(result.diagnosis)))
     if result.status is not Status.PASS:
         paragraphs.append(record.surprise)
     commands = f"rerun this cell:\n    {record.repro}"
     if result.status.recordable and record.surprise:
         commands += f"\nif the change is right, record it:\n    {record.repro} --update-expected"
     return "\n\n".join(paragraph for paragraph in (*paragraphs, commands) if paragraph)
+
+
+def _listed(facts: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(map(": ".join, facts))
 
 
 def list_files(record: Record, folder: Path) -> list[str]:
@@ -97,7 +100,8 @@ def _causes(title: str, causes: Sequence[Cause], findings: Findings) -> Iterator
     for number, cause in enumerate(causes, 1):
         lines = [f"{number}. {one_line(cause.title)}", _who(cause.records, _LISTED)]
         example = cause.example
-        diagnosed = describe_diagnosis(example.result.diagnosis)
+        diagnosed = [(CURE, cure)] if (cure := example.result.cure) else []
+        diagnosed += describe_diagnosis(example.result.diagnosis)
         lines += [f"{name}: {one_line(value)}" for name, value in diagnosed]
         if folder := findings.folders.get(example.cell.id):
             lines += map(one_line, list_files(example, folder))

@@ -1,4 +1,4 @@
-"""Groups failures whose errors are the same apart from sizes, paths and names."""
+"""Groups failures by their wrong operator, or else by their errors without the particulars."""
 
 import re
 from collections import defaultdict
@@ -6,20 +6,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..core.cell import Cell
-from ..core.failure import FailureKind
 from ..core.particulars import without_particulars
 from ..core.record import Record
-from ..core.result import Result, Status
+from ..core.result import STALE_CACHE, Result, Status
 from ..core.signatures import error_signature, failure_cause, place_of_bare_error
 
 AND_THE_LIKE = ", and the like"
+_STALE = "a stale cache"
 
 
 @dataclass(frozen=True)
 class Cause:
-    """Cells with the same status and the same error signature, which reports list as one entry."""
+    """Cells with one status and one culprit or error signature, which reports list as one entry."""
 
     status: Status
+    # What they have in common. It does not depend on the other cells of the run.
+    identity: str
     records: list[Record]
 
     @property
@@ -40,11 +42,12 @@ class Cause:
 
 def group_by_cause(records: Iterable[Record]) -> list[Cause]:
     """The cause with the most cells comes first."""
-    groups: dict[tuple[Status, FailureKind | None, str], list[Record]] = defaultdict(list)
+    groups: dict[tuple[Status, str], list[Record]] = defaultdict(list)
     for record in sorted(records, key=lambda record: record.cell.id):
-        kind = record.result.failure.kind if record.result.failure else None
-        groups[record.result.status, kind, _error_of(record)].append(record)
-    causes = [Cause(status, members) for (status, *_), members in groups.items()]
+        result = record.result
+        kind = result.failure.kind.value if result.failure else ""
+        groups[result.status, culprit_of(result) or f"{kind}: {_error_of(record)}"].append(record)
+    causes = [Cause(*common, members) for common, members in groups.items()]
     return sorted(causes, key=lambda cause: -len(cause.records))
 
 
@@ -57,8 +60,25 @@ def describe_failure(record: Record) -> str:
     result = record.result
     if result.status is Status.PASS:
         return _error_of(record)
+    if culprit := culprit_of(result):
+        return f"{culprit}: {result.reason}"
     stage = stage_at_fault(result)
     return result.reason + place_of_bare_error(result) + (f" ({stage})" if stage else "")
+
+
+def culprit_of(result: Result) -> str:
+    """The operator or the cache behind a wrong result, if known. An error speaks for itself."""
+    if result.status is not Status.FAIL_ACCURACY or result.failure is None:
+        return ""
+    return _STALE if result.cure == STALE_CACHE else result.failure.operator or ""
+
+
+def fail_for_one_cause(first: Record, second: Record) -> bool:
+    """Of two runs of a cell. Only one of them may know its culprit."""
+    culprits = culprit_of(first.result), culprit_of(second.result)
+    if all(culprits):
+        return culprits[0] == culprits[1]
+    return lasting_cause(first) == lasting_cause(second)
 
 
 def lasting_cause(record: Record) -> str:
@@ -67,7 +87,7 @@ def lasting_cause(record: Record) -> str:
 
 
 def stage_at_fault(result: Result) -> str:
-    """All accuracy failures have much the same text, so the diagnosed stage tells them apart."""
+    """All accuracy failures have much the same text. Without a culprit, this tells them apart."""
     diagnosis = result.diagnosis if result.status is Status.FAIL_ACCURACY else None
     return diagnosis.stage or "" if diagnosis else ""
 

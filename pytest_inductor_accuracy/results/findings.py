@@ -169,8 +169,10 @@ def absent_devices(records: Iterable[Record]) -> list[str]:
     return [f"nothing was checked on {kind}: {why}" for kind, why in reasons.items()]
 
 
-def describe_kernel(result: Result) -> list[tuple[str, str]]:
+def describe_fault(result: Result) -> list[tuple[str, str]]:
+    """What leads the evidence."""
     facts = [
+        *result.leads,
         ("first wrong kernel", result.kernel),
         ("its source, in the results folder", result.kernel_file),
     ]
@@ -180,9 +182,9 @@ def describe_kernel(result: Result) -> list[tuple[str, str]]:
 def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
     if diagnosis is None:
         return []
-    script_states = {True: "fails by itself", False: "does NOT fail", None: "not run"}
-    part, state = diagnosis.submodule, script_states[diagnosis.script_fails]
+    part, state = diagnosis.submodule, script_state(diagnosis)
     facts = [
+        ("smallest graph that fails", diagnosis.operator),
         ("stage at fault", diagnosis.stage),
         ("first wrong layer", diagnosis.layer and f"model.{diagnosis.layer}"),
         ("smallest part that fails", "the whole model" if part == "" else part and f"model.{part}"),
@@ -191,6 +193,11 @@ def describe_diagnosis(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
         *(("diagnosis", note) for note in diagnosis.notes),
     ]
     return [(name, value) for name, value in facts if value]
+
+
+def script_state(diagnosis: Diagnosis) -> str:
+    states = {True: "fails by itself", False: "does NOT fail", None: "not run"}
+    return states[diagnosis.script_fails]
 
 
 def moment(time: datetime) -> str:

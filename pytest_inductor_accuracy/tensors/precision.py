@@ -35,6 +35,14 @@ PRECISIONS = {
 }
 
 
+def autocast_around(args: Iterable[object]) -> tuple[str, torch.dtype] | None:
+    """The device and the dtype of the autocast region that a call with these would run in."""
+    kinds = sorted({arg.device.type for arg in args if isinstance(arg, torch.Tensor)})
+    known = filter(torch.amp.autocast_mode.is_autocast_available, kinds)
+    enabled = filter(torch.is_autocast_enabled, known)
+    return next(((kind, torch.get_autocast_dtype(kind)) for kind in enabled), None)
+
+
 def given_precision(*groups: Iterable[torch.Tensor]) -> Precision:
     """By the dtype that holds the most elements, in the first group that has floats."""
     for tensors in groups:

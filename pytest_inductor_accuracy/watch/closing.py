@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..core.record import Record
-from ..core.result import Result, Status
+from ..core.result import Diagnosis, Result, Status
 from ..reports.writing import write_reports
-from ..results.findings import Findings
+from ..results.findings import Findings, script_state
 from ..results.folder import HTML_REPORT
 from ..results.saved import read_saved
 
@@ -33,10 +33,16 @@ def describe_verdict(result: Result, folder: Path | None) -> str:
     if result.status is Status.PASS:
         lines = [f"pass: {first}", textwrap.indent(rest, "    ")]
     else:
-        lines = [f"{result.status}: {result.reason}", rest if first == result.reason else ""]
-    script = result.diagnosis and result.diagnosis.kernel_script
-    for words, name in (("generated code", result.kernel_file), ("script for the kernel", script)):
-        lines += [f"    {words}: {folder / name}"] if folder and name else []
+        lead = [f"    {name}: {value}" for name, value in result.leads]
+        lines = [f"{result.status}: {result.reason}", *lead, rest if first == result.reason else ""]
+    found = result.diagnosis or Diagnosis()
+    files = {
+        "generated code": result.kernel_file,
+        "script for the kernel": found.kernel_script,
+        f"script ({script_state(found)})": found.script,
+    }
+    lines += [f"    {words}: {folder / name}" for words, name in files.items() if folder and name]
+    lines += [f"    diagnosis: {note}" for note in found.notes]
     lines += [f"    note: {note}" for note in result.notes]
     return "\n".join(filter(None, lines))
 

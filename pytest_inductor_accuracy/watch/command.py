@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..core.cell import Cell
-from ..core.configuration import AS_GIVEN, Configuration
+from ..core.configuration import AS_GIVEN, DEFAULT_DIAGNOSE_SECONDS, Configuration
 from ..core.errors import InputError
 from ..core.failure import Failure, FailureKind
 from ..core.plumbing.credentials import hide, hide_in_options
@@ -35,7 +35,11 @@ _KILLED = 128
 
 
 def watch_command(
-    command: Sequence[str], sampling: Sampling, results_dir: Path | None, tell: Tell
+    command: Sequence[str],
+    sampling: Sampling,
+    results_dir: Path | None,
+    diagnoses: bool,
+    tell: Tell,
 ) -> int:
     """Returns the exit code."""
     if (program := shutil.which(command[0])) is None:
@@ -46,7 +50,9 @@ def watch_command(
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         passing_signals_on() as pass_signals_on,
     ):
-        orders = Orders(sampling, str(folder), scratch, repro)
+        orders = Orders(
+            sampling, str(folder), scratch, repro, DEFAULT_DIAGNOSE_SECONDS if diagnoses else None
+        )
         job = subprocess.Popen(
             command, executable=program, env=orders.environment(), close_fds=False
         )

@@ -22,6 +22,7 @@ class Orders(PlainData):
     scratch: str
     # The command that watches the job again.
     repro: str
+    diagnose_seconds: float | None
 
     def environment(self) -> dict[str, str]:
         """A script may set PYTHONPATH anew. A .pth file then brings the folder back."""

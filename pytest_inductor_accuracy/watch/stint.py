@@ -8,11 +8,16 @@ import sys
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
 
+from ..check.narrowing.wrong_operator import with_wrong_operator
+from ..compiler.compiler_state import compiling_in_this_thread
 from ..core.cell import Cell
+from ..core.errors import describe_error
+from ..core.pausing import watching_paused
 from ..core.plumbing import handoff
 from ..core.plumbing.credentials import hide_in_bytes, known_credentials
 from ..core.plumbing.variables import inherited_variables
@@ -20,11 +25,13 @@ from ..core.record import Record
 from ..core.result import Diagnosis, Result, Status
 from ..core.sampling import Sampling
 from ..diagnosis import kernel_script
+from ..diagnosis.watched_job import diagnose_finding
 from ..kernels.live.score import Score
 from ..kernels.live.watcher import the_watcher
 from ..kernels.report import KernelFault
 from ..results.folder import diagnosis_path, kernel_path, new_file
 from ..tensors.devices import open_device
+from ..tensors.eager_internals import own_autograd
 from .closing import SUITE
 from .ledger import LedgerLine, name_in_ids
 from .scored_result import configuration_of, device_of, result_of
@@ -44,9 +51,11 @@ class Stint:
     stores_only_findings: bool = False
     # It gets an error in storing the result.
     complain: Callable[[Exception], None] = lambda error: None
+    # The time for cutting a finding down to a short script, if that is wanted.
+    diagnose_seconds: float | None = None
 
     def __post_init__(self) -> None:
-        self.score = Score(self.sampling, self._store)
+        self.score = Score(self.sampling, self._store, self.diagnose_seconds is not None)
         self._scoring = contextlib.ExitStack()
         self._started = datetime.now().astimezone()
         self._start_afresh()
@@ -56,7 +65,8 @@ class Stint:
         self._rank: int | None = None
         self._line: LedgerLine | None = None
         # The fields of the result that name its files.
-        self._files: dict[str, object] = {}
+        self._files: dict[str, Any] = {}
+        self._cell: Cell | None = None
 
     @property
     def folder(self) -> Path | None:
@@ -72,7 +82,42 @@ class Stint:
     def catch_up(self) -> None:
         the_watcher().catch_up()
 
-    def end(self) -> None:
+    def narrow_down(self) -> None:
+        """Names a finding's operator, and diagnoses it if asked to. This compiles.
+
+        So call it only once the work that was watched is over. A second call does nothing.
+        """
+        finding = self.score.finding
+        if finding is None or not (finding.work or finding.captured):
+            return
+        try:
+            with watching_paused(), own_autograd(), compiling_in_this_thread():
+                self.score.finding = with_wrong_operator(finding)
+                self.score.changed()
+                self._diagnose(finding)
+        except Exception as error:
+            self.score.note([f"the failure could not be narrowed down: {describe_error(error)}"])
+        self.score.finding = dataclasses.replace(self.score.finding, work=None, captured=None)
+        self.score.changed()
+
+    def _diagnose(self, finding: KernelFault) -> None:
+        if not (
+            self.diagnose_seconds and self._cell and self.folder and (failure := self.result())
+        ):
+            return
+        name = diagnosis_path(self._cell, handoff.SCRIPT)
+        script = new_file(self.folder, name)
+        found = diagnose_finding(
+            finding, failure, device_of(self.score), script.parent, self.diagnose_seconds
+        )
+        found.script = name if script.exists() else None
+        found.kernel_script = failure.diagnosis and failure.diagnosis.kernel_script
+        self._files["diagnosis"] = found
+
+    def end(self, narrows: bool = True) -> None:
+        if narrows and self._process == os.getpid():
+            self.catch_up()
+            self.narrow_down()
         self._scoring.close()
         self.score.changed()
 
@@ -84,7 +129,7 @@ class Stint:
         needs_generator = bool(score.finding and score.finding.drew_on)
         result = upheld(result_of(score, self._rank), device_of(score), needs_generator)
         if result.status is Status.FAIL_ACCURACY:
-            result = dataclasses.replace(result, **self._files)  # type: ignore[arg-type]
+            result = dataclasses.replace(result, **self._files).with_what_was_diagnosed()
         return result.without_credentials(known_credentials()).clipped()
 
     def _store(self) -> None:
@@ -95,7 +140,7 @@ class Stint:
         if self.stores_only_findings and not finding:
             return
         try:
-            cell = self._put()
+            cell = self._cell = self._put()
             if cell and finding and not self._files:
                 self._files = self._write_files(cell, finding)
                 self._put()
@@ -121,9 +166,9 @@ class Stint:
         )
         return self._line.put(record)
 
-    def _write_files(self, cell: Cell, finding: KernelFault) -> dict[str, object]:
+    def _write_files(self, cell: Cell, finding: KernelFault) -> dict[str, Any]:
         assert self.folder
-        files: dict[str, object] = {"kernel_file": None}
+        files: dict[str, Any] = {"kernel_file": None}
         if finding.source:
             files["kernel_file"] = name = kernel_path(cell)
             new_file(self.folder, name).write_bytes(hide_in_bytes(finding.source.encode()))

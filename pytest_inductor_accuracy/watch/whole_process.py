@@ -27,7 +27,13 @@ def start_watching(given: str) -> bool:
             path.write_bytes(problem.encode(errors="replace"))
 
     the_watcher().scratch = Path(orders.scratch)
-    stint = Stint(orders.sampling, lambda: Path(orders.results), orders.repro, complain=complain)
+    stint = Stint(
+        orders.sampling,
+        lambda: Path(orders.results),
+        orders.repro,
+        complain=complain,
+        diagnose_seconds=orders.diagnose_seconds,
+    )
     stint.begin(is_outermost=True)
     atexit.register(stint.end)
     # A worker that multiprocessing has forked ends without atexit.

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_inductor_accuracy.check.narrowing.reruns import CardSpoilt, try_compiled
 from pytest_inductor_accuracy.child.cells import open_for_diagnosis, options_for
 from pytest_inductor_accuracy.child.probe import describe_device, why_nothing_compiles
 from pytest_inductor_accuracy.compiler.internals import deterministic_algorithms
@@ -19,7 +20,6 @@ from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.result import Status
 from pytest_inductor_accuracy.core.workload import Loaded, Workload
 from pytest_inductor_accuracy.diagnosis import script_body
-from pytest_inductor_accuracy.diagnosis.reruns import CardSpoilt, try_compiled
 from pytest_inductor_accuracy.tensors import flags
 from pytest_inductor_accuracy.tensors.devices import Device, open_device
 from tests.checking import Stateful, check, compiling, randn

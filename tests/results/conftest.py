@@ -2,24 +2,39 @@ import shutil
 
 import pytest
 
+PROGRAMS = {
+    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
+# Playwright can read the clipboard only in Chromium, so this notes what the page puts there.
+NOTE_COPIES = """
+const write = navigator.clipboard.writeText.bind(navigator.clipboard);
+navigator.clipboard.writeText = (text) => write(text).then(() => { window.copied = text; });
+"""
 
-@pytest.fixture(scope="module")
-def browser():
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def browser(request):
     # The tests with the oldest libraries load this file too, and have no Playwright.
     from playwright.sync_api import sync_playwright
 
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
+    program = next(filter(None, map(shutil.which, PROGRAMS[request.param])), None)
     if program is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
+        pytest.skip(f"needs {request.param} on the PATH")
+    # That channel drives an ordinary Firefox, and not Playwright's own build.
+    channel = "moz-firefox" if request.param == "firefox" else None
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        launched = playwright[request.param].launch(executable_path=program, channel=channel)
+        yield launched
+        launched.close()
 
 
 @pytest.fixture
 def visit(browser):
     """Opens a page, which must not raise, log, show a dialog or ask the network for anything."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context = browser.new_context()
+    if browser.browser_type.name == "chromium":
+        context.grant_permissions(["clipboard-write"])
     page, surprises = context.new_page(), []
     for event in ("pageerror", "dialog", "console"):
         page.on(event, lambda surprise: surprises.append(surprise))
@@ -28,6 +43,7 @@ def visit(browser):
     def open_page(file, view="", width=1280):
         page.set_viewport_size({"width": width, "height": 800})
         page.goto(file.as_uri() + view)
+        page.evaluate(f"() => {{ {NOTE_COPIES} }}")
         return page
 
     yield open_page

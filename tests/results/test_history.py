@@ -409,7 +409,8 @@ def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, c
     broken.get_by_text("Show more").click()
     expect(broken.locator(".strip")).to_have_count(6)
     broken.locator(".command button").last.click()
-    assert page.evaluate("navigator.clipboard.readText()").startswith("git bisect start c0ffee3 ")
+    expect(broken.locator(".command button").last).to_have_text("Copied")
+    assert page.evaluate("window.copied").startswith("git bisect start c0ffee3 ")
 
     page.click("h3 a:has-text('SIGSEGV')")
     page.reload()

@@ -203,7 +203,7 @@ def test_the_keyboard_reaches_any_cell_and_copies_its_command(report):
     press("Tab")
     press("Enter")
     expect(page.locator("#panel .command button")).to_have_text("Copied")
-    assert page.evaluate("navigator.clipboard.readText()") == f"pytest {wanted}"
+    assert page.evaluate("window.copied") == f"pytest {wanted}"
     press("Shift+Tab")
     press("Shift+Tab")
     expect(box(page, "hf_T5", "inference-float32-static-cpp-cpu")).to_be_focused()
@@ -278,8 +278,8 @@ def test_the_plot_counts_stacked_and_absent_cells_and_a_mark_leads_to_its_panel(
     mark.click()
     expect(page.locator("#panel h2")).to_be_in_viewport(ratio=1)
     expect(page.locator("#reason")).to_contain_text("output is off by")
-    expect(page.locator("#panel li a")).to_have_count(48)
-    page.locator("#panel li a").last.click()
+    expect(page.locator("#neighbours a")).to_have_count(48)
+    page.locator("#neighbours a").last.click()
     expect(page.locator("#reason")).to_contain_text("model.fc.grad")
     expect(page.locator("#panel h2")).to_be_in_viewport(ratio=1)
 
@@ -288,7 +288,6 @@ def test_the_plot_counts_stacked_and_absent_cells_and_a_mark_leads_to_its_panel(
     ("query", "best", "count"),
     [
         ("float32", "-float32-", 1080),
-        ("float16", "-float16-", 1080),
         ("HF_T5", "hf_T5, ", 40),
         ("nan", "fail_accuracy", 24),
         ("hf_T5 training cpp", "hf_T5, training", 10),

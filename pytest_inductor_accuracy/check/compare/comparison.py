@@ -1,11 +1,17 @@
 """What the comparison of a compiled run found, under either protocol."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.failure import Failure, FailureKind
 from ...kernels.report import KernelReport
-from ..runs.observation import Key
+from ..runs.observation import Key, Observation
+from .assessment import FloatAssessment
+
+# Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
+# This only chooses how a failure is explained.
+_FARTHEST_ROUNDING = 100
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,12 @@ class Mismatch:
     inexact: bool = False
     # What the first part of the key counts.
     step_name: str = "call"
+    # For floats, under the strict protocol.
+    assessment: FloatAssessment | None = None
+
+    @property
+    def margin(self) -> float:
+        return self.assessment.margin if self.assessment else math.inf
 
     @property
     def sentence(self) -> str:
@@ -46,6 +58,16 @@ class Comparison:
     values: tuple[Any, ...] = ()
     # Whether the reference made roundings that the model asks for.
     kept_casts: bool = False
+    # The compiled run, if it has a mismatch.
+    run: Observation = field(default_factory=list)
+
+    @property
+    def may_be_rounding(self) -> bool:
+        """Whether its values are merely too far off, though no kernel was found wrong."""
+        if self.kernels.finding or not self.mismatches:
+            return False
+        near = self.kept_casts or (self.margin or 0) <= _FARTHEST_ROUNDING
+        return near and all(mismatch.inexact for mismatch in self.mismatches)
 
     @property
     def fails(self) -> bool:

@@ -177,4 +177,5 @@ def _describe(assessment: Assessment) -> Mismatch:
     else:
         summary = f"is {off_by(deviation.rmse, limit, assessment.yardstick.rms)},"
     # No rounding moves a weight that truly stays as it is.
-    return Mismatch(target.key, kind, summary, evidence, inexact=target.update != 0)
+    inexact = target.update != 0
+    return Mismatch(target.key, kind, summary, evidence, inexact=inexact, assessment=assessment)

@@ -1,14 +1,14 @@
 """Samples of how far a correct run may be from the reference. The limits follow from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from ...core.thresholds import MOST_SAMPLES, MOST_STEPS
 from ...numerics.rule import Deviation, Limit
-from ..runs.observation import Key, Leaf, Observation, leaves_of, same_leaf
+from ..runs.observation import Key, Observation, leaves_of, same_leaf
 from .pairing import Target, Targets, numbers_like
 
 
@@ -28,7 +28,7 @@ class Noise:
 
     def __init__(self, targets: Targets, second_run: Observation, has_casts: bool = False) -> None:
         self._targets = targets
-        self._second_run = self._sample(leaves_of(second_run))
+        self._second_run = self.sample_of(second_run)
         self.has_casts = has_casts
         # Set where the inputs were chosen to lie on ties and edges.
         self.is_at_edges = False
@@ -69,11 +69,11 @@ class Noise:
         return len(self._sampled[steps])
 
     def add(self, steps: int, run: Observation) -> None:
-        self._sampled[steps].append(self._sample(leaves_of(run)))
+        self._sampled[steps].append(self.sample_of(run))
 
-    def _sample(self, leaves: Mapping[Key, Leaf]) -> Sample:
+    def sample_of(self, run: Observation) -> Sample:
         sample = Sample()
-        for key, leaf in leaves.items():
+        for key, leaf in leaves_of(run).items():
             target = self._targets.get(key)
             if target is None or same_leaf(leaf, target.leaf):
                 continue

@@ -9,16 +9,13 @@ from ...kernels.report import KernelFault
 from .comparison import Comparison, Mismatch
 
 _MISMATCHES_SHOWN = 8
-# Eager's noise is amplified too, so rounding does not take a value this many times past its limit.
-# This only chooses the note that goes with a failure.
-_FARTHEST_ROUNDING = 100
 
 
 def with_comparison(result: Result, comparison: Comparison) -> Result:
     mismatches, kernels = comparison.mismatches, comparison.kernels
     result = dataclasses.replace(
         with_mismatches(result, mismatches) if mismatches else result,
-        notes=[*result.notes, *comparison.notes, *kernels.notes, *_noise_or_bug(comparison)],
+        notes=[*result.notes, *comparison.notes, *kernels.notes, *_about_the_kernels(comparison)],
         resolution=comparison.resolution,
         margin=comparison.margin,
         worst_tensor=comparison.worst_tensor,
@@ -40,26 +37,21 @@ def with_other_ties(usual: Comparison, other: Comparison | None) -> Comparison:
     return dataclasses.replace(other, notes=[*other.notes, note])
 
 
-def _may_be_rounding(comparison: Comparison) -> bool:
-    near = (comparison.margin or 0) <= _FARTHEST_ROUNDING
-    return near and all(mismatch.inexact for mismatch in comparison.mismatches)
-
-
-def _noise_or_bug(comparison: Comparison) -> list[str]:
+def _about_the_kernels(comparison: Comparison) -> list[str]:
     mismatches, kernels = comparison.mismatches, comparison.kernels
-    if mismatches and comparison.kept_casts and not kernels.finding:
-        return [
+    if not mismatches or kernels.finding:
+        return []
+    if kernels.coverage is None:
+        cast = (
             "the model casts to a dtype below float32, and Inductor may leave out such a rounding; "
             "try its setting emulate_precision_casts"
-        ]
-    if not mismatches or kernels.finding or kernels.coverage is None:
-        return []
+        )
+        return [cast] * comparison.kept_casts
     if kernels.coverage < 1 or not kernels.rewrites_checked:
         return ["no wrong kernel or rewrite was found, but not all could be checked"]
+    elsewhere = ", so look outside them: at Dynamo, at aliasing or for an overflow"
     sound = "every kernel and rewrite is within bounds"
-    if _may_be_rounding(comparison):
-        return [f"{sound}, so the model may be amplifying rounding errors"]
-    return [f"{sound}, so look outside them: at Dynamo, at aliasing or for an overflow"]
+    return [sound if comparison.may_be_rounding else sound + elsewhere]
 
 
 def with_mismatches(result: Result, mismatches: Sequence[Mismatch]) -> Result:
@@ -85,3 +77,8 @@ def with_finding(result: Result, finding: KernelFault) -> Result:
         kernel=finding.kernel,
         kernel_source=finding.source,
     )
+
+
+def with_operator(failed: Result, operator: str | None) -> Result:
+    failure = failed.failure and dataclasses.replace(failed.failure, operator=operator)
+    return dataclasses.replace(failed, failure=failure)

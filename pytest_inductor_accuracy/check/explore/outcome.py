@@ -39,6 +39,7 @@ def explore(
         again = bench.try_alone(trigger, with_twin=has_twin)
         if again.fate is Fate.FAILED:
             note_variation(None)
+            evidence.kernels = again.evidence.kernels
             return _with_failure(plain, again)
     record, failure, remarks = _search(bench)
     reports = bench.kernel_reports
@@ -48,6 +49,7 @@ def explore(
     result = plain
     if failure:
         evidence.error, evidence.values = failure.evidence.error, failure.evidence.values
+        evidence.kernels = failure.evidence.kernels
         result = _with_failure(plain, failure)
     else:
         losses = dict.fromkeys(note for report in reports for note in report.notes)

@@ -167,9 +167,8 @@ class Session:
         if fails and not explains(check, run, comparison, bench.plain):
             wrong = with_comparison(Result(Status.PASS), comparison) if comparison.fails else None
         if result := first_failure("a variation", wrong):
-            return Trial(
-                variation, Fate.FAILED, result, Evidence(None, comparison.first_wrong_values)
-            )
+            evidence = Evidence(None, comparison.first_wrong_values, comparison.kernels)
+            return Trial(variation, Fate.FAILED, result, evidence)
         if self.graphs > graphs:
             self.history.append(variation)
         if fails or on_any_rank("ill-conditioned", is_ill_conditioned(check, bench.plain)):

@@ -76,6 +76,10 @@ def alone() -> contextlib.AbstractContextManager[None]:
     return _using(None)
 
 
+def is_alone() -> bool:
+    return _teams[-1] is None
+
+
 def from_each_rank(topic: str, value: T) -> list[T]:
     """In the order of the ranks. The value must be fit for JSON."""
     team = _teams[-1]

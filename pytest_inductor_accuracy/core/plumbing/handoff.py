@@ -13,6 +13,8 @@ SOURCES = "sources"
 ANSWER = "answer"
 # The variation that is being tried, so that it can be named if the child dies of it.
 VARIATION = "variation"
+# A failure, while it is being narrowed down. It stands if the child dies or runs out of time.
+VERDICT = "verdict"
 # An empty file, which the child makes once it departs from Inductor's stock build.
 FAST_BUILD = "fast_build"
 # An empty file, which says that the GPU refused an allocation, even if the cell then went on.
@@ -33,8 +35,13 @@ EXIT_CODE = "exit"
 # standalone script with its data.
 DIAGNOSIS = "diagnosis.json"
 SUSPECT = "suspect.json"
+# The outcome of each trial of the search for a short script, so that it can go on after a crash.
+TRIALS = "trials.json"
 SCRIPT = "repro.py"
 SCRIPT_DATA = "repro.pt"
+# The few lines of plain torch. Once they have failed by themselves, they take the script's place.
+SHORT_SCRIPT = "short.py"
+SHORT_DATA = "inputs.pt"
 # The script that runs only the wrong kernel, and its data.
 KERNEL_SCRIPT = "kernel.py"
 KERNEL_DATA = "kernel.pt"

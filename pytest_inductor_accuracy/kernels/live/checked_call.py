@@ -106,7 +106,9 @@ class CheckedCall:
             return
         self._is_reported = True
         sentence = f"{finding.sentence} of {self._graph.name.function}"
-        finding = dataclasses.replace(finding, sentence=sentence)
+        source = self._graph.source if self._score.keeps_graphs else None
+        captured = source.latest_capture if source else None
+        finding = dataclasses.replace(finding, sentence=sentence, captured=captured)
         if self._score.finding is None:
             self._score.finding = finding
             self._score.changed()

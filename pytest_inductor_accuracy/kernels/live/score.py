@@ -62,6 +62,8 @@ class Score:
     sampling: Sampling
     # It is called whenever there is more to store.
     on_change: Callable[[], None]
+    # Whether a finding is to keep its captured graph, with the inputs and weights of a call.
+    keeps_graphs: bool = False
     counters: dict[GraphName, CallCounter] = field(default_factory=dict)
     # The kernel calls within the calls of graphs that were due.
     checked_kernels: int = 0
@@ -123,7 +125,7 @@ class Score:
                 self.add_error(error)
 
     def start_afresh(self) -> None:
-        vars(self).update(vars(Score(self.sampling, self.on_change)))
+        vars(self).update(vars(Score(self.sampling, self.on_change, self.keeps_graphs)))
 
     def absorb(self, inner: "Score") -> None:
         """For a stretch that lay within this one."""

@@ -23,6 +23,7 @@ from ...tensors.eager_internals import (
     plain_eager,
     tree_leaves,
 )
+from ...tensors.precision import autocast_around
 from ...tensors.subclasses import is_freed
 from .. import room
 from ..graph_plan import GraphPlan
@@ -98,6 +99,11 @@ class SourceGraph:
         is_over = not any(each.sign_of_backward() for each in self._waiting)
         return not self._coming and (is_over or self._calls_waited > _PATIENCE)
 
+    @property
+    def latest_capture(self) -> Capture | None:
+        waiting = self._coming or next(reversed(self._waiting), None)
+        return waiting.capture if waiting else None
+
     def call_comes(self, compiled: Any, args: Sequence[Any], score: Score) -> None:
         self._calls_waited += 1
         if len(self._sizes) >= self._most_sizes:
@@ -109,7 +115,8 @@ class SourceGraph:
             return
         self._sizes.add(sizes)
         self.is_seen = False
-        capture = Capture(self._module, compiled, args, torch.is_grad_enabled())
+        autocast = autocast_around(args)
+        capture = Capture(self._module, compiled, args, torch.is_grad_enabled(), autocast=autocast)
         self._most_sizes = capture.most_sizes if sizes else 1
         losses = LiveLosses()
         try:
@@ -184,7 +191,8 @@ class SourceGraph:
             score.rewritten.add(self.name.number)
             if finding:
                 sentence = f"{finding.sentence}, in {self.name}"
-                score.finding = dataclasses.replace(finding, sentence=sentence)
+                kept = capture if score.keeps_graphs else None
+                score.finding = dataclasses.replace(finding, sentence=sentence, captured=kept)
                 self._sizes.clear()  # A later stretch of watching must find it too.
         score.add_losses(losses)
 

@@ -9,12 +9,12 @@ import torch
 
 from ...core.boundary import called_back
 from ...core.errors import FaultyLaunch
-from ...core.failure import Failure, FailureKind
+from ...core.failure import Failure, FailureKind, name_of_group
 from ...tensors.copies.copier import Copier
 from ...tensors.eager_internals import plain_eager, tree_leaves
 from ...tensors.leaves import tensors_in
 from ..definitions import philox
-from ..describing import Replay, describe_place, describe_result, origins_of
+from ..describing import KernelWork, Replay, describe_place, describe_result, origins_of
 from ..evaluation import apply, needed_for
 from ..folding import fold
 from ..graph_plan import Holder, Operation, Ref, Role, Step
@@ -257,8 +257,16 @@ class Watch:
         )
         if wrong := self._tally.judge_call(call, is_rival=rival is not None):
             self._report_result(step, scope, *wrong, rival)
+            self._keep_work(call, wrong[0])
         elif rival is None:
             self._passed(call)
+
+    def _keep_work(self, call: KernelCall, wrong: Holder) -> None:
+        tally, operations = self._tally, needed_for(call.operations, [wrong.value])
+        work = KernelWork.kept(
+            operations, call.known, tally.given_multiplier, tally.given_precision
+        )
+        tally.finding = tally.finding and dataclasses.replace(tally.finding, work=work)
 
     def _passed(self, call: KernelCall) -> None:
         """For a subclass that looks further at a call which is right."""
@@ -338,8 +346,7 @@ class Watch:
         """`operations` are those behind a wrong result."""
         tally = self._tally
         origins = origins_of(self._plan, operations or step.operations)
-        operators = {origin.operator for origin in origins}
-        operator = (operators.pop() or None) if operations and len(operators) == 1 else None
+        operator = name_of_group(each.operator for each in origins) if operations else None
         when = ", in the backward pass" * self._plan.backward
         if tally.step:
             when += f"{' of' if when else ', on'} {tally.step_name} {tally.step}"

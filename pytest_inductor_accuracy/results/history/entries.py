@@ -32,10 +32,19 @@ class Entry:
         # the one whose error grew most.
         self._example = min(episodes, key=lambda e: (e.first, -(e.before or 0), -e.growth))
         self.first = self._example.first
+        # The commands are those of the first: one that still fails, and is the best to bisect.
         self.episodes = sorted(
-            episodes, key=lambda e: (e.after is not None, -e.growth, e.timeline.cell_id)
+            episodes,
+            key=lambda e: (
+                e.after is not None,
+                -e.growth,
+                e.first,
+                -(e.before or 0),
+                e.timeline.cell_id,
+            ),
         )
-        self.cause = self._example.trouble.cause
+        # No two entries of one night have the same.
+        self.identity = self._example.trouble.cause, self._example.timeline.cell_id
         self.is_expected = all(episode.trouble.is_expected for episode in episodes)
 
     @property
@@ -56,13 +65,12 @@ class Entry:
         if example.before is None:
             facts = [("began", f"by {nights[example.first]}, with no earlier verdict")]
         else:
-            before = example.timeline.verdicts[example.before]
-            state = f"failed with {before.trouble.words}" if before.trouble else "passed"
             facts = [("began", str(nights[example.first]))]
-            facts.append(("before that", f"on {nights[example.before]}, it {state}"))
+            states = self._states_on(example.before)
+            facts.append(("before that", f"on {nights[example.before]}, {states}"))
         if sides := _sides(example):
             facts += [("torch", _torch_between(*sides)), ("also changed", self._other_changes())]
-        if (breakage := self._breakage()) and breakage[1] != example.first:
+        if (breakage := _breakage(example)) and breakage[1] != example.first:
             good, bad = (example.timeline.verdicts[night] for night in breakage)
             words = f"{nights[breakage[0]]}; it then broke with torch {_torch_between(good, bad)}"
             facts.append(("last passed", words))
@@ -73,10 +81,11 @@ class Entry:
         return facts + [("expected", "yes, by its expected row")] * self.is_expected
 
     def commands(self) -> list[tuple[str, str]]:
-        example, timeline = self._example, self._example.timeline
+        example = self.episodes[0]
+        timeline = example.timeline
         latest = timeline.sightings[example.last] or timeline.sightings[example.before or 0]
         commands = [("show it again", latest.repro if latest else None)]
-        breakage = self._breakage()
+        breakage = _breakage(example)
         # An `unchecked` cell shows no fault in torch, so there is nothing to bisect.
         if breakage and timeline.verdicts[breakage[1]].status is Status.UNCHECKED:
             breakage = None
@@ -89,11 +98,19 @@ class Entry:
             commands.append(("find the commit that broke it, in a checkout of torch", bisect))
         return [(words, command) for words, command in commands if command]
 
-    def _breakage(self) -> tuple[int, int] | None:
-        """A bisection starts from a pass, which is older if this failure replaced another."""
-        example = self._example
-        is_failure = example.kind in (EpisodeKind.FAILURE, EpisodeKind.FLAKY)
-        return example.timeline.last_breakage(example.first) if is_failure else None
+    def cell_by_cell(self) -> list["Entry"]:
+        """What each of its cells would say as an entry of its own."""
+        return [Entry([episode], self._nights) for episode in self.episodes]
+
+    def _states_on(self, night: int) -> str:
+        verdicts = [episode.timeline.verdicts.get(night) for episode in self.episodes]
+        if len(verdicts) == 1 and (only := verdicts[0]):
+            return f"it failed with {only.trouble.words}" if only.trouble else "it passed"
+        states = Counter(
+            "had no verdict" if not seen else "failed in another way" if seen.trouble else "passed"
+            for seen in verdicts
+        )
+        return ", ".join(f"{plural(n, 'cell')} {state}" for state, n in states.most_common())
 
     def _other_changes(self) -> str:
         pairs = {
@@ -142,6 +159,12 @@ def _grouped(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
             shared = (n for n in unseen if _goes_on(by_night.get(n, []), each.first))
             by_night[next(shared, each.first)].append(each)
         yield from by_night.values()
+
+
+def _breakage(episode: Episode) -> tuple[int, int] | None:
+    """A bisection starts from a pass, which is older if this failure replaced another."""
+    is_failure = episode.kind in (EpisodeKind.FAILURE, EpisodeKind.FLAKY)
+    return episode.timeline.last_breakage(episode.first) if is_failure else None
 
 
 def _goes_on(episodes: Iterable[Episode], night: int) -> bool:

@@ -17,7 +17,7 @@ from ...core.plumbing.text import clip
 from ...core.record import Record
 from ...core.result import Status
 from ..baseline import conditions_of, coverage_of
-from ..causes import failure_title, lasting_cause, stage_at_fault
+from ..causes import culprit_of, failure_title, lasting_cause, stage_at_fault
 from ..findings import LOST, moment, plural
 from ..folder import moved_aside
 from ..saved import read_saved
@@ -43,6 +43,8 @@ class Trouble(NamedTuple):
     stage: str = ""
     is_expected: bool = False
     passed_a_rerun: bool = False
+    # The wrong operator, if that night's result names one.
+    culprit: str = ""
 
 
 class Sighting(NamedTuple):
@@ -175,4 +177,5 @@ def _trouble_of(record: Record) -> Trouble | None:
         without_particulars(stage_at_fault(result)),
         record.outcome == "xfailed",
         passed and result.status is not Status.PASS,
+        culprit_of(result),
     )

@@ -49,7 +49,9 @@ class Episode:
     @property
     def subject(self) -> tuple[EpisodeKind, str, str, bool]:
         """Episodes that have one subject, and begin on one night, are a single entry."""
-        return self.kind, self.trouble.cause, self.trouble.stage, self.before is None
+        trouble = self.trouble
+        what = (trouble.culprit, "") if trouble.culprit else (trouble.cause, trouble.stage)
+        return self.kind, *what, self.before is None
 
 
 class Timeline:
@@ -100,10 +102,15 @@ class Timeline:
     def _failures(self) -> Iterator[Episode]:
         """Only a pass ends a failure for good. It may come back after a timeout, for example."""
         by_cause: dict[str, dict[int, list[int]]] = defaultdict(dict)
+        named = [each for each in self._troubles(list(self.verdicts)) if each.culprit]
+        # A night that names no culprit is taken to have the latest one of that signature.
+        culprits = {each.cause: each.culprit for each in reversed(named)}
         for index, streak in enumerate(self._streaks):
             for night in streak:
                 if trouble := self.verdicts[night].trouble:
-                    by_cause[trouble.cause].setdefault(index, []).append(night)
+                    culprits |= {trouble.cause: trouble.culprit} if trouble.culprit else {}
+                    cause = culprits.get(trouble.cause, trouble.cause)
+                    by_cause[cause].setdefault(index, []).append(night)
         for spells in by_cause.values():
             brief = {i: nights for i, nights in spells.items() if not self._lasts(i, spells)}
             flaky = brief if self._is_flaky(brief) else {}
@@ -142,8 +149,8 @@ class Timeline:
 
     def _episode(self, kind: EpisodeKind, nights: Sequence[int]) -> Episode:
         troubles = self._troubles(nights)
-        # The first night that was diagnosed, if any, says the most.
-        shown = max(troubles, key=lambda trouble: bool(trouble.stage))
+        # The first night with a culprit or a diagnosis, if any, says the most.
+        shown = max(troubles, key=lambda trouble: (bool(trouble.culprit), bool(trouble.stage)))
         return Episode(
             self,
             kind,

@@ -4,66 +4,57 @@ const ENTRIES_AT_ONCE = 40;
 const CELLS_AT_FIRST = 4;
 const CELLS_AT_ONCE = 200;
 
-for (const cell of data.cells) {
-  cell.text = cell.id.toLowerCase();
-  const [suite, ...rest] = cell.text.split("::");
-  cell.names = [suite, ...rest, ...rest.at(-1).split("-")];
-}
-for (const entry of data.entries) {
-  entry.cells = entry.cells.map((index) => data.cells[index]);
-  entry.words = [entry.title, ...entry.facts.map(([, value]) => value)].join(" ").toLowerCase();
-}
-const names = new Set(data.cells.flatMap((cell) => cell.names));
+const NO_ENTRY = "no entry";
 
-/** A function that gives an entry with only those of its cells that match. A name must match whole. */
-function matcher(query) {
-  const pasted = new Set(data.cells.filter((cell) => holdsId(query, cell.id)));
-  const words = wordsOf(query);
-  const has = (entry, cell, word) => (names.has(word) ? cell.names.includes(word) : cell.text.includes(word) || entry.words.includes(word));
-  const fits = (entry, cell) => (pasted.size ? pasted.has(cell) : words.every((word) => has(entry, cell, word)));
-  return (entry) => ({ ...entry, shown: entry.cells.filter((cell) => fits(entry, cell)) });
-}
-
-/** Draws the first items, and a button that adds more of them. */
-function inParts(items, first, next, noun, draw) {
-  const rest = items.slice(first);
-  const button = html("button", { type: "button", onclick: more }, `Show more (${count(rest.length)} ${noun} left)`);
-  function more() {
-    const part = html("div", {}, inParts(rest, next, next, noun, draw));
-    button.replaceWith(part);
-    part.querySelector("a, [tabindex]").focus();
-  }
-  return [items.slice(0, first).map(draw), rest.length > 0 && button];
+function draw() {
+  const { show, entry: key, q = "" } = address.view;
+  const hasSection = data.entries.some((entry) => entry.section === show);
+  const hasEntry = data.entries.some((entry) => entry.key === key);
+  drawNotice([show && !hasSection && "the section that the link names", key && !hasEntry && "the entry that the link names"].filter(Boolean));
+  const picked = data.entries.filter((entry) => (!hasSection || entry.section === show) && (!hasEntry || entry.key === key));
+  const fits = matcher(q);
+  const entries = picked.map((entry) => narrowed(entry, fits)).filter(Boolean);
+  entries.sort((a, b) => sections.indexOf(a.section) - sections.indexOf(b.section));
+  entries.forEach((entry, index) => (entry.opensSection = entry.section !== entries[index - 1]?.section));
+  const others = q.trim() ? data.cells.filter((cell) => !cell.hasEntry && fits({ cell, words: "" })) : [];
+  const nothing = data.entries.length || q ? "No entry and no cell matches." : "No cell failed or changed.";
+  replaceContent("entries",
+    inParts(entries, ENTRIES_AT_ONCE, ENTRIES_AT_ONCE, "entries", card),
+    others.length > 0 && cardOfOthers(others),
+    !entries.length && !others.length && html("p", {}, nothing));
+  if (byId("search").value !== q) byId("search").value = q;
+  byId("shown").textContent = `${count(entries.length)} of ${count(data.entries.length)} entries${others.length ? `, and ${plural(others.length, "cell")} with ${NO_ENTRY}` : ""}`;
+  byId("clear").hidden = !(show || key || q);
+  for (const link of byId("counts").children) link.setAttribute("aria-current", link.dataset.show === show);
 }
 
-function cellRow(cell, entry) {
+function cellRow({ cell, first }) {
   const figures = html("p", { class: "quiet" }, `${plural(cell.flips, "flip")}, ${cell.trend}`);
-  return html("div", { class: "cell" }, html("div", {}, html("code", {}, cell.id), figures), stripOf(cell, entry.first));
+  const name = html("a", { href: address.linkTo({ q: cell.id }) }, html("code", {}, cell.id));
+  return html("div", { class: "cell" }, html("div", {}, name, figures), stripOf(cell, first));
 }
 
 function card(entry) {
-  const total = plural(entry.cells.length, "cell");
+  const [total, [first]] = [entry.members.length, entry.shown];
+  const cells = entry.shown.length < total ? `${count(entry.shown.length)} of ${plural(total, "cell")} match` : count(total);
+  const whose = entry.shown.length > 1 && entry.shown.length < total ? [["these facts are of", first.cell.id]] : [];
   return [
     entry.opensSection && html("h2", {}, entry.section),
     html("article", {},
       html("h3", {}, html("a", { href: address.linkTo({ entry: entry.key }) }, entry.title)),
-      factList([...entry.facts, ["cells", entry.shown.length < entry.cells.length ? `${count(entry.shown.length)} of ${total} match` : count(entry.cells.length)]]),
-      inParts(entry.shown, address.view.entry ? CELLS_AT_ONCE : CELLS_AT_FIRST, CELLS_AT_ONCE, "cells", (cell) => cellRow(cell, entry)),
-      entry.commands.map(([words, command]) => [html("p", { class: "label" }, words), commandBox(words, command)])),
+      factList([...whose, ...entry.facts, ["cells", cells]]),
+      inParts(entry.shown, address.view.entry ? CELLS_AT_ONCE : CELLS_AT_FIRST, CELLS_AT_ONCE, "cells", cellRow),
+      entry.commands.map(([words, command]) => [html("p", { class: "label" }, words, entry.shown.length > 1 && ", for the first of these cells"), commandBox(words, command)])),
   ];
 }
 
-function draw() {
-  const { show, entry: key, q = "" } = address.view;
-  const picked = data.entries.filter((entry) => (!show || entry.section === show) && (!key || entry.key === key));
-  const entries = picked.map(matcher(q)).filter((entry) => entry.shown.length);
-  entries.forEach((entry, index) => (entry.opensSection = entry.section !== entries[index - 1]?.section));
-  const nothing = data.entries.length ? "No entry matches." : "No cell failed or changed.";
-  replaceContent("entries", entries.length ? inParts(entries, ENTRIES_AT_ONCE, ENTRIES_AT_ONCE, "entries", card) : html("p", {}, nothing));
-  if (byId("search").value !== q) byId("search").value = q;
-  byId("shown").textContent = `${count(entries.length)} of ${count(data.entries.length)} entries`;
-  byId("clear").hidden = !(show || key || q);
-  for (const link of byId("counts").children) link.setAttribute("aria-current", link.dataset.show === show);
+function cardOfOthers(cells) {
+  return [
+    html("h2", {}, NO_ENTRY),
+    html("article", {},
+      html("h3", {}, "Never failed, and nothing else to report"),
+      inParts(cells.map((cell) => ({ cell, first: null })), CELLS_AT_FIRST, CELLS_AT_ONCE, "cells", cellRow)),
+  ];
 }
 
 function drawOverview() {

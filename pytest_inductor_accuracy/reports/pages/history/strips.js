@@ -16,14 +16,14 @@ function picture(look, nights, ...shapes) {
   return svg("svg", { class: look, viewBox: `0 0 ${nights} 1`, preserveAspectRatio: "none", "aria-hidden": true }, shapes);
 }
 
-/** `began` is the night to mark. */
+/** `began` is the night to mark, or null. */
 function stripOf(cell, began) {
   const nights = cell.strip.length;
   const bars = [...cell.strip.matchAll(/(.)\1*/g)].map((run) => bar(run[1], run.index, run[0].length));
   const edges = svg("path", { class: "edges", d: Array.from(cell.strip, (_, night) => `M${night} 0V1`).join("") });
-  const strip = picture("strip", nights, bars, edges, svg("path", { class: "began", d: `M${began} 0V1` }));
+  const strip = picture("strip", nights, bars, edges, began !== null && svg("path", { class: "began", d: `M${began} 0V1` }));
   const caption = html("p", { class: "night", "aria-live": "polite" });
-  let night = began;
+  let night = began ?? nights - 1;
   const describe = (index) => {
     night = Math.max(0, Math.min(nights - 1, index));
     const error = cell.errors[night] === null ? "" : `, error ${figure(Number(cell.errors[night]))}`;

@@ -4,7 +4,8 @@ const cells = data.cells;
 const cellsById = new Map(cells.map((cell) => [cell.id, cell]));
 const filters = new Map(data.filters.map((filter) => [filter.key, filter]));
 const hasBaseline = data.baseline !== null;
-const hasSuites = cells.some((cell) => cell.suite !== cells[0].suite);
+const suites = [...new Set(cells.map((cell) => cell.suite))];
+const hasSuites = suites.length > 1;
 
 for (const cell of cells) {
   for (const name of ["margin", "error", "noise"]) cell[name] = cell[name] == null ? null : Number(cell[name]);
@@ -19,7 +20,7 @@ for (const filter of filters.values()) {
   });
 }
 
-const isNew = (cell) => cell.kind === "failed" && cell.change !== "fixed" && (cell.change !== "still failing" || cell.otherwise);
+const isNew = (cell) => cell.age === "new";
 
 /** Each look's class, and its words, from the worst to the mildest. */
 const LOOKS = new Map([
@@ -89,8 +90,10 @@ function select(view) {
   const asked = view.sort?.replace(/^-/, "");
   const order = orders.has(asked) ? asked : filter?.amounts ? "amount" : "worst";
   const direction = order === asked && view.sort !== asked ? -1 : 1;
-  const inSuite = (filter?.cells ?? cells).filter((cell) => !view.suite || cell.suite === view.suite);
+  const inSuite = (filter?.cells ?? cells).filter((cell) => !suites.includes(view.suite) || cell.suite === view.suite);
   const compare = orders.get(order);
-  const sections = search(inSuite, view.q ?? "").map((section) => section.sort((a, b) => direction * compare(a, b)));
-  return { filter, order, direction, sections, all: sections.flat() };
+  const byMatch = search(inSuite, view.q ?? "");
+  const sections = byMatch.filter((section) => section.length).map((section) => section.sort((a, b) => direction * compare(a, b)));
+  const isLoose = byMatch.at(-1).length > 0 && sections.length === 1;
+  return { filter, order, direction, sections, isLoose, all: sections.flat() };
 }

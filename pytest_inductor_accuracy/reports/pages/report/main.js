@@ -3,25 +3,40 @@
 const VIEWS = new Map([["grid", gridView], ["list", listView], ["plot", plotView]]);
 
 // What is on the screen. The view is drawn again only if `key` changes, and not for another choice.
-const shown = { key: null, selection: null, rows: [], places: [], stop: null, panelKey: null };
+const shown = { key: null, kind: null, selection: null, rows: [], places: [], stop: null, panelKey: null };
 
 function draw() {
   const { view } = address;
-  const kind = VIEWS.has(view.view) ? view.view : filters.get(view.show)?.amounts ? "list" : "grid";
-  const key = JSON.stringify([kind, ...["show", "suite", "q", "sort"].map((name) => view[name] ?? "")]);
+  const key = JSON.stringify(["view", "show", "suite", "q", "sort"].map((name) => view[name] ?? ""));
   const isFresh = key !== shown.key;
   if (isFresh) {
-    shown.key = key;
-    drawView(kind, select(view));
+    const selection = select(view);
+    Object.assign(shown, { key, kind: VIEWS.has(view.view) ? view.view : usualView(selection) });
+    drawView(shown.kind, selection);
   }
-  drawControls(kind);
+  drawControls(shown.kind);
   const asked = cellsById.get(view.cell);
-  const cell = shown.selection.all.includes(asked) ? asked : shown.selection.all[0];
+  drawNotice(missingFrom(view, asked));
+  // A link to a cell shows that cell or none, and never another.
+  const cell = view.cell ? asked : shown.selection.all[0];
   byId("layout").classList.toggle("has-choice", Boolean(cell) && cell === asked && !view.closed);
   // On a small screen, the cells that were picked may lie below the causes and out of sight.
   const isOutOfSight = byId("view").getBoundingClientRect().top > innerHeight - 120;
-  if (isFresh && (view.show || view.q) && isOutOfSight) byId("cells").scrollIntoView();
+  if (isFresh && (view.show || view.q || view.cell) && isOutOfSight) byId("cells").scrollIntoView();
   drawChoice(cell, cell === asked);
+}
+
+function usualView({ filter, all }) {
+  return filter && (filter.amounts || isSparse(all)) ? "list" : "grid";
+}
+
+function missingFrom(view, asked) {
+  return [
+    view.show && !filters.has(view.show) && "the cause or the filter that the link names",
+    view.suite && !suites.includes(view.suite) && `the suite ${view.suite}`,
+    view.cell && !asked && `the cell ${view.cell}`,
+    asked && !shown.selection.all.includes(asked) && "the chosen cell among those that the link selects",
+  ].filter(Boolean);
 }
 
 function drawView(kind, selection) {
@@ -37,7 +52,7 @@ function drawControls(kind) {
   const { filter, order, direction, sections, all } = shown.selection;
   if (byId("search").value !== (view.q ?? "")) byId("search").value = view.q ?? "";
   byId("show").value = filter?.key ?? "";
-  byId("suite").value = view.suite ?? "";
+  byId("suite").value = suites.includes(view.suite) ? view.suite : "";
   byId("order").value = (direction > 0 ? { worst: "", amount: "", model: "model" }[order] : null) ?? "other";
   const best = sections.length > 1 ? `, the best ${count(sections[0].length)} first` : "";
   byId("shown").textContent = `${count(all.length)} of ${plural(cells.length, "cell")}${best}`;
@@ -92,6 +107,10 @@ byId("show").onchange = (event) => address.change({ show: event.target.value, vi
 byId("suite").onchange = (event) => address.change({ suite: event.target.value, cell: "" });
 byId("order").onchange = (event) => address.change({ sort: event.target.value });
 byId("skip").onclick = goToCells;
+byId("layout").addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-show]");
+  if (link && address.follow(event, link)) shown.stop?.element.focus();
+});
 byId("search").onkeydown = (event) => {
   if (event.key === "Enter") goToCells();
 };

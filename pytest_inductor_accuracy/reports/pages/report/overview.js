@@ -1,13 +1,10 @@
 // What does not change with the view: the run, its counts, its causes and its environment.
 
-const CAUSES_AT_FIRST = 12;
-const CHIPS = ["newly-failing", "otherwise", "still-failing", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "fell", "close", "poor", "thin", "xfailed", "skipped"];
+const CHIPS = ["new-failures", "old-failures", "failed", "environment", "lost", "fixed", "missing", "new", "grew", "fell", "close", "poor", "thin", "xfailed", "skipped"];
 const GROUP_TITLES = {
   outcome: "Outcome", baseline: "Against the baseline", passes: "Passes", cause: "Causes",
   environment: "Faults of the environment", expected: "Causes of expected failures", status: "Status",
 };
-
-const inGroup = (group) => data.filters.filter((filter) => filter.group === group);
 
 function filterLink(filter, attributes, ...children) {
   return html("a", { href: address.linkTo({ show: filter.key }), "data-show": filter.key, ...attributes }, children);
@@ -16,48 +13,19 @@ function filterLink(filter, attributes, ...children) {
 function drawOverview() {
   document.title = `Accuracy of torch.compile, ${data.run}`;
   replaceContent("run", html("b", {}, `Run of ${data.run}. `), `${data.headline}.`);
-  replaceContent("baseline", hasBaseline ? `Against the baseline of ${data.baseline}.` : "No baseline was given, so new failures cannot be told from old.");
+  replaceContent("baseline", hasBaseline ? `Against the baseline of ${data.baseline}. ${data.news}` : "No baseline was given, so new failures cannot be told from old.");
   const more = data.alarms.length - 3;
   replaceContent("alarms", data.alarms.length > 0 && html("p", { class: "alarm" }, data.alarms.slice(0, 3).join("; "), more > 0 && `; and ${more} more`));
   replaceContent("counts", CHIPS.map((key) => filters.get(key)).filter(Boolean).map(chip));
-  drawCauses(CAUSES_AT_FIRST);
+  drawCauses(false);
   drawCaveats();
   drawMenus();
   drawEnvironments();
 }
 
 function chip(filter) {
-  const look = { "newly-failing": "new", otherwise: "new", failed: hasBaseline ? "" : "new" }[filter.key] ?? "";
+  const look = { "new-failures": "new", failed: hasBaseline ? "" : "new" }[filter.key] ?? "";
   return filterLink(filter, { class: `chip ${look}` }, html("b", {}, count(filter.cells.length)), ` ${filter.label}`);
-}
-
-function drawCauses(limit) {
-  const newCells = (cause) => cause.cells.filter(isNew).length;
-  const causes = [...inGroup("cause").sort((a, b) => newCells(b) - newCells(a)), ...inGroup("environment")];
-  if (!causes.length) return;
-  const numbers = (cause) => {
-    const [all, fresh] = [cause.cells.length, newCells(cause)];
-    const neither = ["environment", "fixed"].find((look) => cause.cells.every((cell) => cell.look === look));
-    if (neither) return html("td", { class: "number", colspan: 1 + hasBaseline, style: "text-align: center" }, html("span", { class: `badge ${neither}` }, count(all)));
-    const badge = (number, look) => html("td", { class: "number" }, number > 0 && html("span", { class: `badge ${look}` }, count(number)));
-    return [badge(fresh, "new"), hasBaseline && badge(all - fresh, "old")];
-  };
-  const row = (cause) => html("tr", {},
-    html("td", {}, filterLink(cause, { title: cause.label }, html("b", {}, cause.status), ` ${cause.words}`)),
-    numbers(cause),
-    html("td", { class: "models", title: cause.models.join(", ") }, cause.models.length > 1 ? `${cause.models.length}: ` : "", cause.models.slice(0, 8).join(", ")));
-  const showAll = () => {
-    drawCauses(Infinity);
-    byId("causes").querySelectorAll("a")[limit].focus();
-  };
-  replaceContent("causes",
-    html("table", {},
-      html("tr", {},
-        html("th", {}, html("b", {}, "Causes"), ", each by one cell's error"),
-        (hasBaseline ? ["new", "old"] : ["cells"]).map((title) => html("th", { class: "number" }, title)),
-        html("th", { class: "models" }, "models")),
-      causes.slice(0, limit).map(row)),
-    causes.length > limit && html("button", { type: "button", onclick: showAll }, `Show all ${causes.length}`));
 }
 
 function drawCaveats() {
@@ -73,7 +41,6 @@ function drawMenus() {
   const option = (filter) => html("option", { value: filter.key }, `${filter.label.slice(0, 100)} (${count(filter.cells.length)})`);
   const groups = [...groupBy(data.filters, (filter) => filter.group)];
   replaceContent("show", html("option", { value: "" }, "all cells"), groups.map(([group, members]) => html("optgroup", { label: GROUP_TITLES[group] }, members.map(option))));
-  const suites = [...new Set(cells.map((cell) => cell.suite))];
   replaceContent("suite", html("option", { value: "" }, "all suites"), suites.map((suite) => html("option", { value: suite }, suite)));
   byId("suite").hidden = !hasSuites;
   const used = new Set(cells.map((cell) => cell.look));

@@ -1,18 +1,19 @@
 // The chosen cell: what happened, how to show it again, and the evidence.
 
-const NEIGHBOURS_LISTED = 50;
+const NEIGHBOURS_AT_FIRST = 50;
+const NEIGHBOURS_AT_ONCE = 1000;
 
 /** `neighbours` are the cells that share its mark in the plot, itself among them. */
 function drawPanel(cell, neighbours) {
   if (!cell) return replaceContent("panel", html("p", { class: "quiet" }, "No cell to show."));
   const section = (title, content) => [html("h3", {}, title), content];
   const list = (items) => html("ul", {}, items.map((item) => html("li", {}, item)));
-  const other = (each) => html("a", { href: address.linkTo({ ...address.view, cell: each.id }) }, `${each.model}, ${each.config}`);
-  const beyond = neighbours.length - NEIGHBOURS_LISTED;
+  const other = (each) => html("p", {}, html("a", { href: address.linkTo({ ...address.view, cell: each.id }) }, `${each.model}, ${each.config}`));
   replaceContent("panel",
     html("h2", {}, cell.model),
     html("p", {}, html("code", {}, cell.id)),
-    html("p", { id: "reason" }, html("span", { class: `badge ${cell.look}` }, verdictOf(cell)), ` ${cell.reason}`),
+    html("p", { id: "reason" }, html("span", { class: `badge ${cell.look}` }, verdictOf(cell)), ` ${cell.headline ?? cell.reason}`),
+    cell.fault?.length > 0 && html("div", { id: "fault" }, factList(cell.fault)),
     cell.repro && section("Show it again", commandBox("The command that reruns this cell", cell.repro)),
     html("button", { id: "close", type: "button", onclick: closePanel }, "Close"),
     factList(newsOf(cell)),
@@ -23,7 +24,7 @@ function drawPanel(cell, neighbours) {
     ]),
     cell.detail && section("Evidence", html("pre", { id: "evidence" }, cell.detail)),
     factList(cell.facts ?? []),
-    neighbours.length > 1 && section(`${plural(neighbours.length, "cell")} on this mark`, list([...neighbours.slice(0, NEIGHBOURS_LISTED).map(other), ...(beyond > 0 ? [`and ${count(beyond)} more`] : [])])));
+    neighbours.length > 1 && section(`${plural(neighbours.length, "cell")} on this mark`, html("div", { id: "neighbours" }, inParts(neighbours, NEIGHBOURS_AT_FIRST, NEIGHBOURS_AT_ONCE, "cells", other))));
   byId("panel").scrollTop = 0;
 }
 

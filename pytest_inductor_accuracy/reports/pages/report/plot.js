@@ -1,6 +1,10 @@
 // Each cell's compiled error against its eager error. Cells that would overlap share one mark.
 
-const PLOT = { height: 420, left: 58, top: 18, bottom: 370, lowest: -9, highest: 1, edge: 0.06, spot: 14 };
+const PLOT = { height: 420, left: 58, top: 18, bottom: 370, lowest: -9, highest: 1, edge: 0.06 };
+// How far a mark reaches from its centre, at the most.
+const REACH = { passes: 7, fails: 15 };
+
+const passes = (cell) => cell.status === "pass";
 
 function plotView(selection) {
   const width = Math.max(320, Math.min(760, byId("view").clientWidth));
@@ -8,23 +12,28 @@ function plotView(selection) {
   const x = (value) => PLOT.left + shareOfAxis(value) * (right - PLOT.left);
   const y = (value) => PLOT.bottom - shareOfAxis(value) * (PLOT.bottom - PLOT.top);
   const isPlotted = (cell) => cell.error !== null && cell.noise !== null;
-  const spotOf = (cell) => [cell.status === "pass", ...[x(cell.noise), y(cell.error)].map((at) => Math.round(at / PLOT.spot))].join();
-  const spots = [...groupBy(selection.all.filter(isPlotted), spotOf).values()];
+  const spots = spotsOf(selection.all.filter(isPlotted), (cell) => [x(cell.noise), y(cell.error)]);
   const tip = html("div", { id: "tip", role: "tooltip", hidden: "" });
-  const places = spots.map((members) => {
-    const mean = (at) => members.reduce((sum, cell) => sum + at(cell), 0) / members.length;
-    const at = [mean((cell) => x(cell.noise)), mean((cell) => y(cell.error))];
-    return { element: mark(members, at, tip), cells: members, column: at[0] };
-  });
-  // Failures are drawn last, so that no pass hides one.
-  const marks = [true, false].map((passes) => places.filter((place) => (place.cells[0].status === "pass") === passes).map((place) => place.element));
-  const picture = svg("svg", { id: "plot", viewBox: `0 0 ${width} ${PLOT.height}`, role: "listbox", "aria-label": "Compiled against eager error" }, axes(x, y, right), marks);
+  const places = spots.map((spot) => ({ element: mark(spot, tip), cells: spot.members, column: spot.at[0] }));
+  const picture = svg("svg", { id: "plot", viewBox: `0 0 ${width} ${PLOT.height}`, role: "listbox", "aria-label": "Compiled against eager error" }, axes(x, y, right), places.map((place) => place.element));
   const element = [
     html("p", { id: "plotted" }, describePlot(spots, selection.all.filter((cell) => !isPlotted(cell)))),
     html("div", { id: "plot-frame" }, picture, tip),
-    html("p", { class: "quiet" }, "RMSE against fp64, as a share of the tensor's RMS. A larger ● has more passes, and the number on a ◆ counts its failures. The edges hold all that lies beyond them, such as zero and infinity."),
+    html("p", { class: "quiet" }, "RMSE against fp64, as a share of the tensor's RMS. A larger ● has more passes, and the number on a ◆ counts its failures; it also holds any passes that it covers. The edges hold all that lies beyond them, such as zero and infinity."),
   ];
   return { element, rows: places.length ? [places.sort((a, b) => a.column - b.column)] : [] };
+}
+
+/** A cell joins the first mark that its own would touch. Failures come first, so no pass hides one. */
+function spotsOf(plotted, placeOf) {
+  const spots = [];
+  for (const cell of [...plotted.filter((each) => !passes(each)), ...plotted.filter(passes)]) {
+    const [at, reach] = [placeOf(cell), passes(cell) ? REACH.passes : REACH.fails];
+    const touched = spots.find((spot) => Math.hypot(spot.at[0] - at[0], spot.at[1] - at[1]) < spot.reach + reach);
+    if (touched) touched.members.push(cell);
+    else spots.push({ at, reach, members: [cell] });
+  }
+  return spots;
 }
 
 function shareOfAxis(value) {
@@ -47,13 +56,14 @@ function axes(x, y, right) {
     svg("text", { transform: `translate(7 ${(PLOT.top + PLOT.bottom) / 2}) rotate(-90)` }, "compiled error"));
 }
 
-function mark(members, [x, y], tip) {
+function mark({ members, at: [x, y] }, tip) {
   const [first] = members;
-  const size = Math.min(8, 3.5 + Math.log2(members.length) / 2);
-  const reach = members.length > 1 ? 9 + 2 * String(members.length).length : 7;
-  const shape = first.status === "pass"
+  const failures = members.filter((cell) => !passes(cell)).length;
+  const size = Math.min(REACH.passes, 3.5 + Math.log2(members.length) / 2);
+  const reach = failures > 1 ? Math.min(REACH.fails, 9 + 2 * String(failures).length) : 7;
+  const shape = passes(first)
     ? svg("circle", { class: "passes", r: size })
-    : [svg("path", { class: "fails", d: `M0 ${-reach}L${reach} 0L0 ${reach}L${-reach} 0Z` }), members.length > 1 && svg("text", { class: "stack" }, members.length)];
+    : [svg("path", { class: "fails", d: `M0 ${-reach}L${reach} 0L0 ${reach}L${-reach} 0Z` }), failures > 1 && svg("text", { class: "stack" }, failures)];
   const label = [
     members.length > 1 && `${plural(members.length, "cell")} here, the first being`,
     `${first.model}, ${first.config}`,
@@ -74,8 +84,8 @@ function mark(members, [x, y], tip) {
 }
 
 function describePlot(spots, absent) {
-  const sum = (noun, passes) => {
-    const own = spots.filter(([first]) => (first.status === "pass") === passes);
+  const sum = (noun, isPass) => {
+    const own = spots.map((spot) => spot.members.filter((cell) => passes(cell) === isPass)).filter((members) => members.length);
     const total = own.flat().length;
     return `${count(total)} ${total === 1 ? noun[0] : noun[1]} on ${plural(own.length, "mark")}`;
   };

@@ -5,9 +5,15 @@ const AXES = 5;
 const GRID_KEY = "A percentage is the share of its limit that a pass uses. ↑ its error grew, ? its resolution is poor. Arrow keys move between cells.";
 
 function sectionHeading(selection, index, columns) {
-  if (selection.sections.length < 2) return null;
-  const title = `${index ? "Looser" : "Best"} matches: ${plural(selection.sections[index].length, "cell")}`;
+  if (selection.sections.length < 2 && !selection.isLoose) return null;
+  const title = `${index || selection.isLoose ? "Looser" : "Best"} matches: ${plural(selection.sections[index].length, "cell")}`;
   return html("tr", {}, html("th", { class: "heading", colspan: columns }, html("span", {}, title)));
+}
+
+/** Whether these cells would leave most of their grid blank. */
+function isSparse(chosen) {
+  const distinct = (nameOf) => new Set(chosen.map(nameOf)).size;
+  return 2 * chosen.length < distinct((cell) => `${cell.suite}::${cell.model}`) * distinct((cell) => cell.config);
 }
 
 function gridView(selection) {

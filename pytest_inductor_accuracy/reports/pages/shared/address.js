@@ -28,6 +28,15 @@ const address = {
     this.draw();
   },
 
+  /** Follows a link of this page, unless the click asks for a new tab. Returns whether it did. */
+  follow(event, link) {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return false;
+    event.preventDefault();
+    this.view = {};
+    this.change(Object.fromEntries(new URLSearchParams(link.hash.slice(1))));
+    return true;
+  },
+
   /** Makes the input hold the setting `q`. Back undoes a whole search, and not each letter of it. */
   searchWith(input, alsoChanged = {}) {
     let link = null;

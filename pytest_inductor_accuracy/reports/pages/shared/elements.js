@@ -44,6 +44,24 @@ function groupBy(items, keyOf) {
   return groups;
 }
 
+/** Draws the first items, and a button that adds more of them. */
+function inParts(items, first, next, noun, draw) {
+  const rest = items.slice(first);
+  const button = html("button", { type: "button", onclick: more }, `Show more (${count(rest.length)} ${noun} left)`);
+  function more() {
+    const part = html("div", {}, inParts(rest, next, next, noun, draw));
+    button.replaceWith(part);
+    part.querySelector("a, [tabindex]").focus();
+  }
+  return [items.slice(0, first).map(draw), rest.length > 0 && button];
+}
+
+/** Says which parts of a link this page does not have. */
+function drawNotice(missing) {
+  byId("notice").hidden = !missing.length;
+  replaceContent("notice", `This page does not have ${missing.join(", nor ")}. It may have been written anew since the link was made.`);
+}
+
 function factList(facts) {
   return html("dl", {}, facts.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 }

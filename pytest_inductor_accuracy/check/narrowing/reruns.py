@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
-from ..check.check_options import CheckOptions
-from ..check.phases import CheckEnded, blaming
-from ..check.runs.call_planning import dynamic_dimensions
-from ..check.runs.recorder import observe
-from ..check.runs.sharing import SharedRuns
-from ..check.strict import StrictCheck, prepare_strict
-from ..check.subject import Calls, Subject, build_subject
-from ..compiler.dynamo import uncompiled
-from ..core.result import Result, Status
-from ..core.signatures import fail_alike
-from ..core.workload import Inputs, Workload
-from ..tensors.copies.copier import Copier
+from ...compiler.dynamo import uncompiled
+from ...core.result import Result, Status
+from ...core.signatures import fail_alike
+from ...core.workload import Inputs, Workload
+from ...tensors.copies.copier import Copier
+from ..check_options import CheckOptions
+from ..compare.comparison import Comparison
+from ..phases import CheckEnded, blaming
+from ..runs.call_planning import dynamic_dimensions
+from ..runs.recorder import observe
+from ..runs.sharing import SharedRuns
+from ..strict import StrictCheck, prepare_strict
+from ..subject import Calls, Subject, build_subject
 
 
 class CardSpoilt(BaseException):
@@ -31,8 +32,13 @@ class Rerun:
     """The outcome of one more compiled run."""
 
     result: Result
-    # The names of the values that were out of bounds.
-    wrong: tuple[str, ...] = ()
+    # None if it raised.
+    comparison: Comparison | None = None
+
+    @property
+    def wrong(self) -> tuple[str, ...]:
+        """The names of the values that were out of bounds."""
+        return tuple(each.key[1] for each in self.comparison.mismatches) if self.comparison else ()
 
     def repeats(self, failure: Result) -> bool:
         """Whether it failed in the same way. Taking any failure could lead a search astray."""
@@ -43,17 +49,20 @@ class Rerun:
 
 def try_compiled(check: StrictCheck, **changes: Any) -> Rerun:
     """Compile and compare once more, with `changes` made to the configuration."""
+    return try_with(check, reconfigured(check.subject.options, **changes))
+
+
+def try_with(check: StrictCheck, options: CheckOptions) -> Rerun:
     if check.subject.device.is_broken():  # Every trial would now fail, whatever it tried.
         raise CardSpoilt("a kernel's fault left the GPU unusable, so the diagnosis cannot go on")
-    compiler = check.compiler(reconfigured(check.subject.options, **changes))
+    compiler = check.compiler(options)
     try:
         with blaming(Status.FAIL_TO_RUN), compiler.active():
             run = check.run_compiled(compiler)
     except CheckEnded as ended:
         return Rerun(ended.result)
     comparison = check.compare(run)
-    wrong = tuple(mismatch.key[1] for mismatch in comparison.mismatches)
-    return Rerun(Result(Status.FAIL_ACCURACY if comparison.fails else Status.PASS), wrong)
+    return Rerun(Result(Status.FAIL_ACCURACY if comparison.fails else Status.PASS), comparison)
 
 
 def reconfigured(options: CheckOptions, **changes: Any) -> CheckOptions:

@@ -1,0 +1,90 @@
+"""Settles why a model fails end to end though each of its kernels is within bounds."""
+
+import dataclasses
+
+from ...core.result import Result
+from ...core.thresholds import MOST_SAMPLES, MOST_STEPS
+from ..compare.comparison import Comparison
+from ..compare.noise import limit_of
+from ..runs.eager import run_sampled
+from ..strict import StrictCheck
+from .allowance import Allowance, OutOfTrials
+from .cures import find_cure
+from .graph_capture import captured_snippets
+from .search_for_snippet import Smallest, find_smallest
+from .snippet import Snippet
+from .symptoms import Examiner, Symptom
+
+_FURTHER_SAMPLES = 16
+_MOST_TRIALS = 40
+
+
+def settled(check: StrictCheck, failed: Result, comparison: Comparison, seconds: float) -> Result:
+    """It stays a failure, whatever this finds. Each of its two searches has these `seconds`."""
+    sensitivity = _sensitivity_of_eager(check, comparison)
+    notes, cure, smallest = [sensitivity] if sensitivity else [], None, None
+    try:
+        cure = find_cure(check, Allowance(seconds=seconds))
+        notes += [] if cure else ["none of the known settings of the compiler cures it"]
+    except OutOfTrials:
+        notes.append("there was no time to try the known settings; --diagnose does")
+    if not sensitivity:
+        smallest, note = _first_less_accurate(check, failed, Allowance(_MOST_TRIALS, seconds))
+        notes.append(note)
+    assert failed.failure
+    failure = dataclasses.replace(failed.failure, operator=smallest and smallest.operator)
+    return dataclasses.replace(failed, failure=failure, cure=cure, notes=[*failed.notes, *notes])
+
+
+def _sensitivity_of_eager(check: StrictCheck, comparison: Comparison) -> str | None:
+    """Words for it, if further ways to round take eager as far from fp64 as the compiled run."""
+    if any(each.key in check.omitted_casts.found for each in comparison.mismatches):
+        return None
+    unexplained = [each.assessment for each in comparison.mismatches]
+    for number in range(MOST_SAMPLES, MOST_SAMPLES + _FURTHER_SAMPLES):
+        run = run_sampled(check.subject, number, MOST_STEPS, lambda phase: None)
+        sample = check.noise.sample_of(run)
+        unexplained = [
+            each
+            for each in unexplained
+            if each is None or limit_of(each.target, each.band, [sample]).margin(each.deviation) > 1
+        ]
+        if not unexplained:
+            return (
+                "eager is just as sensitive: with its own operations rounded in other ways, it has "
+                "errors of this size too. So this is rounding that the model amplifies"
+            )
+    return None
+
+
+def _first_less_accurate(
+    check: StrictCheck, failed: Result, allowance: Allowance
+) -> tuple[Smallest | None, str]:
+    examiner = Examiner(check.subject.options, failed)
+
+    def examine(snippet: Snippet, before: Symptom | None) -> Symptom | None:
+        allowance.spend()
+        return examiner.examine(snippet, before)
+
+    assert failed.failure
+    start = "eager is not as sensitive to rounding, and "
+    unfinished = start + "the search for the operator ran out of time; --diagnose has more"
+    try:
+        found = find_smallest(captured_snippets(check, failed.failure.step), examine, False)
+    except OutOfTrials:
+        return None, unfinished
+    if found is None:
+        return None, start + "no captured graph is less accurate than eager by itself"
+    if not found.is_final:
+        return None, unfinished
+    if not found.operator:
+        calls = len(found.snippet.statements)
+        return None, start + f"it takes {calls} calls together to be less accurate than eager"
+    symptom = found.symptom
+    note = start + f"the compiled run first becomes less accurate in {found.operator}"
+    if symptom.compiled_error:
+        note += (
+            f": there alone, {'a gradient' if found.snippet.trains else 'a result'} is up to "
+            f"{symptom.compiled_error:.2g} from fp64, and eager's {symptom.eager_error:.2g}"
+        )
+    return found, note
