@@ -28,7 +28,7 @@ from pytest_inductor_accuracy.core.cell import Cell
 from pytest_inductor_accuracy.core.configuration import AXES, Configuration
 from pytest_inductor_accuracy.core.job import Job
 from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
-from pytest_inductor_accuracy.core.result import Status
+from pytest_inductor_accuracy.core.result import Result, Status
 from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.suites.loaders import load
 from pytest_inductor_accuracy.suites.operators import preloading
@@ -41,6 +41,8 @@ _MOST_CELLS = 6
 class Reach:
     status: Status
     sites: Sequence[str]
+    # None if it comes from the survey's file, or if its process died.
+    result: Result | None = None
 
 
 def check_with(cell: Cell, faulty_site: str | None) -> Reach:
@@ -49,7 +51,7 @@ def check_with(cell: Cell, faulty_site: str | None) -> Reach:
     fault = lowering_sites.planted(faulty_site) if faulty_site else contextlib.nullcontext()
     with lowering_sites.noting_sites(reached.add), fault:
         result = check_loaded(lambda: load(job), options_for(job), shared_runs_for(job))
-    return Reach(result.status, sorted(reached))
+    return Reach(result.status, sorted(reached), result)
 
 
 def check_apart(cell: Cell, faulty_site: str | None = None) -> Reach:

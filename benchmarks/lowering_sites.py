@@ -25,6 +25,10 @@ def all_sites() -> list[str]:
     return sorted([*_lowerings(), *_printers()])
 
 
+def is_lowering(site: str) -> bool:
+    return site in _lowerings()
+
+
 @functools.cache
 def _lowerings() -> dict[str, list[Any]]:
     """By operator, the overloads that Inductor neither decomposes nor leaves to ATen."""

@@ -28,6 +28,8 @@ class CheckOptions:
     graph_cache_key: str | None = None
     # Whether the strict protocol also checks each kernel, and the rewrites before them.
     kernel_check: bool = True
+    # Whether a wrong result is narrowed down to its operator or its cure.
+    narrows: bool = True
     # By dotted paths below `torch`. They hold for every run, and win over our own settings.
     torch_config: Mapping[str, Any] = field(default_factory=dict)
     # The backend that `config.backend` names, if it has no importable name.

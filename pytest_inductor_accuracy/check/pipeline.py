@@ -110,7 +110,7 @@ def check_loaded(
             del check
             if explores and result.status is Status.PASS:
                 result = explore(subject, result, announce, note_variation, evidence)
-                if finding := evidence.kernels.finding:
+                if (finding := evidence.kernels.finding) and options.narrows:
                     with _narrowing(result, announce, note_verdict):
                         result = with_named_operator(subject, result, finding)
             result = unchecked_if_too_little(
@@ -192,7 +192,8 @@ def compile_and_compare(
         if subject.config.explore:
             result = name_added_calls(subject, result, comparison)
         evidence.values = comparison.first_wrong_values
-        if result.status is Status.FAIL_ACCURACY and isinstance(check, StrictCheck):
+        is_wrong = result.status is Status.FAIL_ACCURACY
+        if is_wrong and subject.options.narrows and isinstance(check, StrictCheck):
             result = _with_preparation(result, check)
             with _narrowing(result, announce, note_verdict):
                 return explained(check, result, comparison)

@@ -102,6 +102,7 @@ def options_for(job: Job) -> CheckOptions:
         upstream_rules=catalog.upstream_rules(cell) if config.protocol == "upstream" else None,
         graph_cache_key=f"{cell.suite} {cell.model}" if reuses_graphs else None,
         kernel_check=job.kernel_check,
+        narrows=job.narrows,
         torch_config={**catalog.torch_settings(cell), **job.torch_config},
         is_users_own=not cell.built_in,
         trigger=job.trigger,

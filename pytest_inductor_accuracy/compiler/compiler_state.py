@@ -92,7 +92,7 @@ def uncached_graphs() -> Iterator[None]:
 
 def compiling_in_this_thread() -> contextlib.AbstractContextManager[Any]:
     """Python starts no work in a pool once it has begun to exit."""
-    return torch._inductor.config.patch(compile_threads=1)
+    return torch._inductor.config.patch(compile_threads=1)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

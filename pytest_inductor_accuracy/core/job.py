@@ -43,6 +43,8 @@ class Job(PlainData):
     stock_build: bool = False
     kernel_check: bool = True
     footprints: bool = False
+    # Whether a wrong result is narrowed down. A rerun has no need to do that again.
+    narrows: bool = True
     # By dotted paths below `torch`, such as "_dynamo.config.compiled_autograd".
     torch_config: Mapping[str, Any] = field(default_factory=dict)
     # For an operator, the names of the samples to check. Without any, all that it would choose.

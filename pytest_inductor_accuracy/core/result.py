@@ -68,9 +68,6 @@ class Status(str, enum.Enum):
 class Diagnosis(PlainData):
     """What `--diagnose` found in its time. docs/reference/results.md describes each field."""
 
-    # Those of the smallest graph that fails, if they are few.
-    operator: str | None = None
-    cure: str | None = None
     stage: str | None = None
     layer: str | None = None
     # Empty for the whole model.
@@ -79,6 +76,9 @@ class Diagnosis(PlainData):
     script_fails: bool | None = None
     kernel_script: str | None = None
     notes: list[str] = field(default_factory=list)
+    # Those of the smallest graph that fails, if they are few.
+    operator: str | None = None
+    cure: str | None = None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Steps:
         with self._open_check(self._job) as whole:
             options = whole.subject.options
             smallest = Shrinker(options, self._failure, self._work, Allowance()).shrink(
-                captured_snippets(whole, failure and failure.step),
+                captured_snippets(whole, failure.step if failure else None),
                 lambda smaller: self._save(operator=smaller.operator),
             )
             if smallest is None:

@@ -51,7 +51,9 @@ def diagnose_finding(
             return Diagnosis(notes=[_OUT_OF_TIME])
         if smallest is None:
             return Diagnosis(notes=["no short script: its graph does not fail by itself"])
-        found = Diagnosis(smallest.operator, notes=[_OUT_OF_TIME] * (not smallest.is_final))
+        found = Diagnosis(
+            operator=smallest.operator, notes=[_OUT_OF_TIME] * (not smallest.is_final)
+        )
         try:
             write_short_script(work, smallest, options)
         except CannotWrite as error:

@@ -28,7 +28,10 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     result, traces = _confirmed(job, first, run)
     if (searched := first[0].exploration) and not result.exploration:
         # Only the trigger was tried again.
-        result.exploration, result.notes = searched, [*result.notes, *searched.notes]
+        result.exploration, result.notes = (
+            searched,
+            list(dict.fromkeys([*result.notes, *searched.notes])),
+        )
     if job.footprints:
         traces = dataclasses.replace(traces, footprint=first[1].footprint)
     return result, traces
@@ -36,7 +39,7 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
 
 def _confirmed(job: Job, first: Attempt, run: Callable[[Job], Attempt]) -> Attempt:
     failure = first[0]
-    fast = dataclasses.replace(job.narrowed_to(failure), reuse=False)
+    fast = dataclasses.replace(job.narrowed_to(failure), reuse=False, narrows=False)
     stock = dataclasses.replace(fast, stock_build=True, footprints=False)
     second = run(stock)
     if second[0].status in _NOTHING_WRONG:
@@ -59,7 +62,17 @@ def _confirmed(job: Job, first: Attempt, run: Callable[[Job], Attempt]) -> Attem
     # The stock build is slower, so its timeout says nothing against the first result.
     if not status.blames_compiler or (status is Status.TIMEOUT and failure.status is not status):
         return _noted(first, f"not confirmed: the run with the stock build ended in {status}")
-    return second
+    return _with_narrowing_of(failure, second[0]), second[1]
+
+
+def _with_narrowing_of(first: Result, second: Result) -> Result:
+    """Only the first run has narrowed its failure down, which is quicker with the fast build."""
+    ours, theirs = first.failure, second.failure
+    if not (ours and theirs) or (ours.kind, ours.kernel) != (theirs.kind, theirs.kernel):
+        return second
+    failure = dataclasses.replace(theirs, operator=ours.operator)
+    notes = list(dict.fromkeys([*second.notes, *first.notes]))
+    return dataclasses.replace(second, failure=failure, cure=first.cure, notes=notes)
 
 
 def _noted(attempt: Attempt, note: Note) -> Attempt:

@@ -145,7 +145,9 @@ class Runner:
         """Add the reruns for --confirm and the diagnosis for --diagnose, unless already there."""
         settings, job = self.settings, dataclasses.replace(job, footprints=False)
         result = dataclasses.replace(first, reruns=list(first.reruns))
-        afresh = dataclasses.replace(job, reuse=False, stock_build=True, trigger=first.trigger)
+        afresh = dataclasses.replace(
+            job, reuse=False, stock_build=True, narrows=False, trigger=first.trigger
+        )
         # If a rerun or the diagnosis cannot finish, the cell still keeps its first result.
         with contextlib.suppress(RunStopped, BrokenEnvironment, OSError):
             while len(result.reruns) < settings.confirm:

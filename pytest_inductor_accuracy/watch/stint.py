@@ -92,12 +92,12 @@ class Stint:
             return
         try:
             with watching_paused(), own_autograd(), compiling_in_this_thread():
-                self.score.finding = with_wrong_operator(finding)
+                self.score.finding = finding = with_wrong_operator(finding)
                 self.score.changed()
                 self._diagnose(finding)
         except Exception as error:
             self.score.note([f"the failure could not be narrowed down: {describe_error(error)}"])
-        self.score.finding = dataclasses.replace(self.score.finding, work=None, captured=None)
+        self.score.finding = dataclasses.replace(finding, work=None, captured=None)
         self.score.changed()
 
     def _diagnose(self, finding: KernelFault) -> None:
@@ -111,7 +111,7 @@ class Stint:
             finding, failure, device_of(self.score), script.parent, self.diagnose_seconds
         )
         found.script = name if script.exists() else None
-        found.kernel_script = failure.diagnosis and failure.diagnosis.kernel_script
+        found.kernel_script = (failure.diagnosis or Diagnosis()).kernel_script
         self._files["diagnosis"] = found
 
     def end(self, narrows: bool = True) -> None:

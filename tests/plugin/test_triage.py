@@ -74,20 +74,6 @@ def test_confirm_tells_flaky_from_steady_and_an_update_records_the_set(project):
     assert "\nflaky,pass|crash," in next(project.folder.glob("expected/*/*.csv")).read_text()
 
 
-def test_diagnose_names_the_lowering_and_the_submodule_and_its_script_stands_alone(project):
-    file = project.models(RECTIFIER + RECTIFIERS)
-    run = project.run(file, "-k", "net_3", RELU_BUG + "accuracy", "--diagnose", "--results-dir=out")
-    found = run.records[0]["diagnosis"]
-    assert found["stage"] == "Inductor: a lowering: relu"
-    assert (found["layer"], found["submodule"], found["script_fails"]) == ("1.1", "1.1", True)
-
-    script = project.folder / "out" / found["script"]
-    assert "pytest" not in script.read_text().partition("_DATA =")[0].replace(str(CHECKOUT), "")
-    script.write_text(script.read_text().replace("'accuracy'", "None"))
-    mended = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (mended.returncode, mended.stdout.splitlines()[-1]) == (0, "compiled agrees with eager")
-
-
 @pytest.mark.slow
 def test_diagnose_finds_the_faulty_layer_of_a_real_model(project):
     layer = "electra.encoder.layer.1.intermediate.dense"

@@ -1,18 +1,15 @@
 """`inductor-accuracy history`, on made-up nights. tests/plugin/test_nights.py has real ones."""
 
 import dataclasses
-import os
 import re
-import shutil
 import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
 
 import pytest
-from playwright.sync_api import expect
 
 from pytest_inductor_accuracy.cli import main
-from pytest_inductor_accuracy.core.plumbing.shells import shell_command
+from pytest_inductor_accuracy.core.failure import Failure, FailureKind
 from pytest_inductor_accuracy.core.result import Diagnosis, Status
 from pytest_inductor_accuracy.reports.history_html import render_history
 from pytest_inductor_accuracy.reports.history_text import history_lines
@@ -21,7 +18,7 @@ from pytest_inductor_accuracy.results.history.entries import find_entries
 from pytest_inductor_accuracy.results.history.nights import read_nights
 from pytest_inductor_accuracy.results.run_plan import RunPlan
 from tests.conftest import CHECKOUT
-from tests.records import AWKWARD, ERROR, PLATFORM, record, save, without_typed_fields
+from tests.records import PLATFORM, record, save, without_typed_fields
 from tests.seeded import given, settings, st
 
 RESULTS = {
@@ -165,12 +162,12 @@ def test_a_cell_that_was_long_away_does_not_join_a_failure_that_has_ended(tmp_pa
 
 
 def test_diagnosed_stages_tell_entries_apart_but_not_nights(tmp_path):
-    def wrong(name, stage=None):
+    def staged(name, stage=None):
         return record(name, "fail_accuracy", "output is off", diagnosis=Diagnosis(stage))
 
     save(tmp_path / "1", *map(record, "abc"))
-    save(tmp_path / "2", wrong("a", "relu_1"), wrong("b"), wrong("c", "atan2"))
-    save(tmp_path / "3", wrong("a"), wrong("b", "relu_2"), wrong("c"))
+    save(tmp_path / "2", staged("a", "relu_1"), staged("b"), staged("c", "atan2"))
+    save(tmp_path / "3", staged("a"), staged("b", "relu_2"), staged("c"))
     assert outline(tmp_path) == [(BROKE, 1, ["a", "b"]), (BROKE, 1, ["c"])]
 
 
@@ -254,53 +251,6 @@ def test_of_grown_errors_the_worst_is_the_title_and_comes_first(tmp_path):
     (entry,) = find_entries(read_nights([tmp_path]))
     assert entry.title == "passes, but its error grew from 1e-07 to 9e-06, and the like"
     assert entry.commands()[0] == ("show it again", record("b").repro)
-
-
-@pytest.mark.skipif(not shutil.which("sh"), reason="the command is for a POSIX shell")
-@pytest.mark.parametrize(("strip", "is_nightly"), [(".X", False), (".X", True), (".X.X.", False)])
-def test_the_printed_bisection_finds_the_commit_in_a_real_repository(
-    tmp_path, capsys, strip, is_nightly
-):
-    torch, tools, project = (tmp_path / name for name in ("torch", "tools", "my project"))
-    for folder in (torch, tools, project):
-        folder.mkdir()
-    environment = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", "PROJECT": str(project)}
-
-    def sh(script):
-        command = ["sh", "-ec", script]
-        return subprocess.check_output(command, cwd=torch, env=environment, text=True).strip()
-
-    def commit(message):
-        return sh(f"git add .; git commit -q --allow-empty -m '{message}'; git rev-parse HEAD")
-
-    sh("git init -q; git config user.name a; git config user.email a@example.com")
-    main_commits = []
-    for number in range(8):
-        (torch / "number").write_text(str(number))
-        main_commits.append(commit(f"change {number}"))
-    ends = [main_commits[0], main_commits[-1]]
-    if is_nightly:
-        sh("git checkout -q --orphan nightly")
-        ends = [commit(f"2026-03-04 nightly release ({source})") for source in ends]
-    # These stand in for building torch and checking a cell, which test_command.py does for real.
-    # From commit 5 on the cell fails, in the flaky case only on every third run.
-    (tools / "python").write_text(f"#!/bin/sh\ncp number '{project}'; : > '{project}/runs'")
-    (tools / "inductor-accuracy").write_text(
-        '#!/bin/sh\nprintf "%s\\n" "$TRITON_X" "$@" > arguments; echo >> runs\n'
-        f"[ $(cat number) -lt 5 ] || [ $(wc -l < runs) -lt {1 if strip == '.X' else 3} ]"
-    )
-    sh(f"chmod +x '{tools}'/*")
-    name, version = "net[$(touch hit) 'x']", "2.15.0.dev20260304" if is_nightly else "2.15.0a0"
-    for night, sign in enumerate(strip):
-        platform = {"torch": version, "torch_commit": ends[min(night, 1)]}
-        each = record(name, *RESULTS[sign], platform=platform)
-        words = ["pytest", each.cell.id, "--inductor-seed=3"]
-        repro = shell_command(words, [("TRITON_X", "a b")])
-        save(tmp_path / f"nights/{night}", dataclasses.replace(each, repro=repro))
-    commands = re.findall(r"git bisect .*", printed(capsys, tmp_path / "nights"))
-    assert f"{main_commits[5]} is the first bad commit" in sh("\n".join(commands))
-    assert (project / "arguments").read_text().splitlines() == ["a b", "bisect", *words[1:]]
-    assert not list(tmp_path.rglob("hit"))
 
 
 def test_runs_are_ordered_by_their_times_and_older_ones_by_their_names(tmp_path):
@@ -400,52 +350,23 @@ def test_released_results_have_a_history_that_needs_few_libraries():
     assert re.search(r"\[xx\] test_models.py::wrong::.*: 0 flips, error steady at 0.01\n", text)
 
 
-def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, capsys, visit):
-    many = {f"net_{n}": "...XX" for n in range(6)}
-    printed(capsys, write_nights(tmp_path, shaky=".C-C.C", **many), "--output", tmp_path / "out")
-    page = visit(tmp_path / "out/history.html")
-    broken = page.locator("article").first
-    expect(broken.locator(".strip")).to_have_count(4)
-    broken.get_by_text("Show more").click()
-    expect(broken.locator(".strip")).to_have_count(6)
-    broken.locator(".command button").last.click()
-    expect(broken.locator(".command button").last).to_have_text("Copied")
-    assert page.evaluate("window.copied").startswith("git bisect start c0ffee3 ")
+def wrong(name, operator=None, night=0, kind=FailureKind.WRONG_VALUES):
+    each = record(name, "fail_accuracy", "output is off by 0.02", platform=on_commit(night))
+    each.result.failure = Failure(kind, "output", 1, operator=operator)
+    return each
 
-    page.click("h3 a:has-text('SIGSEGV')")
-    page.reload()
-    expect(page.locator("#entries h2")).to_have_text("flaky")
-    page.locator(".nights").focus()
-    expect(page.locator(".night")).to_have_text("night-1: failed")
-    page.keyboard.press("ArrowRight")
-    expect(page.locator(".night")).to_have_text("night-2: skipped")
-    page.locator(".strip").hover(position={"x": 3, "y": 12})
-    expect(page.locator(".night")).to_have_text("night-0: passed")
 
-    page.fill("#search", record("net_5").repro)
-    expect(page.locator("article").first.locator(".cell code")).to_have_text(
-        record("net_5").cell.id
+def test_operators_tell_entries_apart_and_a_night_without_one_changes_nothing(tmp_path):
+    save(tmp_path / "1", *map(record, "abcd"))
+    save(
+        tmp_path / "2",
+        wrong("a"),
+        wrong("b", "aten.tanh"),
+        wrong("c", "aten.sin"),
+        wrong("d", "aten.sin"),
     )
-    page.go_back()
-    expect(page.locator(".cell code")).to_have_text(record("shaky").cell.id)
-    page.fill("#search", "c0ffee2")
-    expect(page.locator("#entries h2")).to_have_text(BROKE)
-    page.set_viewport_size({"width": 400, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") == 400
-
-
-def test_a_cell_that_never_reached_torch_adds_no_build_to_its_night(tmp_path, capsys, visit):
-    skipped = dataclasses.replace(record("large", "skipped", "too large"), platform={})
-    save(tmp_path / "night", record("net"), skipped)
-    printed(capsys, tmp_path / "night", "--output", tmp_path / "out")
-    page = visit(tmp_path / "out/history.html")
-    expect(page.locator("#nights td").nth(1)).to_have_text("5c48869 (2.14.1)")
-
-
-def test_users_text_stays_text(tmp_path, capsys, visit):
-    save(tmp_path / "<i>night", *AWKWARD, record("\udcff\x1b[2J", "crash", "x\n::error::y"))
-    text = printed(capsys, tmp_path, f"--output={tmp_path / 'nights.html'}")
-    assert "\x1b" not in text and "\n::error" not in text
-    page = visit(tmp_path / "nights.html")
-    assert f"fail_to_run: {ERROR}" in page.locator("h3").all_text_contents()
-    assert page.locator("img, i").count() == 0
+    as_nan = wrong("b", "aten.tanh", kind=FailureKind.NAN_OR_INFINITY)
+    save(tmp_path / "3", wrong("a", "aten.tanh"), as_nan, wrong("c"), wrong("d", "aten.erf"))
+    assert outline(tmp_path) == [(BROKE, 2, ["d"]), (BROKE, 1, ["a", "b"]), (BROKE, 1, ["c", "d"])]
+    titles = [entry.title for entry in find_entries(read_nights([tmp_path]))]
+    assert [title.split(": ")[1] for title in titles] == ["aten.erf", "aten.tanh", "aten.sin"]

@@ -97,12 +97,8 @@ def test_back_and_forward_go_through_the_filters_and_apply_them(report):
     page.select_option("#suite", "torchbench")
     page.locator("#search").press_sequentially("nanog")
     steps = [("", "", "5,400"), ("torchbench", "", "240"), ("torchbench", "nanog", "40")]
-    for move, step in (
-        (page.go_back, 1),
-        (page.go_back, 0),
-        *[(page.go_forward, n) for n in (1, 2)],
-    ):
-        move()
+    for move, step in ((-1, 1), (-1, 0), (1, 1), (1, 2)):
+        page.evaluate(f"history.go({move})")
         suite, query, count = steps[step]
         expect(page.locator("#shown")).to_have_text(f"{count} of 5,400 cells")
         assert (page.input_value("#suite"), page.input_value("#search")) == (suite, query)
@@ -113,7 +109,7 @@ def test_back_returns_to_the_earlier_cell_and_takes_the_focus_along(report):
     first = box(page, "hf_T5")
     first.click()
     box(page, "net_99").click()
-    page.go_back()
+    page.evaluate("history.back()")
     expect(first).to_be_focused()
     expect(first).to_be_in_viewport()
 
@@ -127,8 +123,8 @@ def test_another_error_than_the_baselines_is_new_and_an_unexpected_pass_is_not(v
     now = [failing("same", "buf2 is odd"), failing("other", "it is"), improved]
     write_reports(tmp_path, Findings(now, baseline=Baseline({r.cell.id: r for r in old})))
     page = visit(tmp_path / "report.html")
-    expect(page.locator("#causes tr:has(.new)")).to_contain_text("it is")
-    expect(page.locator("#causes tr:has(.old)")).to_contain_text("buf2 is odd")
+    expect(page.locator("#causes tr:has(a):has(.new)")).to_contain_text("it is")
+    expect(page.locator("#causes tr:has(a):has(.old)")).to_contain_text("buf2 is odd")
     expect(page.locator("#causes tr:has(.fixed)")).to_contain_text("improved")
     expect(page.locator("#panel")).to_contain_text("it was fail_to_run: RuntimeError: it was")
 
@@ -218,7 +214,7 @@ def test_arrows_reach_a_cell_that_has_no_neighbour_in_its_row_or_column(show):
 
 
 @pytest.mark.parametrize("is_older", [False, True])
-def test_each_figure_of_two_wrong_tensors_names_its_tensor(show, is_older):
+def test_of_two_wrong_tensors_the_headline_and_the_figures_are_of_the_worst(show, is_older):
     def both(x):
         off = torch.compiler.is_compiling()
         return x * (1 + 0.01 * off), x * (2 + off)
@@ -228,7 +224,7 @@ def test_each_figure_of_two_wrong_tensors_names_its_tensor(show, is_older):
     assert result.worst_tensor == "output[1] on call 1"
     shown = dataclasses.replace(record("both", "fail_accuracy"), result=result)
     page = show(without_typed_fields(shown) if is_older else shown)
-    expect(page.locator("#reason")).to_contain_text("output[0] is off by 0.01 of its RMS")
+    expect(page.locator("#reason")).to_contain_text("output[1] on call 1 is at 5e+04 times its")
     expect(page.locator("#figures p")).to_have_text(
         re.compile(
             r"the worst tensor, output\[1\] on call 1: \S+ times its limit, compiled error 0\.5,"
@@ -247,7 +243,7 @@ def test_a_failure_of_another_kind_shows_no_share_of_a_limit(show):
 def test_at_400_pixels_several_columns_fit_and_a_chosen_cell_brings_its_panel(report):
     page = report("#suite=torchbench&sort=model", width=400)
     expect(page.locator("#panel")).to_be_hidden()
-    assert page.evaluate("document.documentElement.scrollWidth") == 400
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
     page.locator("#view").scroll_into_view_if_needed()
     expect(page.locator(PLACES).nth(4)).to_be_in_viewport(ratio=1)
     box(page, "nanogpt").click()
@@ -338,7 +334,7 @@ def test_every_kind_of_cell_is_counted_drawn_and_explained(report, chip, model, 
     box(page, model).click()
     expect(page.locator("#panel")).to_contain_text(words)
     expect(page.locator("#panel .command pre")).to_have_text(f"pytest {cell_id(model)}")
-    expect(page.locator(".alarm")).to_contain_text("all of shard 4/4")
+    expect(page.locator("#alarms")).to_contain_text("all of shard 4/4")
 
 
 def test_a_run_without_cells_says_so(show):

@@ -94,7 +94,8 @@ def _is_plain(value: Any) -> bool:
 
 def _is_constant(tensor: torch.Tensor) -> bool:
     flat = tensor.detach().flatten()
-    return bool((flat == flat[:1]).all() or flat.isnan().all())
+    is_same = (flat == flat[:1]) & (flat.signbit() == flat[:1].signbit())
+    return bool(is_same.all() or flat.isnan().all())
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,7 +117,7 @@ def _apart_from_layout(tensor: torch.Tensor) -> tuple[torch.Tensor, str]:
     """A contiguous tensor, and the call that makes the given one of it."""
     if tensor.is_contiguous():
         return tensor, ""
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
     if (in_memory := tensor.permute(order)).is_contiguous():
         return in_memory, f".permute{tuple(map(order.index, range(tensor.ndim)))}"
     return _span(tensor), f".as_strided({tuple(tensor.shape)}, {tensor.stride()})"

@@ -6,6 +6,7 @@ from ...core.result import Result
 from ...core.thresholds import MOST_SAMPLES, MOST_STEPS
 from ..compare.comparison import Comparison
 from ..compare.noise import limit_of
+from ..compare.verdict import with_operator
 from ..runs.eager import run_sampled
 from ..strict import StrictCheck
 from .allowance import Allowance, OutOfTrials
@@ -31,9 +32,8 @@ def settled(check: StrictCheck, failed: Result, comparison: Comparison, seconds:
     if not sensitivity:
         smallest, note = _first_less_accurate(check, failed, Allowance(_MOST_TRIALS, seconds))
         notes.append(note)
-    assert failed.failure
-    failure = dataclasses.replace(failed.failure, operator=smallest and smallest.operator)
-    return dataclasses.replace(failed, failure=failure, cure=cure, notes=[*failed.notes, *notes])
+    failed = with_operator(failed, smallest.operator if smallest else None)
+    return dataclasses.replace(failed, cure=cure, notes=[*failed.notes, *notes])
 
 
 def _sensitivity_of_eager(check: StrictCheck, comparison: Comparison) -> str | None:

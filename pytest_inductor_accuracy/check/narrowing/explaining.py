@@ -21,7 +21,7 @@ from .wrong_operator import with_wrong_operator
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS = 60
+_LEAST_SECONDS = 300
 _COMPILATIONS_ALLOWED = 2
 
 

@@ -20,8 +20,13 @@ _ATEN_NAMES = {
 }
 
 
-def snippet_of(module: fx.GraphModule, calls: Sequence[Sequence[Argument]]) -> Snippet:
-    """Sizes are read from the tensors that have them, as the model did."""
+def snippet_of(
+    module: fx.GraphModule, calls: Sequence[Sequence[Argument]], prefix: str = "body"
+) -> Snippet:
+    """Sizes are read from the tensors that have them, as the model did.
+
+    Subgraphs become functions whose names have the `prefix`. Dynamo could not reuse its own names.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     given: dict[str, Sequence[Argument]] = {}
     subgraphs: dict[str, Any] = {}
@@ -35,10 +40,10 @@ def snippet_of(module: fx.GraphModule, calls: Sequence[Sequence[Argument]]) -> S
                 values = [Argument(each.value.item()) for each in values]
                 copies |= dict.fromkeys(node.users, copies[node])
             given[copies[node].name] = values
-    for node in module.graph.find_nodes(op="get_attr", sort=False):
-        copies[node] = _placeholder(graph, node, node.name)
+    for position, node in enumerate(module.graph.find_nodes(op="get_attr")):
+        copies[node] = _placeholder(graph, node, f"{prefix}{position}")
         if isinstance(value := operator.attrgetter(str(node.target))(module), fx.GraphModule):
-            subgraphs[copies[node].name] = _subgraph(value)
+            subgraphs[copies[node].name] = _subgraph(value, f"{copies[node].name}_body")
         else:
             given[copies[node].name] = [Argument.copy_of(value)] * len(calls)
     for node, (tensor, dim) in sizes.items():
@@ -73,7 +78,7 @@ def snippet_of(module: fx.GraphModule, calls: Sequence[Sequence[Argument]]) -> S
     )
 
 
-def _subgraph(module: fx.GraphModule) -> Snippet:
+def _subgraph(module: fx.GraphModule, prefix: str) -> Snippet:
     """It keeps every parameter, since its caller passes them by position."""
     bare = fx.GraphModule(module, graph := fx.Graph())
     graph.output(graph.graph_copy(module.graph, {}))
@@ -82,7 +87,7 @@ def _subgraph(module: fx.GraphModule) -> Snippet:
         node.meta.pop("example_value", None)
     for node in module.graph.find_nodes(op="get_attr"):
         setattr(bare, str(node.target), getattr(module, str(node.target)))
-    return snippet_of(bare, [[Argument(None)] * len(placeholders)])
+    return snippet_of(bare, [[Argument(None)] * len(placeholders)], prefix)
 
 
 def _placeholder(graph: fx.Graph, like: fx.Node, name: str) -> fx.Node:

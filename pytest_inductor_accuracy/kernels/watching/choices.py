@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from ...core.thresholds import AGREEMENT
+from ...core.thresholds import AGREEMENT, MOST_STEPS
 from ...numerics import tie_orders
 from ...numerics.tie_orders import Order, Reordered
 from ...tensors.eager_internals import operator_named
@@ -17,6 +17,7 @@ from ..losses import Uncheckable
 from .kernel_call import KernelCall
 
 _SHUFFLES = 8
+_SAME_IN_FLOAT32 = MOST_STEPS * torch.finfo(torch.float32).eps
 _ONLINE_SOFTMAX = "prims.prepare_softmax_online.default"
 HIDDEN_TIES = "a result depends on how its kernel ordered equal keys, and the indices were not kept"
 
@@ -29,7 +30,7 @@ def alternatives(call: KernelCall) -> Iterator[KernelCall]:
     """The call is right if it agrees with any of these."""
     if has_open_ties(call):
         yield (call := _reordered(call, None))
-    for other_form in (_drawn_singly, _counting_masked_rows):
+    for other_form in (_drawn_singly, _counting_masked_rows, _equal_but_for_rounding):
         others = {each.name: other for each in call.operations if (other := other_form(each))}
         if others:
             operations = [others.get(each.name, each) for each in call.operations]
@@ -55,6 +56,21 @@ def _counting_masked_rows(operation: Operation) -> Operation | None:
 
     is_softmax = operation.target == _ONLINE_SOFTMAX
     return dataclasses.replace(operation, target=peaks_and_sums) if is_softmax else None
+
+
+def _equal_but_for_rounding(operation: Operation) -> Operation | None:
+    """A backward kernel may work a value out again, to find the maximum that was saved of it.
+
+    It gets the bits that the forward kernel got. Our evaluations do not, and would find none.
+    """
+
+    def nearly_equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        if not (first.is_floating_point() and second.is_floating_point()):
+            return first == second
+        return first.double().isclose(second.double(), _SAME_IN_FLOAT32, 0)
+
+    is_equality = operation.target == "aten.eq.Tensor"
+    return dataclasses.replace(operation, target=nearly_equal) if is_equality else None
 
 
 def without_hidden_ties(call: KernelCall) -> KernelCall | None:

@@ -11,7 +11,7 @@ _TORCH_KEYS = ("torch", "torch_commit")
 _BUILD = (
     "git submodule sync && git submodule update --init --recursive"
     " && python -m pip install --no-build-isolation -e . || exit 125;"
-    ' cd "${PROJECT:-$HOME}" &&'
+    ' cd "${PROJECT:-$HOME}" || exit 128;'
 )
 _ASSIGNMENT = re.compile(r"\w+=")
 

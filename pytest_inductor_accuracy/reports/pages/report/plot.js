@@ -25,10 +25,10 @@ function plotView(selection) {
 }
 
 /** A cell joins the first mark that its own would touch. Failures come first, so no pass hides one. */
-function spotsOf(plotted, placeOf) {
+function spotsOf(plotted, positionOf) {
   const spots = [];
   for (const cell of [...plotted.filter((each) => !passes(each)), ...plotted.filter(passes)]) {
-    const [at, reach] = [placeOf(cell), passes(cell) ? REACH.passes : REACH.fails];
+    const [at, reach] = [positionOf(cell), passes(cell) ? REACH.passes : REACH.fails];
     const touched = spots.find((spot) => Math.hypot(spot.at[0] - at[0], spot.at[1] - at[1]) < spot.reach + reach);
     if (touched) touched.members.push(cell);
     else spots.push({ at, reach, members: [cell] });

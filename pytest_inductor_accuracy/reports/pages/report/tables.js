@@ -47,10 +47,10 @@ function gridHead(configs) {
   const parts = configs.map((config) => config.split("-")).map((tokens) => [...tokens.slice(0, AXES), tokens.slice(AXES).join("\n")]);
   const levels = [...parts[0].keys()];
   const differing = levels.filter((level) => parts.some((own) => own[level] !== parts[0][level]));
-  const shown = differing.length ? differing : [0];
-  const common = levels.filter((level) => !shown.includes(level)).map((level) => parts[0][level]);
-  const corner = html("th", { class: "name quiet", rowspan: shown.length, style: "white-space: normal" }, common.join(" "));
-  return html("thead", {}, shown.map((level, depth) => {
+  const headed = differing.length ? differing : [0];
+  const common = levels.filter((level) => !headed.includes(level)).map((level) => parts[0][level]);
+  const corner = html("th", { class: "name quiet", rowspan: headed.length, style: "white-space: normal" }, common.join(" "));
+  return html("thead", {}, headed.map((level, depth) => {
     const spans = [];
     for (const own of parts) {
       const path = own.slice(0, level + 1).join();

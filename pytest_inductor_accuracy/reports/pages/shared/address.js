@@ -4,12 +4,12 @@ const address = {
   /** The view's settings by name. One that is at its default is left out. */
   view: {},
 
-  /** Calls `draw` now, and whenever the view changes. */
-  start(draw) {
-    this.draw = draw;
+  /** Calls `onChange` now, and whenever the view changes. */
+  start(onChange) {
+    this.draw = onChange;
     const read = () => {
       this.view = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-      draw();
+      onChange();
     };
     addEventListener("hashchange", read);
     read();

@@ -45,15 +45,15 @@ function groupBy(items, keyOf) {
 }
 
 /** Draws the first items, and a button that adds more of them. */
-function inParts(items, first, next, noun, draw) {
+function inParts(items, first, next, noun, drawItem) {
   const rest = items.slice(first);
   const button = html("button", { type: "button", onclick: more }, `Show more (${count(rest.length)} ${noun} left)`);
   function more() {
-    const part = html("div", {}, inParts(rest, next, next, noun, draw));
+    const part = html("div", {}, inParts(rest, next, next, noun, drawItem));
     button.replaceWith(part);
     part.querySelector("a, [tabindex]").focus();
   }
-  return [items.slice(0, first).map(draw), rest.length > 0 && button];
+  return [items.slice(0, first).map(drawItem), rest.length > 0 && button];
 }
 
 /** Says which parts of a link this page does not have. */
