@@ -102,7 +102,7 @@ OPTIONS = (
     Option("changed", "DIFF", "run the cells that reach this diff of pytorch; needs --baseline"),
     Option("budget", "TIME", "run the cells that cover most within this sum of times, such as 30m"),
     Option("confirm", "N", "rerun each unexpected result N times, and call it steady or flaky"),
-    Option("diagnose", None, "find the stage and the submodule behind each unexpected failure"),
+    Option("diagnose", None, "cut each unexpected failure down to a script, and find its stage"),
     Option("diagnose-timeout", "SECONDS", "the time limit of one diagnosis (default: 900)"),
     *(
         Option(suite.checkout_option, "DIR", f"a checkout of {suite.checkout.repository}")

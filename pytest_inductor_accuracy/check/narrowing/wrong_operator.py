@@ -40,10 +40,13 @@ def with_wrong_operator(finding: KernelFault) -> KernelFault:
     If no trial goes wrong, the finding keeps the operators that its wrong result was the work of.
     """
     work = finding.work
-    if work is None or len(calls := _calls_among(work.operations)) < 2:
+    if work is None or not (calls := _calls_among(work.operations)):
         return finding
-    with borrowed_generators(), torch.no_grad(), without_autocast():
-        operators = _Search(work, calls).smallest_group()
+    if sum(each.target is not operator.getitem for each in work.operations) == 1:
+        operators = [_name_of(calls[0])]
+    else:
+        with borrowed_generators(), torch.no_grad(), without_autocast():
+            operators = _Search(work, calls).smallest_group()
     if not (name := name_of_group(operators)):
         return finding
     return dataclasses.replace(finding, failure=dataclasses.replace(finding.failure, operator=name))
