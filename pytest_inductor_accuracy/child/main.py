@@ -114,7 +114,12 @@ def _check(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     options = options_for(checked)
     proofs = DiskProofs(Path(checked.proofs), checked.platform)
     proofs.require(Claim.of(options.config, options.kernel_check), checked.card)
-    code_notes = save_generated_code(folder / handoff.CODE, checked.cell.config.wrapper == "aoti")
+    code_notes = save_generated_code(
+        folder / handoff.CODE,
+        of_packages=checked.cell.config.wrapper == "aoti",
+        # The trials that narrow a failure down are no part of the model.
+        is_wanted=lambda: not read_json(folder / handoff.VERDICT),
+    )
     # This list grows while the model compiles.
     build_notes = [] if checked.stock_build else use_fast_build((folder / handoff.FAST_BUILD).touch)
     if checked.pytest_setup:

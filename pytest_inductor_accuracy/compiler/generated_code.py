@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from .patching import Original
 _KIND_OF_GRAPH = re.compile(r"^# AOT ID: \['\d+_(\w+)'", re.MULTILINE)
 
 
-def save_generated_code(folder: Path, of_packages: bool) -> list[str]:
+def save_generated_code(
+    folder: Path, of_packages: bool, is_wanted: Callable[[], bool]
+) -> list[str]:
     """Write each graph's code to `folder`, whether it is compiled or comes from a cache.
 
     A file is written before its code is built, so that it is there after a build error or a crash.
@@ -24,7 +27,7 @@ def save_generated_code(folder: Path, of_packages: bool) -> list[str]:
 
     def save(code: str, name: str) -> None:
         content = code.encode(errors="backslashreplace")
-        if code and (digest := hashlib.sha256(content).digest()) not in seen:
+        if code and is_wanted() and (digest := hashlib.sha256(content).digest()) not in seen:
             seen.add(digest)
             with contextlib.suppress(OSError):  # A full disk must not look like a compiler's fault.
                 folder.mkdir(exist_ok=True)

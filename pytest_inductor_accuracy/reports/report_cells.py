@@ -14,7 +14,7 @@ from ..core.failure import FailureKind
 from ..core.record import Record
 from ..core.result import Diagnosis, Result, Status
 from ..results.causes import fail_for_one_cause, failure_title
-from ..results.findings import LOST, Findings, describe_diagnosis, describe_fault
+from ..results.findings import LOST, Findings, describe_diagnosis
 from ..results.folder import files_of
 from .single_file import number
 
@@ -64,12 +64,12 @@ def describe_news(cells: Iterable[dict[str, Any]]) -> str:
 
     def earlier(cell: dict[str, Any]) -> str:
         if cell.get("otherwise"):
-            return "failed in another way"
-        return "had no verdict" if cell.get("change") == "new" else "passed"
+            return "had failed in another way"
+        return "had no verdict" if cell.get("change") == "new" else "had passed"
 
     parts = Counter(earlier(cell) for cell in cells if cell.get("age") == NEW)
     words = ", ".join(f"{count:,} {state}" for state, count in parts.most_common())
-    return f"Of the new failures, {words} there." if parts else ""
+    return f"Of the new failures, {words}." if parts else ""
 
 
 def _longest_detail(records: Sequence[Record]) -> int:
@@ -96,7 +96,8 @@ def _with_result(record: Record, longest: int) -> dict[str, Any]:
         "kind": "environment" if result.status is Status.INFRA_ERROR else record.outcome,
         "reason": result.reason or record.surprise,
         "headline": _headline(result),
-        "fault": [*describe_fault(result), *describe_diagnosis(result.diagnosis)],
+        "fault": [*result.leads, *[("first wrong kernel", result.kernel)] * bool(result.kernel)],
+        "diagnosis": describe_diagnosis(result.diagnosis),
         "culprits": _culprits(result),
         "detail": detail,
         "repro": record.repro,

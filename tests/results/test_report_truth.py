@@ -87,7 +87,8 @@ def test_a_link_leads_to_the_same_cause_and_cell_in_a_rewritten_report_or_to_a_n
     page = show(diagnosed, view=links["c"])
     expect(page.locator("#notice")).to_contain_text("does not have the cause")
     expect(page.locator("#panel h2")).to_have_text("c")
-    page = show(few, view=links["c"])
+    page = show(few, view=links["c"], width=400)
+    expect(page.locator("#notice")).to_be_in_viewport(ratio=1)
     expect(page.locator("#notice")).to_contain_text("nor the cell timm::c::")
     expect(page.locator("#panel")).to_have_text("No cell to show.")
 

@@ -17,6 +17,7 @@ function drawPanel(cell, neighbours) {
     cell.repro && section("Show it again", commandBox("The command that reruns this cell", cell.repro)),
     html("button", { id: "close", type: "button", onclick: closePanel }, "Close"),
     factList(newsOf(cell)),
+    cell.diagnosis?.length > 0 && section("Diagnosis", factList(cell.diagnosis)),
     cell.files?.length > 0 && section("Files", list(cell.files.map(([words, href]) => html("a", { href: `./${href}` }, words)))),
     cell.figures?.length > 0 && section("Figures", [
       html("div", { id: "figures" }, cell.figures.map(([tensor, words]) => html("p", {}, html("b", {}, `${tensor}: `), words))),
