@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ..check.narrowing.reruns import CardSpoilt
 from ..check.narrowing.wrong_operator import with_wrong_operator
 from ..compiler.compiler_state import compiling_in_this_thread
 from ..core.cell import Cell
@@ -95,15 +96,14 @@ class Stint:
                 self.score.finding = finding = with_wrong_operator(finding)
                 self.score.changed()
                 self._diagnose(finding)
-        except Exception as error:
+        except (Exception, CardSpoilt) as error:
             self.score.note([f"the failure could not be narrowed down: {describe_error(error)}"])
         self.score.finding = dataclasses.replace(finding, work=None, captured=None)
         self.score.changed()
 
     def _diagnose(self, finding: KernelFault) -> None:
-        if not (
-            self.diagnose_seconds and self._cell and self.folder and (failure := self.result())
-        ):
+        failure = self.result() if self.diagnose_seconds else None
+        if not (failure and self.diagnose_seconds and self._cell and self.folder):
             return
         name = diagnosis_path(self._cell, handoff.SCRIPT)
         script = new_file(self.folder, name)

@@ -157,3 +157,20 @@ def test_plain_flex_attention_is_torchs_own_in_both_passes(monkeypatch):
     args = (*tensors, output, logsumexp, *directions, *graphs, listed, 0.3, {}, (), ())
     ours = flex.DEFINITIONS["flex_attention_backward"](*args)
     torch.testing.assert_close(ours, flex_operators.sdpa_dense_backward(*args))
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="it is a fault of that torch")
+def test_a_loop_that_overwrites_an_input_which_is_still_needed_is_caught():
+    def two_scans(rows, weight):
+        def step(state, row):
+            state = (weight * state + row).tanh()
+            return state.clone(), state * 2
+
+        for _ in range(2):
+            rows = scan(step, torch.zeros_like(weight), rows.sin())[1]
+        return rows.sin()
+
+    inputs = randn(3, 4).requires_grad_(), randn(4, seed=1).requires_grad_()
+    compiled = torch.compile(two_scans, fullgraph=True)
+    finding = kernel_report(compiled, *inputs, training=True, compiled=False).finding
+    assert finding.failure.kind is FailureKind.OVERWRITTEN_BUFFER

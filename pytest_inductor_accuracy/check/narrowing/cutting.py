@@ -48,8 +48,9 @@ class Cutter:
         self._drop_among(lambda s: list(s.settings), _without_settings, may_drop_all=True)
         self._drop_among(_with_own_values, _with_random_values, may_drop_all=True)
         self._try(_contiguous)
-        self._shrink_sizes(lambda size, place: size)
-        self._shrink_sizes(lambda size, place: (size, place))
+        if not _has_indices_on_a_card(self.best):
+            self._shrink_sizes(lambda size, place: size)
+            self._shrink_sizes(lambda size, place: (size, place))
         self._drop_among(_with_own_values, _with_random_values, may_drop_all=True)
 
     def _try(self, change: Change) -> bool:
@@ -84,10 +85,9 @@ class Cutter:
     def _shrink_sizes(self, group_of: Callable[[int, int], Any]) -> None:
         """Dimensions in one group shrink together. A place is counted from the last dimension."""
         done: set[Any] = set()
-        while groups := {
-            k: v for k, v in _dimensions(self.best, group_of).items() if k not in done
-        }:
-            key, places = max(groups.items(), key=lambda group: _size_at(self.best, group[1]))
+        while (groups := _dimensions(self.best, group_of)).keys() - done:
+            left = (group for group in groups.items() if group[0] not in done)
+            key, places = max(left, key=lambda group: _size_at(self.best, group[1]))
             size = _size_at(self.best, places)
             while smaller := self._smaller(places, size):
                 size = smaller
@@ -200,6 +200,12 @@ def _contiguous(snippet: Snippet) -> Snippet | None:
     if all(each.value.is_contiguous() for each in arguments):
         return None
     return snippet.with_arguments(lambda name, argument: argument.contiguous())
+
+
+def _has_indices_on_a_card(snippet: Snippet) -> bool:
+    """There, an index beyond a smaller size would leave the device unusable."""
+    tensors = (each.value for each in snippet.calls[0].values() if each.is_plain)
+    return any(not each.is_cpu and each.dtype in (torch.int32, torch.int64) for each in tensors)
 
 
 def _dimensions(

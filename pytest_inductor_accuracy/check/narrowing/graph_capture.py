@@ -47,10 +47,10 @@ class _RecordedGraph:
     def _copy(self, position: int, arg: Any) -> Argument:
         """A weight that has not changed is kept once."""
         earlier = self._calls[-1][position] if self._calls else None
-        is_weight = earlier and earlier.is_plain and isinstance(arg, torch.nn.Parameter)
-        return (
-            earlier if earlier and is_weight and earlier.value.equal(arg) else Argument.copy_of(arg)
-        )
+        is_weight = isinstance(arg, torch.nn.Parameter)
+        if is_weight and earlier and earlier.is_plain and earlier.value.equal(arg):
+            return earlier
+        return Argument.copy_of(arg)
 
     def snippet(self) -> Snippet:
         return dataclasses.replace(

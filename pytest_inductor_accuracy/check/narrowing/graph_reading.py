@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -166,11 +167,9 @@ def _code_of(graph: fx.Graph, work: Sequence[fx.Node]) -> tuple[dict[str, str], 
     (function,) = (n for n in ast.parse(python.src).body if isinstance(n, ast.FunctionDef))
     lines: dict[int, list[ast.stmt]] = {}
     for statement in function.body:
-        # FX drops each value after its last use.
-        value = statement.value if isinstance(statement, ast.Assign) else None
-        if (value and not (isinstance(value, ast.Constant) and value.value is None)) or isinstance(
-            statement, ast.AugAssign
-        ):
+        # FX drops each value after its last use, by assigning None to its name.
+        is_drop = re.fullmatch(r"(\w+ = )+None", ast.unparse(statement))
+        if isinstance(statement, ast.Assign | ast.AugAssign) and not is_drop:
             lines.setdefault(statement.lineno, []).append(statement)
     code = {}
     for statements in lines.values():

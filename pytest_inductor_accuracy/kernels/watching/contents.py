@@ -41,6 +41,13 @@ class Contents:
         }
         # The slices of concatenations that were written, but not into their concatenations.
         self.astray: set[str] = set()
+        # For each input of the graph that a subgraph was given, the last step that did so.
+        self._borrowers: dict[str, Step] = {}
+
+    def lend(self, step: Step, sums: dict[str, int | None]) -> None:
+        """For a step that calls a subgraph, whose kernels may take its arguments for their own."""
+        for content in sums.keys() - self._graph.writers.keys():
+            self.left[content], self._borrowers[content] = sums[content], step
 
     def keep(self, step: Step, scope: Scope, is_settled: bool) -> None:
         """Notes what a step has left. Unless that `is_settled`, it may yet change."""
@@ -81,9 +88,13 @@ class Contents:
     ) -> Damage | None:
         """`now` has the present checksums, and `use` says what is about to happen to it."""
         writer, variable = self._graph.writers.get(content), self._plan.variables[content]
+        has_changed = content in self.left and content in now and now[content] != self.left[content]
+        if has_changed and (borrower := self._borrowers.get(content)):
+            summary = f"overwrites its argument {variable}, which was still needed when {use}"
+            return Damage(borrower, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
         if writer is None:
             return None
-        if content in self.left and now.get(content, self.left[content]) != self.left[content]:
+        if has_changed:
             summary = f"left {variable}, which was overwritten before {use}"
             return Damage(writer, FailureKind.OVERWRITTEN_BUFFER, variable, summary)
         place = self._place(content, scope)

@@ -24,6 +24,8 @@ class Graph:
             h: index for index, step in enumerate(plan.steps) for h in step.carried
         }
         self.writers = {content: step for step in plan.steps for content in step.writes}
+        # The operations that call subgraphs.
+        self.callers = {caller.name for _, caller in plan.subgraphs()}
         checked = {c for step in plan.steps for holder in step.results for c in holder.contents}
         self.unchecked = self.writers.keys() - checked
 

@@ -133,6 +133,8 @@ class Watch:
         self._saved = self._variables_for_a_replay(step, scope)
         contents = self._contents
         sums = self._inspect_contents(step.reads, scope, f"{step.kernel} read it")
+        if step.given in self._graph.callers:
+            contents.lend(step, sums)
         known = {holder.value: contents.carried[holder] for holder in step.carried}
         for holder in step.inputs:
             if holder.fold:
