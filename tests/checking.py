@@ -49,6 +49,7 @@ def check(
     model, *inputs, more=(), loss=None, multiplier=None, options=None, kernel_check=True, **config
 ):
     config.setdefault("backend", "eager")
+    narrows = config.pop("narrows", False)  # It takes further compilations.
     own = {name: config.pop(name, None) for name in ("compile", "program")}
     cell = Cell("test_it.py", "model", Configuration(**config))
     job = Job(
@@ -56,6 +57,7 @@ def check(
         inductor_config=options or {},
         threads=cell.config.threads or 2,
         kernel_check=kernel_check,
+        narrows=narrows,
     )
     loaded = Loaded(Workload(model, inputs, more, loss, **own), "test", multiplier=multiplier)
     return check_cell(job, loader=lambda job: loaded)

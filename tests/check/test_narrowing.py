@@ -1,5 +1,7 @@
 """What is found out about every wrong result: its operator, its cure, and if it is rounding."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -10,10 +12,12 @@ from pytest_inductor_accuracy import assert_compiles_accurately
 from pytest_inductor_accuracy.check.narrowing import explaining
 from pytest_inductor_accuracy.core.result import STALE_CACHE, Status
 from pytest_inductor_accuracy.core.signatures import failure_cause
+from tests import checking
 from tests.check.faults import rewriting, wrong_lowering
-from tests.checking import check, randn
+from tests.checking import randn
 
 aten = torch.ops.aten
+check = functools.partial(checking.check, narrows=True)
 ON_THE_RECORDED_TORCH = pytest.mark.skipif(
     not torch.__version__.startswith("2.14."), reason="another torch may not have this fault"
 )
