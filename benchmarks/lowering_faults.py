@@ -64,6 +64,11 @@ def check_apart(cell: Cell, faulty_site: str | None = None) -> Reach:
         return Reach(Status.CRASH, [])
 
 
+def small_cells(models: Sequence[str], modes: Sequence[str]) -> list[Cell]:
+    suite_of = {name: suite for suite in MODEL_SUITES for name in catalog.model_names(suite)}
+    return [Cell(suite_of[n], n, Configuration(m, scale="small")) for n in models for m in modes]
+
+
 def survey(cells: Sequence[Cell], file: Path, jobs: int) -> dict[Cell, Reach]:
     """Only the cells that pass, since no other could show a fault."""
     lines = file.read_text().splitlines() if file.exists() else []
@@ -97,14 +102,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
-    suite_of = {name: suite for suite in MODEL_SUITES for name in catalog.model_names(suite)}
     cells = [
         *(Cell("operators", n, Configuration(m)) for n in options.operator for m in AXES["mode"]),
-        *(
-            Cell(suite_of[name], name, Configuration(mode, scale="small"))
-            for name in options.model
-            for mode in AXES["mode"]
-        ),
+        *small_cells(options.model, AXES["mode"]),
     ]
     reaches = survey(cells, options.survey, options.jobs)
     of_operators = {cell: reach for cell, reach in reaches.items() if cell.has_samples}

@@ -13,15 +13,13 @@ from pathlib import Path
 
 from benchmarks import lowering_sites
 from benchmarks.detection import MODELS
-from benchmarks.lowering_faults import check_apart, survey
+from benchmarks.lowering_faults import check_apart, small_cells, survey
 from benchmarks.tables import print_header, print_row
-from pytest_inductor_accuracy import catalog
 from pytest_inductor_accuracy.core.cell import Cell
-from pytest_inductor_accuracy.core.configuration import AXES, Configuration
+from pytest_inductor_accuracy.core.configuration import AXES
 from pytest_inductor_accuracy.core.plumbing.resources import usable_cores
 from pytest_inductor_accuracy.core.record import Record
 from pytest_inductor_accuracy.core.result import Status
-from pytest_inductor_accuracy.core.suites import MODEL_SUITES
 from pytest_inductor_accuracy.results.causes import group_by_cause
 
 
@@ -34,13 +32,7 @@ def main() -> None:
     parser.add_argument("--mode", nargs="+", default=["inference"], choices=AXES["mode"])
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
-    suite_of = {name: suite for suite in MODEL_SUITES for name in catalog.model_names(suite)}
-    cells = [
-        Cell(suite_of[name], name, Configuration(mode, scale="small"))
-        for name in options.model
-        for mode in options.mode
-    ]
-    reaches = survey(cells, options.survey, options.jobs)
+    reaches = survey(small_cells(options.model, options.mode), options.survey, options.jobs)
     sites = {site for reach in reaches.values() for site in reach.sites}
     faults, plan = Counter[Cell](), {}
     for site in sorted(filter(lowering_sites.is_lowering, sites)):

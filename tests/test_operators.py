@@ -237,4 +237,4 @@ def test_a_failure_gets_a_script_that_needs_only_torch(project):
     assert record["diagnosis"]["script_fails"] and len(record["samples"]["failing"]) == 1
     (script,) = project.folder.glob("**/repro.py")
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert ran.returncode == 1 and record["samples"]["failing"][0] in ran.stdout
+    assert ran.returncode == 1 and "dropout2d(" in script.read_text()

@@ -32,5 +32,7 @@ def run_alone(script: Path, config: Configuration) -> Ran:
 
 
 def ending_of(ran: Ran) -> str:
-    last = ((ran.stderr if ran.returncode else ran.stdout).splitlines() or [""])[-1]
+    if not ran.returncode:
+        return "it passes in a process of its own"
+    last = (ran.stderr.splitlines() or ran.stdout.splitlines() or [""])[-1]
     return f"it ended with: {last[:_LONGEST_QUOTE]}"

@@ -54,7 +54,9 @@ class Steps:
     def shrink(self) -> None:
         use_fast_build(lambda: None)  # The script is then confirmed with the stock build.
         failure = self._failure.failure
-        with self._open_check(self._job) as whole:
+        with self._open_check(self._job) as given:
+            # Only the default wrapper shows a fault that only the kernel check sees.
+            whole = twin_of(given) if self._failure.passes_end_to_end else given
             options = whole.subject.options
             smallest = Shrinker(options, self._failure, self._work, Allowance()).shrink(
                 captured_snippets(whole, failure.step if failure else None),
@@ -70,10 +72,8 @@ class Steps:
 
     def run_short_script(self) -> None:
         ran = self._run_alone(SHORT_SCRIPT)
-        if short_script_shows(self._failure.status, ran):
-            self._save(script_fails=True)
-        else:
-            (self._work / SHORT_SCRIPT).unlink()
+        self._save(script_fails=(fails := short_script_shows(self._failure.status, ran)))
+        if not fails:
             self._note(f"the short script does not show the failure; {ending_of(ran)}")
 
     def try_settings(self) -> None:

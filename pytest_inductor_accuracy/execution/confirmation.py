@@ -68,7 +68,9 @@ def _confirmed(job: Job, first: Attempt, run: Callable[[Job], Attempt]) -> Attem
 def _with_narrowing_of(first: Result, second: Result) -> Result:
     """Only the first run has narrowed its failure down, which is quicker with the fast build."""
     ours, theirs = first.failure, second.failure
-    if not (ours and theirs) or (ours.kind, ours.kernel) != (theirs.kind, theirs.kernel):
+    if second.status is not Status.FAIL_ACCURACY or not (ours and theirs):
+        return second
+    if (ours.kind, ours.kernel) != (theirs.kind, theirs.kernel):
         return second
     failure = dataclasses.replace(theirs, operator=ours.operator)
     notes = list(dict.fromkeys([*second.notes, *first.notes]))

@@ -214,9 +214,7 @@ def test_a_failure_with_sound_kernels_still_fails_and_says_so():
 
     result = check(drifting, randn(50), backend="inductor")
     assert (result.status, result.kernel) == (Status.FAIL_ACCURACY, None)
-    assert result.notes == [
-        "every kernel and rewrite is within bounds, so the model may be amplifying rounding errors"
-    ]
+    assert result.notes == ["every kernel and rewrite is within bounds"]
 
 
 def test_a_result_that_is_overwritten_before_it_is_returned_is_caught():

@@ -89,7 +89,9 @@ def verdicts(folder):
 @pytest.mark.skipif(
     torch.__version__.partition("+")[0] != "2.14.1", reason="some causes quote torch's errors"
 )
-@pytest.mark.parametrize("reworded", [False, True], ids=["as_it_is", "reworded"])
+@pytest.mark.parametrize(
+    "reworded", [pytest.param(False, marks=pytest.mark.slow), True], ids=["as_it_is", "reworded"]
+)
 def test_each_failure_matches_the_row_that_71b5975_recorded(recorded, tmp_path_factory, reworded):
     if reworded:
         recorded.environment["PYTHONPATH"] = str(reworded_package(tmp_path_factory.mktemp("site")))

@@ -69,7 +69,8 @@ def test_a_diagnosis_gives_scripts_that_show_the_fault(project, model, mended):
     assert record["status"] == "fail_accuracy" and "-default-cpu-emulated_cuda" in record["id"]
     assert record["kernel"] == "triton_poi_fused_tanh_0"
     diagnosis = record["diagnosis"]
-    assert diagnosis["notes"] == [] and diagnosis["kernel_script"]
+    assert diagnosis["kernel_script"]
+    assert [note.partition(":")[0] for note in diagnosis["notes"]] == ["no short script"]
     # Only a fault that shows in the outputs gets a script of the model.
     assert diagnosis["script_fails"] is (True if mended else None)
     assert diagnosis["stage"].startswith("Inductor")

@@ -18,6 +18,7 @@ def wrong():
     lowering.lowerings[tanh] = lambda x: lowering.mul(right(x), 1.02)
     return Workload(lambda x: x @ x.T + 0.01 * (x.tanh() @ x.T), (torch.randn(40, 32),))
 """
+NEEDS_THE_PATCH = "the short script does not show the failure; it passes in a process of its own"
 SMALL = ("--model=alexnet", "--scale=small", "--shape=static")
 
 
@@ -31,7 +32,7 @@ def test_a_wrong_kernel_is_named_and_gets_its_source_and_a_script(project):
     out = project.folder / "out"
     assert f"{record['kernel']} = async_compile" in (out / record["kernel_file"]).read_text()
     assert record["kernel"] in (out / "report.md").read_text()
-    assert record["diagnosis"]["notes"] == []
+    assert record["diagnosis"]["notes"] == [NEEDS_THE_PATCH]
     assert record["diagnosis"]["stage"].startswith("Inductor: a lowering")
 
     script = out / record["diagnosis"]["kernel_script"]
@@ -76,4 +77,5 @@ def test_a_cpp_cell_fails_with_its_twin_and_gets_the_kernels_script(project):
     run = project.run(project.models(MODELS), "--wrapper=cpp", "--stock-build", "--diagnose")
     (record,) = run.records
     assert (run.code, record["status"]) == (1, "fail_accuracy") and "tanh" in record["kernel"]
-    assert record["diagnosis"]["kernel_script"] and record["diagnosis"]["notes"] == []
+    assert record["diagnosis"]["kernel_script"] and record["diagnosis"]["operator"] == "aten.tanh"
+    assert record["diagnosis"]["notes"] == [NEEDS_THE_PATCH]

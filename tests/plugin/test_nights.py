@@ -44,7 +44,7 @@ def test_over_five_runs_history_names_the_night_and_the_cause_and_calls_the_othe
     print(history.output)
     _, broken, flaky = history.output.split("\n\n")
     assert history.code == 0
-    assert broken.startswith("broke, and still failing:\n  1. fail_accuracy: output is off by")
+    assert broken.startswith("broke, and still failing:\n  1. fail_accuracy: aten.relu: output is")
     assert "began: thu (" in broken and "before that: on wed (" in broken
     assert "also changed: config cpp.inject_relu_bug_TESTING_ONLY: unset -> 'accuracy'\n" in broken
     cells = re.findall(r"\[(.*)\] \S+::(\w+)::\S+ (.*), error (\w+)", broken)

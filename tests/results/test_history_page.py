@@ -99,6 +99,7 @@ def test_the_page_has_a_strip_for_each_cell_and_a_link_to_each_entry(tmp_path, c
         record("net_5").cell.id
     )
     page.evaluate("history.back()")
+    expect(page.locator("#search")).to_have_value("")
     expect(page.locator(".cell code")).to_have_text(record("shaky").cell.id)
     page.fill("#search", "c0ffee2")
     expect(page.locator("#entries h2")).to_have_text(BROKE)

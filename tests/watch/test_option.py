@@ -86,3 +86,23 @@ def test_a_torch_that_does_not_fit_fails_the_run_and_no_test(project):
     run = project.run("--watch-compiled", "-n1")
     assert run.code == 1 and "1 passed" in run.output
     assert "does not fit the installed torch" in run.output
+
+
+def test_a_finding_is_cut_down_to_a_script_in_a_test_and_in_a_block(project):
+    tests = """
+    import pytest, torch, torch._inductor.config
+    from pytest_inductor_accuracy import watch_compiled
+
+    torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
+
+    def test_plain():
+        torch.compile(torch.relu)(torch.randn(2))
+
+    def test_block():
+        with watch_compiled(diagnose=True):
+            torch.compile(torch.relu)(torch.randn(2))
+    """
+    file = project.write("test_lib.py", tests)
+    for name, options in (("plain", ["--watch-compiled", "--diagnose"]), ("block", [])):
+        run = project.run(f"{file}::test_{name}", *options)
+        assert "1 failed" in run.output and "script (fails by itself): " in run.output
