@@ -19,7 +19,7 @@ from tests.checking import randn
 aten = torch.ops.aten
 check = functools.partial(checking.check, narrows=True)
 ON_THE_RECORDED_TORCH = pytest.mark.skipif(
-    not torch.__version__.startswith("2.14."), reason="another torch may not have this fault"
+    not torch.__version__.startswith("2.14."), reason="another torch may differ in this"
 )
 
 
@@ -104,6 +104,7 @@ def test_a_backward_kernel_that_finds_a_saved_maximum_again_is_not_blamed():
     assert check_triplet_loss(is_hard=True).kernel is None
 
 
+@ON_THE_RECORDED_TORCH
 def test_a_cast_that_is_left_out_is_cured_by_emulating_casts():
     result = check(lambda x: x.half().float().sin(), randn(256), backend="inductor")
     assert result.cure == "torch._inductor.config.emulate_precision_casts = True"

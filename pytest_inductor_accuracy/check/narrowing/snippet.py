@@ -145,7 +145,7 @@ class Snippet:
         return dataclasses.replace(self, calls=calls, dynamic=dynamic)
 
     def _defined(self, source: str, **more: Any) -> Callable[..., Any]:
-        scope = {"torch": torch, "__name__": "snippet", **self.namespace, **more}
+        scope = {"torch": torch, **self.namespace, **more}
         for name, value in self.namespace.items():
             if isinstance(value, Snippet):
                 scope[name] = value._defined(value.source(as_tuple=True))
