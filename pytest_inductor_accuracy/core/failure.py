@@ -74,6 +74,10 @@ class FailureKind(str, enum.Enum):
     UNTYPED = "untyped"
 
 
+# The failures end to end that rounding may have a part in.
+NUMERIC = (FailureKind.WRONG_VALUES, FailureKind.NAN_OR_INFINITY)
+
+
 @dataclass(frozen=True)
 class Failure(PlainData):
     kind: FailureKind

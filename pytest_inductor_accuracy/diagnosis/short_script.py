@@ -15,8 +15,8 @@ from ..check.check_options import CheckOptions
 from ..check.narrowing.arguments import SAVED
 from ..check.narrowing.search_for_snippet import Smallest
 from ..check.narrowing.snippet import FUNCTION, SEEDING, Snippet, names_read, with_names
-from ..check.narrowing.symptoms import NUMERIC, Symptom
-from ..core.failure import FailureKind
+from ..check.narrowing.symptoms import Symptom
+from ..core.failure import NUMERIC, FailureKind
 from ..core.plumbing.credentials import hide_in_settings, without_credentials
 from ..core.plumbing.files import write_atomically
 from ..core.plumbing.handoff import SHORT_DATA, SHORT_SCRIPT

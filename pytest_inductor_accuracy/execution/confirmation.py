@@ -28,10 +28,8 @@ def run_and_confirm(job: Job, run: Callable[[Job], Attempt]) -> Attempt:
     result, traces = _confirmed(job, first, run)
     if (searched := first[0].exploration) and not result.exploration:
         # Only the trigger was tried again.
-        result.exploration, result.notes = (
-            searched,
-            list(dict.fromkeys([*result.notes, *searched.notes])),
-        )
+        result.exploration = searched
+        result.notes = list(dict.fromkeys([*result.notes, *searched.notes]))
     if job.footprints:
         traces = dataclasses.replace(traces, footprint=first[1].footprint)
     return result, traces

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..core.failure import FailureKind
+from ..core.failure import NUMERIC, FailureKind
 from ..core.plumbing import handoff
 from ..core.plumbing.files import read_json
 from ..core.result import PREBUILT, STALE_CACHE, Diagnosis, Result, Status
@@ -21,8 +21,6 @@ _STEPS = {
     "run_script": (0.5, "running the script"),
     "find_stage": (1.0, "looking for the stage"),
 }
-# Rounding may be behind these.
-_OF_NUMBERS = (FailureKind.WRONG_VALUES, FailureKind.NAN_OR_INFINITY)
 
 
 def diagnose(
@@ -100,7 +98,7 @@ def _is_due(step: str, result: Result, work: Path) -> bool:
         "shrink": True,
         "run_short_script": (work / handoff.SHORT_SCRIPT).exists(),
         "try_caches": not cure and result.status is not Status.CRASH,
-        "try_settings": not cure and bool(failure and failure.kind in _OF_NUMBERS),
+        "try_settings": not cure and bool(failure and failure.kind in NUMERIC),
         # It looks for wrong outputs. The kernel's evidence names its modules.
         "localise": not result.passes_end_to_end,
         "run_script": (work / handoff.SCRIPT).exists(),

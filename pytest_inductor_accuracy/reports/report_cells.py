@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..core.cell import Cell
-from ..core.failure import FailureKind
+from ..core.failure import NUMERIC, FailureKind
 from ..core.record import Record
 from ..core.result import Diagnosis, Result, Status
 from ..results.causes import fail_for_one_cause, failure_title
@@ -22,7 +22,7 @@ NEW, OLD = "new", "old"
 # Characters of detail on the whole page, which then stays under 50 MB with 10,000 failing cells.
 _ALL_DETAILS = 30_000_000
 _CUT = "\n\n[{:,} characters are left out here to keep this page small; results.jsonl has them]\n\n"
-_OF_NUMBERS = (FailureKind.WRONG_VALUES, FailureKind.NAN_OR_INFINITY, FailureKind.UNTYPED)
+_OF_NUMBERS = (*NUMERIC, FailureKind.UNTYPED)
 _MOST_NOTES = 20
 _MOST_LINKED_GRAPHS = 20
 

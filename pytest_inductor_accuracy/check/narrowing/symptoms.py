@@ -10,7 +10,7 @@ import torch
 
 from ...compiler import internals
 from ...core.configuration import AS_GIVEN, Configuration
-from ...core.failure import FailureKind
+from ...core.failure import NUMERIC, FailureKind
 from ...core.plumbing.plain_data import PlainData
 from ...core.result import Result, Status
 from ...core.workload import Loaded, Workload
@@ -26,7 +26,6 @@ from ..subject import build_subject
 from .reruns import Rerun, try_compiled
 from .snippet import Snippet
 
-NUMERIC = (FailureKind.WRONG_VALUES, FailureKind.NAN_OR_INFINITY)
 # A smaller snippet must fail this clearly, if the larger one did. Or a search would end in noise.
 _CLEAR_MARGIN = 3.0
 # In a script, eager may be this many times as far from fp64 as it was here.
