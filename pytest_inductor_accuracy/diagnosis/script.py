@@ -71,8 +71,6 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
     if job.cell.built_in and not job.cell.has_samples:
         packages |= {type(module).__module__.partition(".")[0] for module in part.model.modules()}
     packages |= {PACKAGE_FOLDER.name} if job.cell.config.emulate else set()
-    variables = without_credentials(inherited_variables())
-    variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     head = [
         f"# Shows the failure of {job.cell.id!r} with torch {torch.__version__}.",
         "# It exits with 1 while the failure is there, and with 0 once it is mended.",
@@ -80,7 +78,7 @@ def write(folder: Path, job: Job, check: StrictCheck, path: str, wrong: str | No
         *source.futures,
         "import os\nimport pathlib\nimport sys\n",
     ]
-    head += [f"os.environ.update({variables!r})"] * bool(variables)
+    head += setting_variables()
     head += imports_from_outside(packages, job.cell.config.device)
     embedded = base64.b64encode(data).decode() if len(data) <= _EMBEDDED_LIMIT else None
     beside = f"pathlib.Path(__file__).with_name({SCRIPT_DATA!r})"
@@ -179,6 +177,13 @@ def _settings(check: StrictCheck, path: str, wrong: str | None) -> dict[str, Any
         "threads": part.options.threads,
         "seed": part.options.seed,
     }
+
+
+def setting_variables() -> list[str]:
+    """The line that gives a script the compiler's environment variables, if there are any."""
+    variables = without_credentials(inherited_variables())
+    variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+    return [f"os.environ.update({variables!r})"] * bool(variables)
 
 
 def imports_from_outside(packages: set[str], device: str) -> list[str]:

@@ -17,13 +17,12 @@ from ..check.narrowing.search_for_snippet import Smallest
 from ..check.narrowing.snippet import FUNCTION, SEEDING, Snippet, names_read, with_names
 from ..check.narrowing.symptoms import Symptom
 from ..core.failure import NUMERIC, FailureKind
-from ..core.plumbing.credentials import hide_in_settings, without_credentials
+from ..core.plumbing.credentials import hide_in_settings
 from ..core.plumbing.files import write_atomically
 from ..core.plumbing.handoff import SHORT_DATA, SHORT_SCRIPT
-from ..core.plumbing.variables import inherited_variables
 from ..core.result import Status
 from .running_scripts import Ran
-from .script import CannotWrite, imports_from_outside
+from .script import CannotWrite, imports_from_outside, setting_variables
 
 # The script prints this once eager has run.
 _EAGER = "eager:"
@@ -67,8 +66,6 @@ def _head(
     snippet: Snippet, symptom: Symptom, options: CheckOptions, is_random: bool, loads: bool
 ) -> str:
     comment = f"With torch {torch.__version__}, {_in_words(symptom)}."
-    variables = without_credentials(inherited_variables())
-    variables.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
     module = options.config.backend.rpartition(":")[0]
     settings = {
         **snippet.settings,
@@ -80,13 +77,11 @@ def _head(
     outside = imports_from_outside({module.partition(".")[0]}, options.config.device)
     if options.config.device == "cpu":
         setup += [f"torch.set_num_threads({torch.get_num_threads()})"]
-    first = ["import os"] * bool(variables) + ["import pathlib"] * loads
-    first += [f"os.environ.update({variables!r})"] * bool(variables)
-    parts = [
-        textwrap.wrap(comment, _WIDTH, initial_indent="# ", subsequent_indent="# "),
-        [*first, *outside, *dict.fromkeys(imports)],
-    ]
-    return "\n\n".join(filter(None, ["\n".join(parts[0] + parts[1]), "\n".join(setup)]))
+    variables = setting_variables()
+    lines = textwrap.wrap(comment, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+    lines += ["import os"] * bool(variables) + ["import pathlib"] * loads
+    lines += [*variables, *outside, *dict.fromkeys(imports)]
+    return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(setup)]))
 
 
 def _in_words(symptom: Symptom) -> str:

@@ -36,7 +36,7 @@ _OUT_OF_TIME = "while cutting the graph down, time ran out"
 def diagnose_finding(
     finding: KernelFault, failure: Result, device: torch.device, folder: Path, seconds: float
 ) -> Diagnosis:
-    """It resets Dynamo. A script that fails by itself is left in `folder`."""
+    """It resets Dynamo. The script, if one could be written, is left in `folder`."""
     config = Configuration(dtype=AS_GIVEN, device=device.type)
     options = CheckOptions(config, card=device.index or 0, moves_tensors=False)
     with (

@@ -68,7 +68,7 @@ class Examiner:
         """`before` is the symptom of the snippet that this one was cut from."""
         is_hidden = before.is_hidden if before else self._failure.passes_end_to_end
         try:
-            check, trial = self.try_out(snippet, is_hidden or self._may_stray)
+            check, trial = self._try_out(snippet, is_hidden or self._may_stray)
         except CheckEnded:  # Eager refuses it, or it gives nothing to compare.
             return None
         if self._failure.status is not Status.FAIL_ACCURACY:
@@ -82,7 +82,7 @@ class Examiner:
         finding = comparison.kernels.finding
         return Symptom(finding.failure.kind) if finding and is_hidden else None
 
-    def try_out(self, snippet: Snippet, kernel_check: bool = False) -> tuple[StrictCheck, Rerun]:
+    def _try_out(self, snippet: Snippet, kernel_check: bool) -> tuple[StrictCheck, Rerun]:
         """Raises CheckEnded if eager fails."""
         self._paths.update(snippet.settings)
         given = self._options
